@@ -1,0 +1,45 @@
+"""One call turns a Hugging Face model into a sharded, trainable one, with the numbers of one process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config.arguments import ModelArguments as ModelArguments
+    from .config.arguments import OptimizationArguments as OptimizationArguments
+    from .config.arguments import ParallelArguments as ParallelArguments
+    from .config.files import load_arguments as load_arguments
+    from .config.plans import FSDPPlanConfig as FSDPPlanConfig
+    from .config.plans import ParallelEngineConfig as ParallelEngineConfig
+    from .engine import ParallelEngine as ParallelEngine
+    from .errors import PlanError as PlanError
+    from .factory import AutoModelFactory as AutoModelFactory
+    from .factory import ModelFactory as ModelFactory
+    from .models.loader import ModelLoader as ModelLoader
+    from .models.registry import ModelRegistry as ModelRegistry
+
+# Resolved on first use, so that reading arguments never waits for torch.
+_HOMES = {
+    "AutoModelFactory": ".factory",
+    "FSDPPlanConfig": ".config.plans",
+    "ModelArguments": ".config.arguments",
+    "ModelFactory": ".factory",
+    "ModelLoader": ".models.loader",
+    "ModelRegistry": ".models.registry",
+    "OptimizationArguments": ".config.arguments",
+    "ParallelArguments": ".config.arguments",
+    "ParallelEngine": ".engine",
+    "ParallelEngineConfig": ".config.plans",
+    "PlanError": ".errors",
+    "load_arguments": ".config.files",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,91 @@
+"""transformers' mapping between the tensors of a checkpoint and those of a model."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from ..scoped import overridden
+
+Join = tuple[Literal["stack", "cat"], int]
+
+
+@dataclass
+class Conversion:
+    """Checkpoint tensors that only become model tensors through tensor operations."""
+
+    converter: Any
+    first_target: str
+    keys_by_pattern: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def key_lists(self) -> list[list[str]]:
+        """In the order in which the converter joins them."""
+        return [self.keys_by_pattern[p] for p in self.converter.source_patterns if p in self.keys_by_pattern]
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for keys in self.key_lists for key in keys]
+
+    def joins(self) -> list[Join] | None:
+        """The operations, if they do no more than stack and concatenate."""
+        kinds: dict[type, Any] = {loading.MergeModulelist: "stack", loading.Concatenate: "cat"}
+        operations = self.converter.operations
+        if all(type(operation) in kinds for operation in operations):
+            return [(kinds[type(operation)], operation.dim) for operation in operations]
+        return None
+
+    def run(self, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        converter = deepcopy(self.converter)
+        for pattern, keys in self.keys_by_pattern.items():
+            for key in keys:
+                converter.add_tensor(self.first_target, key, pattern, tensors[key])
+        results = converter.convert(self.first_target, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+@dataclass
+class Routes:
+    """Where each checkpoint key leads."""
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    """Model name to checkpoint key."""
+    conversions: dict[str, Conversion] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+    transforms: list[Any] = field(default_factory=list)
+    """Those that applied, which is what `revert` needs."""
+
+
+def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    routes = Routes()
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name not in state or (pattern is None and name in routes.renamed):
+            routes.unused.append(key)
+        elif pattern is None:
+            routes.renamed[name] = key
+        else:
+            conversion = routes.conversions.setdefault(name, Conversion(by_pattern[pattern], name))
+            conversion.keys_by_pattern.setdefault(pattern, []).append(key)
+    routes.transforms = [transform for transform in transforms if transform.was_used()]
+    return routes
+
+
+def revert(model: PreTrainedModel, tensors: Mapping[str, Tensor], routes: Routes | None) -> dict[str, Tensor]:
+    """Model tensors in the form of the checkpoint that was routed, or else in the form usual on the Hub."""
+    if routes is None:
+        return loading.revert_weight_conversion(model, dict(tensors))
+    with overridden(model, "_weight_conversions", routes.transforms):
+        return loading.revert_weight_conversion(model, dict(tensors))

@@ -1,0 +1,59 @@
+"""Private names of transformers' models."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import initialization as hf_init
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+LOSS_FUNCTION_SLOT = "_loss_function"
+"""The instance attribute behind the `loss_function` property."""
+
+meta_device_safe_creation_ops = hf_init.meta_device_safe_creation_ops
+
+
+def construct(cls: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    return cls._from_config(config, dtype=torch.float32)
+
+
+def init_weights(owner: PreTrainedModel, module: nn.Module) -> None:
+    owner._init_weights(module)
+
+
+def block_class_names(model: nn.Module) -> set[str]:
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def may_be_missing(model: PreTrainedModel, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def never_saved(model: PreTrainedModel) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def has_stock_causal_loss(model: PreTrainedModel) -> bool:
+    """Asks what `model.loss_function` would be, without the warning that the property logs."""
+    default = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+    return getattr(model, LOSS_FUNCTION_SLOT, default) is ForCausalLMLoss
+
+
+def set_attention(config: PreTrainedConfig, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def auto_class_for(auto: Any, config_class: type) -> Any:
+    """The class that an `AutoModelFor...` builds for a config class, or None."""
+    if config_class not in auto._model_mapping:
+        return None
+    found = auto._model_mapping[config_class]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def save_remote_code(model: PreTrainedModel, folder: str, config: PreTrainedConfig) -> None:
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)

@@ -1,0 +1,46 @@
+"""Private names of torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.distributed.fsdp import FSDPModule
+from torch.utils import _pytree
+
+
+def put(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Puts a tensor in the place of a parameter, a buffer or a plain attribute, running no hook."""
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    places: tuple[Any, ...] = (module._parameters, module._buffers, vars(module))
+    next(place for place in places if leaf in place)[leaf] = tensor
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs the callback when the backward pass now under way ends."""
+    Variable._execution_engine.queue_callback(callback)
+
+
+def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    for device in {tensor.device for tensor in tensors}:
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
+
+
+def clear_unsharded_gradients(root: nn.Module) -> None:
+    """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
+    for module in root.modules():
+        groups = module._get_fsdp_state()._fsdp_param_groups if isinstance(module, FSDPModule) else ()
+        for parameter in (parameter for group in groups for parameter in group.fsdp_params):
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None

@@ -1,0 +1,1 @@
+"""Hugging Face weight files, in and out."""

@@ -1,0 +1,115 @@
+"""`save_pretrained` for a sharded model: all ranks gather one tensor at a time, and rank 0 writes it."""
+
+import copy
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import log
+from .._compat.hf_models import save_remote_code
+from ..devices.ranks import together
+from ..devices.selection import DTYPES
+from ..errors import PlanError
+from .export import ExportStep, plan_export
+from .hub import GENERATION_FILE
+from .keymap import KeyMap
+from .staging import staged
+from .writer import WeightWriter
+
+Gather = Callable[[str, torch.dtype | None], Tensor]
+"""Gives a model tensor whole on every rank, in a dtype if one is named."""
+
+_DEFAULTS_OF_TRANSFORMERS = {
+    "safe_serialization": True,
+    "save_original_format": True,
+    "push_to_hub": False,
+    "state_dict": None,
+    "variant": None,
+}
+
+
+class Saver:
+    def __init__(self, model: PreTrainedModel, keymap: KeyMap, gather: Gather, device: torch.device) -> None:
+        self._model, self._keymap, self._gather, self._device = model, keymap, gather, device
+
+    @torch.no_grad()
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        *,
+        dtype: torch.dtype | str | None = None,
+        max_shard_size: int | str = "5GB",
+        **options: object,
+    ) -> None:
+        """Writes ordinary Hugging Face files, with the source's keys and, unless `dtype` is given, dtypes.
+
+        Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
+        """
+        writer = None
+        with ExitStack() as publish:
+            with together(self._device):
+                folder = Path(save_directory).expanduser()
+                _check_request(folder, options)
+                export_dtype = _parse_dtype(dtype)
+                steps = list(plan_export(self._model, self._keymap, export_dtype))
+                expected = {key: tensor for step in steps for key, tensor in step.outputs.items()}
+                if dist.get_rank() == 0:
+                    staging = publish.enter_context(staged(folder))
+                    _save_configs(self._model, staging, export_dtype or self._keymap.main_dtype)
+                    writer = WeightWriter(staging, expected, max_shard_size)
+            with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
+                for step in steps:
+                    self._write(step, writer)
+                    bar.update(sum(tensor.nbytes for tensor in step.outputs.values()))
+            with together(self._device):
+                publish.close()
+
+    def _write(self, step: ExportStep, writer: WeightWriter | None) -> None:
+        # Casting shards before the gather sends and holds fewer bytes.
+        dtypes = {tensor.dtype for tensor in step.outputs.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        tensors = {name: self._gather(name, dtype) for name in step.names}
+        with together(self._device):
+            if writer:
+                for key, tensor in step.convert(tensors).items():
+                    writer.write(key, tensor)
+
+
+def _check_request(folder: Path, options: dict[str, object]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise PlanError(f"save_pretrained needs a folder, and {folder} is a file.")
+    for name, value in options.items():
+        if name not in _DEFAULTS_OF_TRANSFORMERS or value is not _DEFAULTS_OF_TRANSFORMERS[name]:
+            raise PlanError(
+                f"save_pretrained of a sharded model takes dtype and max_shard_size, but not this {name}. "
+                "Save first, then convert or upload the folder."
+            )
+
+
+def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    for name, known in DTYPES.items():
+        if str(dtype) in (name, str(known), str(known).removeprefix("torch.")):
+            return known
+    raise PlanError(f"dtype={dtype!r} cannot be saved. Use one of {', '.join(DTYPES)}.")
+
+
+def _save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    save_remote_code(model, str(folder), config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Its own save_pretrained refuses odd sampling settings, which must not cost anyone a trained model.
+        model.generation_config.to_json_file(folder / GENERATION_FILE, keys_to_pop=["compile_config"])

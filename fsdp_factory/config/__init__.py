@@ -1,0 +1,1 @@
+"""Arguments, plans, sizes and module patterns. Nothing here imports torch."""

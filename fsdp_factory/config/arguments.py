@@ -1,0 +1,186 @@
+"""What a user asks for. Plans (`plans.py`) are what that comes to for one model on one cluster."""
+
+import dataclasses
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, Field, SecretStr
+
+from .. import log
+from ..errors import PlanError, Problems
+from . import mindspeed
+from .fields import Count, DTypeName, Location, Patterns, ShardPlacement, Size
+from .strict import StrictModel
+
+DEFAULT_SEED = 42
+DEFAULT_CHUNK_LOSS_SIZE = 1024
+
+
+class _Section(StrictModel):
+    section: ClassVar[str]
+    foreign: ClassVar[mindspeed.ForeignFields]
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, **values: Any) -> None:
+            problems = Problems()
+            ours = self._screen(values, problems)
+            with problems.collect():
+                super().__init__(**ours)
+            problems.raise_if_any()
+            _report([name for name in values if name in self.foreign])
+
+    @classmethod
+    def _screen(cls, values: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+        """Splits off what MindSpeed-LLM knows and we do not, and lets nulls fall back to the defaults."""
+        given = _without_nulls(values)
+        cls.foreign.refuse_switches(given, problems)
+        ours = {}
+        for name, value in values.items():
+            if name in cls.foreign:
+                continue
+            home = next((other for other in _SECTIONS if name in other.model_fields), None)
+            if home and name not in cls.model_fields:
+                problems.append(f"{name} belongs in the {home.section} arguments, not in {cls.section}.")
+            elif name in given or name not in cls.model_fields:
+                ours[name] = value
+        return ours
+
+
+class ModelArguments(_Section):
+    """Which model to build, and where its weights come from."""
+
+    section = "model"
+    foreign = mindspeed.MODEL
+
+    model_name_or_path: Location
+    """A Hugging Face Hub id or a local folder."""
+    model_id: str | None = None
+    """A `ModelRegistry` id, or the checkpoint's `model_type`."""
+    task: str | None = None
+    """The head to build, such as `causal-lm` or `sequence-classification`. Default: the checkpoint's own."""
+    init_model_with_meta_device: bool = True
+    """Shard first, then read only this rank's slices. If false, every rank loads the whole model first."""
+    train_from_scratch: bool = False
+    """Use the config alone, with weights drawn from `seed`."""
+    seed: Count = DEFAULT_SEED
+    """Seeds new weights and the order of `engine.dataloader`."""
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Values that replace those in the model's config."""
+    vocab_size: Size | None = None
+    """Grow or cut the vocabulary. New rows start at the mean of the old ones."""
+    attn_implementation: str | None = None
+    """As in transformers: `sdpa`, `eager`, `flash_attention_2`."""
+    trust_remote_code: bool = False
+    """Run model code that comes with the checkpoint."""
+    model_revision: str = "main"
+    """A branch, tag or commit on the Hub."""
+    cache_dir: Location | None = None
+    """Where Hub downloads are kept."""
+    hf_hub_token: SecretStr | None = Field(default=None, exclude=True)
+    """For gated and private models. Never printed or saved."""
+
+
+class ParallelArguments(_Section):
+    """How the model is spread over the ranks."""
+
+    section = "parallel"
+    foreign = mindspeed.PARALLEL
+
+    fsdp_size: Size | None = None
+    """Ranks over which one weight is stored. Default: all. A smaller divisor gives HSDP replicas."""
+    fsdp_modules: Annotated[Patterns, Field(min_length=1)] | None = None
+    """Modules that are gathered one at a time. Default: the model's blocks and an untied output layer."""
+    ignored_modules: Patterns | None = None
+    """Modules that every rank stores whole. Their gradients are still averaged."""
+    reshard_after_forward: bool = True
+    """Free a gathered module between its forward and backward. False trades memory for fewer gathers."""
+    shard_placement_fn: ShardPlacement | None = None
+    """The dimension on which the weights of `fsdp_modules` are cut. Default: the first."""
+    param_dtype: DTypeName | None = None
+    """The compute dtype. Default: bf16 on an accelerator, fp32 on CPU. Trainable weights stay in fp32."""
+    reduce_dtype: DTypeName = "fp32"
+    """The dtype in which gradients are summed across ranks."""
+    num_to_forward_prefetch: Count = 1
+    """How many of the following blocks to gather ahead in forward."""
+    num_to_backward_prefetch: Count = 1
+    """How many of the preceding blocks to gather ahead in backward."""
+    cpu_offload: bool = False
+    """Keep shards, their gradients and so the optimizer's state in host memory."""
+    recompute: bool = False
+    """Drop activations in forward and compute them again in backward."""
+    recompute_modules: Annotated[Patterns, Field(min_length=1)] | None = None
+    """What `recompute` applies to. Default: the model's blocks."""
+
+
+class OptimizationArguments(_Section):
+    """Choices that change speed and memory but not the result."""
+
+    section = "optimization"
+    foreign = mindspeed.OPTIMIZATION
+
+    chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
+    """Tokens whose logits exist at one time in `forward_backward`."""
+    ai_framework: str = "pytorch"
+    """The factory that `AutoModelFactory` forwards to."""
+
+
+_SECTIONS: tuple[type[_Section], ...] = (ModelArguments, ParallelArguments, OptimizationArguments)
+SECTION_NAMES = tuple(cls.section for cls in _SECTIONS)
+
+
+class Arguments(NamedTuple):
+    model: ModelArguments
+    parallel: ParallelArguments
+    optimization: OptimizationArguments
+
+    @classmethod
+    def parse(
+        cls, model: object, parallel: object = None, optimization: object = None, beside: Iterable[str] = ()
+    ) -> Self:
+        """Checks all three, each given as our class, a dict, a dataclass, a Namespace or None.
+
+        `beside` names what the caller has already passed over, so that one log line covers it all.
+        """
+        problems = Problems()
+        parsed: list[Any] = []
+        passed_over = list(beside)
+        for section, given in zip(_SECTIONS, (model, parallel, optimization), strict=True):
+            with problems.collect():
+                values = _as_dict(given, section)
+                passed_over += [name for name in values if name in section.foreign]
+                section.foreign.refuse_switches(_without_nulls(values), problems)
+                parsed.append(section(**{k: v for k, v in values.items() if k not in section.foreign}))
+        problems.raise_if_any()
+        _report(passed_over)
+        return cls(*parsed)
+
+
+def _as_dict(given: object, section: type[_Section]) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping | BaseModel):
+        return {str(name): value for name, value in dict(given).items()}
+    if isinstance(given, Namespace | SimpleNamespace):
+        return vars(given)
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    raise PlanError(
+        f"the {section.section} arguments must be a {section.__name__}, a dict, a dataclass or a Namespace, "
+        f"not a {type(given).__name__}."
+    )
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None and not (isinstance(value, str) and value in ("None", "null"))
+    }
+
+
+def _report(passed_over: list[str]) -> None:
+    if passed_over:
+        log.info(f"Passing over settings that are a trainer's or are switched off: {', '.join(passed_over)}.")

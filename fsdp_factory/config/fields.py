@@ -1,0 +1,42 @@
+"""Field types that arguments and plans share, with the spellings that each accepts."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from .patterns import ModulePattern
+
+_DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _not_a_switch(value: Any) -> Any:
+    # A flag with no value arrives as True, which pydantic would read as 1.
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _short_dtype_name(value: Any) -> Any:
+    return _DTYPE_NAMES.get(str(value).removeprefix("torch."), value)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _well_formed(pattern: str) -> str:
+    return ModulePattern(pattern).text
+
+
+Size = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dtype_name)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Pattern = Annotated[str, AfterValidator(_well_formed)]
+Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]
+ShardPlacement = Literal["shard_by_dim_0", "shard_by_dim_1"]

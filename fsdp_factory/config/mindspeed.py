@@ -1,0 +1,59 @@
+"""What MindSpeed-LLM's arguments hold beyond ours, so that its files and objects can be used as they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import Problems
+
+TRAINER_SECTIONS = ("data", "training", "inference")
+
+_FALSE = ("false", "0", "no", "off")
+_ONE = ("1",)
+
+
+@dataclass(frozen=True)
+class ForeignFields:
+    passed_over: list[str]
+    """A trainer's business, or settings of a switch that we lack."""
+    switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Switches that we lack, each with the spellings of "off"."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.passed_over or name in self.switches or name in TRAINER_SECTIONS
+
+    def refuse_switches(self, values: Mapping[str, Any], problems: Problems) -> None:
+        for name, off in self.switches.items():
+            if name in values and str(values[name]).lower() not in off:
+                problems.append(f"{name}={values[name]!r} is not supported. Leave it out, or use {off[0]}.")
+
+
+MODEL = ForeignFields(
+    """tokenizer_name_or_path use_fast_tokenizer split_special_tokens add_tokens add_special_tokens
+    new_special_tokens_config init_special_tokens ms_hub_token om_hub_token infer_dtype
+    quant_format quant_block_size quant_apply_modules quant_ignored_modules quant_converters
+    enable_fsdp_low_precision_all_gather fsdp_low_precision_all_gather_mode""".split(),  # noqa: SIM905
+    {"quant_recipe_name": ("none",), "resize_vocab": _FALSE, "pack": _FALSE},
+)
+PARALLEL = ForeignFields(
+    """tp_colwise tp_rowwise ep_modules ep_fsdp_modules ep_dispatcher ep_fsdp_size efsdp_shard_placement_fn
+    cp_type hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
+    chunk_mbs_kwarg_names""".split(),  # noqa: SIM905
+    {
+        "tp_size": _ONE,
+        "ep_size": _ONE,
+        "cp_size": _ONE,
+        "enable_chunk_batch": _FALSE,
+        "fsdp_implementation": ("native",),
+        "data_parallel_mode": ("fsdp2",),
+    },
+)
+OPTIMIZATION = ForeignFields(
+    ["pre_tokens", "next_tokens", "gdn_chunk_size", "indexer_loss_coeff"],
+    dict.fromkeys(
+        """use_fused_rmsnorm use_fused_rotary_pos_emb use_flash_attn moe_grouped_gemm use_sparse_flash_attn
+        use_fused_lightning_indexer use_fused_lightning_indexer_loss use_ascend_mhc use_triton_swiglu_limit
+        use_triton_gdn use_flash_gdn use_triton_rmsnormgated fix_router""".split(),  # noqa: SIM905
+        _FALSE,
+    ),
+)

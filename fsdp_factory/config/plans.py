@@ -1,0 +1,41 @@
+"""Plans: frozen, serialisable, and enough to repeat a run. The engine fills in what is left as None."""
+
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from .arguments import DEFAULT_CHUNK_LOSS_SIZE
+from .fields import Count, DTypeName, Pattern, ShardPlacement, Size
+from .strict import StrictModel
+
+
+class _Plan(StrictModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ShardOptions(_Plan):
+    reshard_after_forward: bool = True
+    shard_placement_fn: ShardPlacement | None = None
+
+
+class FSDPPlanConfig(_Plan):
+    apply_modules: dict[Pattern, ShardOptions] | None = None
+    """Where patterns overlap, the later one's options win."""
+    ignored_modules: tuple[Pattern, ...] = ()
+    param_dtype: DTypeName | None = None
+    reduce_dtype: DTypeName = "fp32"
+    num_to_forward_prefetch: Count = 1
+    num_to_backward_prefetch: Count = 1
+    cpu_offload: bool = False
+
+
+class ParallelEngineConfig(_Plan):
+    version: Literal[1] = 1
+    """The format of a stored plan."""
+    data_parallel_size: Size | None = None
+    """The number of replicas of each shard, which is not the number of distinct batches."""
+    fully_shard_parallel_size: Size | None = None
+    fsdp_plan: FSDPPlanConfig = FSDPPlanConfig()
+    recompute: bool = False
+    recompute_plan: tuple[Pattern, ...] | None = None
+    chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE

@@ -1,0 +1,60 @@
+"""The base of all arguments and plans: pydantic's checks, reported as one `PlanError`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from ..errors import PlanError, did_you_mean
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, protected_namespaces=(), use_attribute_docstrings=True
+    )
+
+    if not TYPE_CHECKING:  # type checkers keep pydantic's own signatures
+
+        def __init__(self, /, **values: Any) -> None:
+            with _as_plan_error(type(self)):
+                super().__init__(**values)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            with _as_plan_error(type(self)):
+                super().__setattr__(name, value)
+
+        @classmethod
+        def model_validate(cls, *args: Any, **kwargs: Any) -> Any:
+            with _as_plan_error(cls):
+                return super().model_validate(*args, **kwargs)
+
+        @classmethod
+        def model_validate_json(cls, *args: Any, **kwargs: Any) -> Any:
+            with _as_plan_error(cls):
+                return super().model_validate_json(*args, **kwargs)
+
+
+@contextmanager
+def _as_plan_error(cls: type[BaseModel]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise PlanError(*(text for details in error.errors() for text in _describe(cls, details))) from None
+
+
+def _describe(cls: type[BaseModel], details: ErrorDetails) -> list[str]:
+    field = ".".join(part for part in details["loc"] if isinstance(part, str))
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, PlanError):
+        return [f"{field}: {problem}" if field else problem for problem in cause.problems]
+    if details["type"] in ("extra_forbidden", "no_such_attribute"):
+        return [f"{cls.__name__} has no field {field!r}. {did_you_mean(field, cls.model_fields)}"]
+    if details["type"] == "missing":
+        return [f"{cls.__name__} needs {field}."]
+    reason = str(cause) if cause else details["msg"]
+    if not field:
+        return [f"{cls.__name__}: {reason}."]
+    value = "<hidden>" if field.endswith("token") else repr(details["input"])
+    return [f"{field}={value}: {reason}."]

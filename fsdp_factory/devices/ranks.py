@@ -1,0 +1,61 @@
+"""Joining the ranks, and making them fail together."""
+
+import atexit
+import builtins
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import PlanError
+from .selection import BACKENDS, claim_device
+
+
+def join_ranks() -> torch.device:
+    """Returns this rank's device, starting a process group unless one exists. Needs no launcher."""
+    device = claim_device()
+    if not dist.is_initialized():
+        launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        alone: dict[str, Any] = {} if launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(BACKENDS[device.type], **alone)
+        atexit.register(_leave)
+    return device
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def together(device: torch.device) -> Iterator[None]:
+    """If the block raises on any rank, it raises on all, with the real cause.
+
+    Every rank must enter it, and no rank may leave a collective inside it unanswered.
+    """
+    try:
+        yield
+    except Exception as error:
+        _exchange(error, device)
+        raise
+    if failure := _exchange(None, device):
+        raise failure
+
+
+def _exchange(error: Exception | None, device: torch.device) -> Exception | None:
+    failures = torch.tensor(int(error is not None), dtype=torch.int32, device=device)
+    dist.all_reduce(failures)
+    if not failures.item():
+        return None
+    # Exceptions do not all survive pickling, so their words travel in their place.
+    reports: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, None if error is None else (type(error).__name__, str(error)))
+    rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+    if kind == PlanError.__name__:
+        return PlanError(f"on rank {rank}: {message}")
+    builtin = getattr(builtins, kind, None)
+    is_os_error = isinstance(builtin, type) and issubclass(builtin, OSError)
+    return (OSError if is_os_error else RuntimeError)(f"on rank {rank}: {kind}: {message}")

@@ -1,0 +1,37 @@
+"""Which device and collective library this process uses."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from ..errors import PlanError
+
+BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def device_type() -> str:
+    """The accelerator, if there is one and an existing process group can serve it; else the CPU."""
+    # Without check_available, an installed torch_npu answers "npu" on a machine that has none.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type not in BACKENDS:
+        return "cpu"
+    if dist.is_initialized() and BACKENDS[accelerator.type] not in dist.get_backend_config():
+        return "cpu"
+    return accelerator.type
+
+
+def claim_device() -> torch.device:
+    """Makes this rank's device the current one."""
+    kind = device_type()
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count()
+    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+    if count == 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == 1:
+        index = 0  # a scheduler that shows each rank only its own device
+    if index >= count:
+        raise PlanError(f"LOCAL_RANK={index}, but this host has {count} {kind} devices. Start fewer ranks.")
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)

@@ -1,0 +1,157 @@
+"""The passes in their order, and the handle that users hold."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from . import log
+from .checkpoint.save import Saver
+from .config.plans import ParallelEngineConfig
+from .devices.ranks import join_ranks, together
+from .errors import PlanError
+from .models.loader import InitDevice, check_init_device
+from .models.origin import origin_of
+from .models.weights import ExistingWeights, NewWeights, Weights
+from .parallel.fsdp import FullySharded
+from .parallel.layout import resolve_layout
+from .parallel.mesh import Mesh
+from .parallel.recompute import apply_recompute
+from .parallel.shards import Shards
+from .summary import summarize
+from .training import gradients
+from .training.data import ShardedDataLoader
+from .training.objective import Objective
+from .training.scaler import LossScaler
+from .training.step import Stepper
+
+_ATTRIBUTE = "_fsdp_factory_engine"
+
+
+class ParallelEngine:
+    """Shards a model in place. Construct it, and call its methods, on all ranks alike.
+
+    With `init_device="cpu"` the model has its weights. With `"meta"` they are read from `weights_path`, or
+    drawn from a seed if there is none.
+    """
+
+    model: PreTrainedModel
+    config: ParallelEngineConfig
+    """The plan, with nothing left open."""
+    mesh: DeviceMesh
+    device: torch.device
+    dp_rank: int
+    """Ranks with different `dp_rank` pass different rows."""
+    dp_size: int
+
+    def __init__(
+        self,
+        config: ParallelEngineConfig,
+        model: PreTrainedModel,
+        init_device: InitDevice = "cpu",
+        weights_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        device = join_ranks()
+        with together(device):
+            _check_model(model, init_device, weights_path)
+            config = ParallelEngineConfig.model_validate(config)
+            resolve_layout(config, model, dist.get_world_size(), device.type)  # before the model is touched
+            weights: Weights
+            if weights_path is not None or init_device == "meta":
+                weights = NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
+            else:
+                weights = ExistingWeights(model, device)
+            layout = resolve_layout(config, model, dist.get_world_size(), device.type)
+
+        mesh = Mesh(layout.sizes, device)
+        with together(device):
+            objective = Objective(model, layout, mesh)
+            apply_recompute(model, layout)
+            sharded = FullySharded(model, layout, mesh)
+            shards = Shards(model, layout, mesh)
+        with together(device):
+            weights.fill(shards.destinations())
+
+        self.model, self.config, self.mesh, self.device = model, layout.config, mesh.storage, device
+        self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
+        self._shards = shards
+        scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
+        self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler)
+        model.save_pretrained = Saver(model, weights.keymap, shards.whole, device).save_pretrained
+        setattr(model, _ATTRIBUTE, self)
+        model.train()
+        for warning in layout.warnings:
+            log.warning(warning)
+        log.info(summarize(model, layout, mesh, shards))
+
+    @staticmethod
+    def of(model: nn.Module) -> "ParallelEngine":
+        if (engine := getattr(model, _ATTRIBUTE, None)) is None:
+            raise PlanError(f"this {type(model).__name__} has no engine. Build it with ModelFactory.create.")
+        return engine
+
+    def forward_backward(self, micro_batches: Iterable[Mapping[str, Any]]) -> Tensor:
+        """Adds the gradient of one step's batches, and returns their loss over all ranks.
+
+        All ranks pass equally many batches. No full logits are held, unless the summary says otherwise.
+        """
+        return self._stepper.forward_backward(micro_batches)
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clips to the norm of the whole gradient, and returns that norm: inf after an fp16 overflow."""
+        if self._stepper.overflowed and not self._shards.gradients():
+            return torch.tensor(torch.inf, device=self.device)
+        return gradients.clip_(self._shards, max_norm, self.device)
+
+    def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
+        """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
+        return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
+
+    def dataloader(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        drop_last: bool = False,
+        **loader_options: Any,
+    ) -> ShardedDataLoader:
+        """This data rank's batches. Further options, such as `num_workers`, go to torch's `DataLoader`."""
+        return ShardedDataLoader(
+            dataset,
+            batch_size,
+            dp_rank=self.dp_rank,
+            dp_size=self.dp_size,
+            seed=origin_of(self.model).seed if seed is None else seed,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            collate_fn=collate_fn,
+            mask_fillers=getattr(self.model.config.get_text_config(), "output_router_logits", False),
+            loader_options=loader_options,
+        )
+
+
+def _check_model(model: object, init_device: str, weights_path: object) -> None:
+    check_init_device(init_device)
+    if not isinstance(model, PreTrainedModel):
+        raise PlanError(f"the model must be a transformers PreTrainedModel, not a {type(model).__name__}.")
+    parameters = list(model.parameters())
+    if hasattr(model, _ATTRIBUTE) or any(isinstance(parameter, DTensor) for parameter in parameters):
+        raise PlanError("the model is already sharded. Build a new one for a new plan.")
+    if getattr(model, "is_quantized", False):
+        raise PlanError("the model has quantized weights. Load it unquantized, or through ModelLoader.")
+    if weights_path is None and any(p.is_meta != (init_device == "meta") for p in parameters):
+        fix = (
+            "'cpu'" if init_device == "meta" else "'meta', with a weights_path unless it starts from scratch"
+        )
+        state = "already has weights" if init_device == "meta" else "has parameters on meta"
+        raise PlanError(f"init_device={init_device!r}, but the model {state}. Use {fix}.")

@@ -1,0 +1,76 @@
+"""From arguments to a sharded model that is ready to train."""
+
+import os
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+from .checkpoint.hub import ModelSource
+from .config.arguments import Arguments
+from .config.files import load_arguments
+from .devices.ranks import join_ranks, together
+from .engine import ParallelEngine
+from .errors import PlanError
+from .models.loader import InitDevice, build_skeleton, obtain_weights
+from .parallel.layout import plan_from_arguments, resolve_layout
+
+FRAMEWORK = "pytorch"
+ENTRY_POINT_GROUP = "fsdp_factory.factories"
+
+
+class ModelFactory:
+    @staticmethod
+    def create(
+        model_args: object, parallel_args: object = None, optimization_args: object = None
+    ) -> PreTrainedModel:
+        """Returns the Hugging Face model itself: sharded in place, loaded, on its device, in train mode.
+
+        Each argument is our class of that name, a dict, a dataclass or a Namespace. Call it on all ranks.
+        """
+        device = join_ranks()
+        with together(device):
+            args = Arguments.parse(model_args, parallel_args, optimization_args)
+            if (framework := args.optimization.ai_framework) != FRAMEWORK:
+                raise PlanError(f"ai_framework={framework!r}: use AutoModelFactory.create, or {FRAMEWORK!r}.")
+            source = ModelSource(args.model)
+            model = build_skeleton(args.model, source)
+            plan = plan_from_arguments(model, args.parallel, args.optimization)
+            # A bad plan is refused before the weights are so much as downloaded.
+            plan = resolve_layout(plan, model, dist.get_world_size(), device.type).config
+        with together(device):
+            init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
+            weights_path = obtain_weights(model, args.model, source, init_device)
+        return ParallelEngine(plan, model, init_device, weights_path).model
+
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], overrides: Iterable[object] = ()) -> PreTrainedModel:
+        """`create`, with the arguments of a YAML, JSON or TOML file and of command-line overrides."""
+        with together(join_ranks()):
+            args = load_arguments(path, overrides)
+        return ModelFactory.create(*args)
+
+
+class AutoModelFactory:
+    """Forwards to the factory of the `ai_framework` that the optimization arguments name."""
+
+    _factories: ClassVar[dict[str, Any]] = {FRAMEWORK: ModelFactory}
+
+    @classmethod
+    def register(cls, ai_framework: str, factory: Any) -> None:
+        """`factory` has a `create` like `ModelFactory`'s."""
+        cls._factories[ai_framework] = factory
+
+    @classmethod
+    def create(
+        cls, model_args: object, parallel_args: object = None, optimization_args: object = None
+    ) -> Any:
+        args = Arguments.parse(model_args, parallel_args, optimization_args)
+        name, plugins = args.optimization.ai_framework, entry_points(group=ENTRY_POINT_GROUP)
+        if name not in cls._factories and name not in plugins.names:
+            installed = ", ".join([*cls._factories, *plugins.names])
+            raise PlanError(f"ai_framework={name!r} has no factory. Installed: {installed}.")
+        factory = cls._factories.get(name) or plugins[name].load()
+        return factory.create(*args)

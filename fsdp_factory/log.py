@@ -1,0 +1,48 @@
+"""Messages for the user, from rank 0 alone. They follow the `fsdp_factory` logger's level."""
+
+import functools
+import logging
+import os
+import sys
+
+from tqdm.auto import tqdm
+
+logger = logging.getLogger("fsdp_factory")
+
+
+def info(message: str) -> None:
+    _emit(logging.INFO, message)
+
+
+def warning(message: str) -> None:
+    _emit(logging.WARNING, message)
+
+
+@functools.cache
+def warning_once(message: str) -> None:
+    warning(message)
+
+
+def progress(description: str, total_bytes: int) -> tqdm:
+    return tqdm(
+        desc=description, total=total_bytes, unit="B", unit_scale=True, disable=not _shows(logging.INFO)
+    )
+
+
+def _emit(level: int, message: str) -> None:
+    if not _shows(level):
+        return
+    if logger.hasHandlers() and logger.isEnabledFor(level):
+        logger.log(level, message)
+    else:
+        print(f"[fsdp-factory] {message}", file=sys.stderr, flush=True)
+
+
+def _shows(level: int) -> bool:
+    return level >= logger.level and _rank() == 0
+
+
+def _rank() -> int:
+    # Arguments are read, and log, before torch is imported or a process group exists.
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_rank() if dist and dist.is_initialized() else int(os.environ.get("RANK") or 0)

@@ -1,0 +1,98 @@
+"""Reading a model's config and applying the user's changes to it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from ..checkpoint.hub import CONFIG_FILE, ModelSource
+from ..config.arguments import ModelArguments
+from ..errors import PlanError, Problems, did_you_mean
+
+
+def read_settings(source: ModelSource) -> dict[str, Any]:
+    file = source.folder / CONFIG_FILE
+    try:
+        return dict(json.loads(file.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise PlanError(f"{file} is damaged: {error}") from None
+
+
+def read_config(args: ModelArguments, source: ModelSource, model_cls: Any) -> PreTrainedConfig:
+    """The checkpoint's config as it is stored, in the config class of `model_cls` if that is given."""
+    settings = read_settings(source)
+    model_type, is_remote = settings.get("model_type"), "AutoConfig" in settings.get("auto_map", ())
+    if config_class := getattr(model_cls, "config_class", None):
+        config = config_class.from_pretrained(source.folder)
+    elif is_remote and args.trust_remote_code:
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=True, **source.hub_options)
+    elif model_type in CONFIG_MAPPING:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    else:
+        fix = (
+            "It comes with its own code: read that, then set trust_remote_code=True."
+            if is_remote
+            else "Register its class with ModelRegistry, or upgrade transformers."
+        )
+        raise PlanError(f"transformers does not know the model_type {model_type!r} of {source.name}. {fix}")
+    config.name_or_path = source.name
+    return config
+
+
+def apply_changes(config: PreTrainedConfig, args: ModelArguments) -> None:
+    problems = Problems()
+    try:
+        _override(config, args.config_overrides, "config_overrides", problems)
+        if args.vocab_size is not None:
+            _set_vocabulary(config.get_text_config(), args.vocab_size, problems)
+        if args.config_overrides:
+            config.validate()  # as saving will, hours from now
+    except Exception as error:
+        problems.append(f"config_overrides={args.config_overrides!r} make an invalid config: {error}")
+    problems.raise_if_any()
+
+
+def all_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    yield config
+    for name in config.sub_configs:
+        if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
+            yield from all_configs(inner)
+
+
+def _override(config: PreTrainedConfig, values: Mapping[str, Any], path: str, problems: Problems) -> None:
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in values.items():
+        if not hasattr(config, name):
+            known = [*config.to_dict(), *config.attribute_map, "num_labels"]
+            problems.append(f"{path}: {type(config).__name__} has no {name!r}. {did_you_mean(name, known)}")
+        elif isinstance(current := getattr(config, name), PreTrainedConfig) and isinstance(value, Mapping):
+            _override(current, value, f"{path}.{name}", problems)
+        elif name == "id2label":
+            config.id2label = {int(index): label for index, label in value.items()}
+            config.label2id = values.get("label2id") or {label: i for i, label in config.id2label.items()}
+        else:
+            setattr(config, name, value)
+    if layers != getattr(config, "num_hidden_layers", None):
+        _refit_layer_lists(config, layers, keep=values)
+
+
+def _refit_layer_lists(config: PreTrainedConfig, old_count: Any, keep: Mapping[str, Any]) -> None:
+    """Lists such as `layer_types` have one entry per layer: cut them, or repeat them."""
+    for name, value in list(vars(config).items()):
+        if (
+            name.endswith("_types")
+            and name not in keep
+            and isinstance(value, list)
+            and len(value) == old_count
+        ):
+            setattr(config, name, [value[index % old_count] for index in range(config.num_hidden_layers)])
+
+
+def _set_vocabulary(config: PreTrainedConfig, size: int, problems: Problems) -> None:
+    if not hasattr(config, "vocab_size"):
+        problems.append(f"vocab_size={size}, but {type(config).__name__} has no vocabulary. Leave it out.")
+    elif isinstance(pad := getattr(config, "pad_token_id", None), int) and pad >= size:
+        problems.append(f"vocab_size={size} would cut off pad_token_id={pad}. Use at least {pad + 1}.")
+    else:
+        config.vocab_size = size

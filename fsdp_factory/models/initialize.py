@@ -1,0 +1,101 @@
+"""First values for tensors that no checkpoint provides.
+
+Each block is drawn whole, on the CPU, from a seed of its own, so that the result is the same on every rank,
+device and layout. Initialising shards in place would give equal shards, or unequal replicas.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .._compat.hf_models import init_weights
+from .._compat.torch_internals import put, writes_to
+from ..errors import PlanError, abridge
+from .construct import constructor_values
+from .structure import ancestors, enclosing, find_blocks, tensor_at
+
+
+def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors, holding one block's at a time. `model` is unsharded, on meta, and left as it is."""
+    blocks = set(find_blocks(model))
+    scopes: dict[str, list[str]] = {}
+    for name in names:
+        scopes.setdefault(enclosing(name, blocks) or next(ancestors(name)), []).append(name)
+    small_leftovers = []
+    for scope, members in scopes.items():
+        with _seeded(seed, scope):
+            values = _run_init_weights(model, scope, members)
+            leftovers = [name for name in members if name not in values]
+            parameters = [name for name in leftovers if isinstance(tensor_at(model, name), nn.Parameter)]
+            values |= _from_constructor(model, parameters)
+        small_leftovers += [name for name in leftovers if name not in values]
+        while values:
+            yield values.popitem()
+    with _seeded(seed, "buffers"):
+        buffers = _from_constructor(model, small_leftovers)
+    yield from buffers.items()
+
+
+@contextmanager
+def _seeded(seed: int, scope: str) -> Iterator[None]:
+    digest = hashlib.sha256(f"{seed}/{scope}".encode()).digest()
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        yield
+
+
+def _run_init_weights(model: PreTrainedModel, scope: str, names: list[str]) -> dict[str, Tensor]:
+    """Returns the tensors that `_init_weights` fills. Writes to all others land on meta and do nothing."""
+    originals = {name: tensor_at(model, name) for name in names}
+    blanks = {name: _blank_like(tensor) for name, tensor in originals.items()}
+    try:
+        for name, blank in blanks.items():
+            put(model, name, blank)
+        # Children first, then every ancestor, since a parent may rescale what its children drew.
+        for path in (*_children_first(scope, model.get_submodule(scope)), *ancestors(scope)):
+            chain = (model.get_submodule(outer) for outer in (path, *ancestors(path)))
+            init_weights(next(m for m in chain if isinstance(m, PreTrainedModel)), model.get_submodule(path))
+        results = {name: tensor_at(model, name) for name in names}
+    finally:
+        for name, tensor in originals.items():
+            put(model, name, tensor)
+    return {name: tensor.detach() for name, tensor in results.items() if _is_filled(tensor, blanks[name])}
+
+
+def _children_first(path: str, module: nn.Module) -> Iterator[str]:
+    for name, child in module.named_children():
+        yield from _children_first(f"{path}.{name}" if path else name, child)
+    yield path
+
+
+def _blank_like(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype)
+    else:
+        blank = torch.full(tensor.shape, torch.nan, dtype=tensor.dtype)
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _is_filled(tensor: Tensor, blank: Tensor) -> bool:
+    if tensor.is_meta:
+        return False
+    if tensor.is_floating_point():
+        return not tensor.isnan().any()
+    return tensor is not blank or writes_to(tensor) > 0
+
+
+def _from_constructor(model: PreTrainedModel, names: list[str]) -> dict[str, Tensor]:
+    """For what only the model's `__init__` sets."""
+    if not names:
+        return {}
+    values = constructor_values(model, names)
+    if unset := [name for name in names if name not in values or values[name].is_meta]:
+        raise PlanError(
+            f"{abridge(unset)} would stay uninitialised: no checkpoint provides it, and neither the "
+            f"constructor of {type(model).__name__} nor its _init_weights sets it. Set it in _init_weights."
+        )
+    return values

@@ -1,0 +1,100 @@
+"""From model arguments to an unsharded model."""
+
+import copy
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from .._compat.hf_models import set_attention
+from ..boxes import whole
+from ..checkpoint.hub import GENERATION_FILE, ModelSource
+from ..checkpoint.quantized import check_quantization
+from ..config.arguments import Arguments, ModelArguments
+from ..errors import PlanError
+from .classes import checkpoint_class, requested_class
+from .configuration import apply_changes, read_config, read_settings
+from .construct import construct_on_meta
+from .origin import origin_of
+from .structure import map_parameters, state_aliases, tensor_at
+from .weights import NewWeights
+
+InitDevice = Literal["cpu", "meta"]
+
+
+def check_init_device(init_device: object) -> None:
+    if init_device not in ("cpu", "meta"):
+        raise PlanError(f"init_device={init_device!r} is unknown. Use 'cpu' or 'meta'.")
+
+
+class ModelLoader:
+    """Builds the model that `ParallelEngine` shards. Needs no process group."""
+
+    def __init__(self, model_args: object, init_device: InitDevice = "cpu") -> None:
+        check_init_device(init_device)
+        self.model_args = Arguments.parse(model_args).model
+        self.init_device = init_device
+
+    def create_model(self, model_cls: type | None = None) -> tuple[PreTrainedModel, str | None]:
+        """Returns the model, and the folder of the weights that are still to be read, if any.
+
+        On `cpu` the model is whole and loaded, in fp32. On `meta` it has no weights yet.
+        """
+        source = ModelSource(self.model_args)
+        model = build_skeleton(self.model_args, source, model_cls)
+        return model, obtain_weights(model, self.model_args, source, self.init_device)
+
+
+def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -> PreTrainedModel:
+    """The model on meta. Downloads no weights."""
+    cls = cls or requested_class(args, read_settings(source).get("model_type", ""))
+    config = read_config(args, source, cls)
+    cls = cls or checkpoint_class(args, config, source)
+    quantization = vars(config).pop("quantization_config", None)
+    if not args.train_from_scratch:
+        check_quantization(quantization)
+    stored = copy.deepcopy(config)
+    apply_changes(config, args)
+    if cls.config_class is type(config.get_text_config()):  # a text head for a multimodal checkpoint
+        config = config.get_text_config()
+    if args.attn_implementation:
+        set_attention(config, args.attn_implementation)
+    if hasattr(cls, "register_patches"):
+        cls.register_patches(args)
+    model = _construct(cls, config, args)
+    if model.can_generate() and (source.folder / GENERATION_FILE).is_file():
+        model.generation_config = GenerationConfig.from_pretrained(source.folder)
+
+    origin = origin_of(model)
+    origin.seed, origin.quantization = args.seed, quantization
+    origin.has_new_labels = config.num_labels != stored.num_labels
+    if args.vocab_size is not None:
+        origin.vocabulary_change = (stored.get_text_config().vocab_size, args.vocab_size)
+    return model
+
+
+def obtain_weights(
+    model: PreTrainedModel, args: ModelArguments, source: ModelSource, init_device: InitDevice
+) -> str | None:
+    """Downloads the weights and, on `cpu`, reads them. Returns their folder if they are still to be read."""
+    path = None if args.train_from_scratch else source.fetch_weights(type(model.config).extra_files)
+    if init_device == "meta":
+        return str(path) if path else None
+    _load_whole(model, path)
+    return None
+
+
+def _construct(cls: Any, config: PreTrainedConfig, args: ModelArguments) -> PreTrainedModel:
+    try:
+        return construct_on_meta(cls, config)
+    except (ValueError, ImportError, AssertionError) as error:
+        changes = args.model_dump(include={"attn_implementation", "config_overrides"}, exclude_defaults=True)
+        raise PlanError(f"{cls.__name__} cannot be built with {changes or 'its config'}: {error}") from error
+
+
+def _load_whole(model: PreTrainedModel, path: Path | None) -> None:
+    weights = NewWeights(model, path)
+    map_parameters(model, lambda parameter: torch.empty_like(parameter, device="cpu"))
+    tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
+    weights.fill({name: [(whole(tensor.shape), tensor)] for name, tensor in tensors.items()})

@@ -1,0 +1,29 @@
+"""What `ModelLoader` knows about a model and the engine needs later. It travels on the model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..checkpoint.keymap import KeyMap
+from ..config.arguments import DEFAULT_SEED
+
+_ATTRIBUTE = "_fsdp_factory_origin"
+
+
+@dataclass
+class Origin:
+    seed: int = DEFAULT_SEED
+    vocabulary_change: tuple[int, int] | None = None
+    """The checkpoint's size and the model's."""
+    has_new_labels: bool = False
+    quantization: dict[str, Any] | None = None
+    """The checkpoint's `quantization_config`, which the model no longer has."""
+    keymap: KeyMap | None = None
+    """Set once weights are read, for export."""
+    notes: list[str] = field(default_factory=list)
+    """What loading has to tell the user."""
+
+
+def origin_of(model: nn.Module) -> Origin:
+    return vars(model).setdefault(_ATTRIBUTE, Origin())

@@ -1,0 +1,1 @@
+"""Resolving a plan against a model, and applying it."""

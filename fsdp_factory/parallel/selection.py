@@ -1,0 +1,32 @@
+"""Turning a user's patterns into modules."""
+
+from torch import nn
+
+from ..config.patterns import ModulePattern, generalize
+from ..errors import Problems, abridge, did_you_mean
+from ..models.structure import is_callable
+
+
+def select(model: nn.Module, pattern: str) -> list[str]:
+    return ModulePattern(pattern).select(name for name, _ in model.named_modules() if name)
+
+
+def select_callable(model: nn.Module, field: str, pattern: str, problems: Problems) -> list[str]:
+    """The modules with a forward of their own that a pattern names. Naming none is a problem."""
+    names = select(model, pattern)
+    found = [name for name in names if is_callable(model.get_submodule(name))]
+    if not names:
+        problems.append(f"{field}: {no_match(model, pattern)}")
+    elif not found:
+        problems.append(
+            f"{field}: {pattern!r} matches only {abridge(names)}, which is never called. "
+            f"Name its members, as in {names[0] + '.{*}'!r}."
+        )
+    return found
+
+
+def no_match(model: nn.Module, pattern: str) -> str:
+    known = generalize(name for name, _ in model.named_modules() if name)
+    return (
+        f"the pattern {pattern!r} matches no module of {type(model).__name__}. {did_you_mean(pattern, known)}"
+    )

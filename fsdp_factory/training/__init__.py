@@ -1,0 +1,1 @@
+"""Losses, steps, clipping and data."""

@@ -1,0 +1,180 @@
+"""A data loader whose order depends on the seed and the epoch alone, never on the layout."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from ..errors import PlanError
+from .batches import IGNORE_INDEX
+
+STATE_VERSION = 1
+_TARGET_FIELDS = ("labels", "shift_labels")
+
+
+class ShardedDataLoader:
+    """Each step takes the next `batch_size * dp_size` samples of one global order, rank 0's rows first.
+
+    A finished pass moves on to the next epoch. A new pass starts its epoch from the top, unless a state was
+    just loaded.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        dp_rank: int,
+        dp_size: int,
+        seed: int,
+        shuffle: bool,
+        drop_last: bool,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        mask_fillers: bool,
+        loader_options: Mapping[str, Any],
+    ) -> None:
+        _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
+        self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
+        self._dp_rank, self._dp_size = dp_rank, dp_size
+        self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
+        self._cursor = self._start = 0
+        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, mask_fillers)
+        if not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
+            self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
+        # Its own generator, or starting a pass would draw from the one that dropout uses.
+        self._loader = DataLoader(
+            self._batches,
+            batch_size=None,
+            sampler=_Replayed(self._rows),
+            collate_fn=_unchanged,
+            generator=torch.Generator().manual_seed(seed + dp_rank),
+            **loader_options,
+        )
+
+    def __len__(self) -> int:
+        return len(self._step_starts(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._cursor, self._start = self._start, 0
+        for batch in self._loader:
+            self._cursor = min(self._cursor + self.batch_size * self._dp_size, len(self.dataset))
+            yield batch
+        self.epoch, self._cursor = self.epoch + 1, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self._cursor, self._start = epoch, 0, 0
+
+    def state_dict(self) -> dict[str, int]:
+        """The same on every rank, and valid for any other number of ranks or batch size."""
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "cursor": self._cursor,
+            **self._order_settings(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        for name, value in {"version": STATE_VERSION, **self._order_settings()}.items():
+            if state.get(name) != value:
+                raise PlanError(
+                    f"the data loader's state has {name}={state.get(name)!r}, and this loader {value!r}: "
+                    "its position would mean other samples. Build the loader as it was."
+                )
+        self.epoch, self._cursor, self._start = state["epoch"], state["cursor"], state["cursor"]
+
+    def _order_settings(self) -> dict[str, int]:
+        return {"seed": self._seed, "shuffle": self._shuffle, "samples": len(self.dataset)}
+
+    def _step_starts(self, cursor: int) -> range:
+        step = self.batch_size * self._dp_size
+        return range(cursor, len(self.dataset) - (step - 1 if self._drop_last else 0), step)
+
+    def _rows(self) -> Iterator[list[int]]:
+        digest = hashlib.sha256(f"{self._seed}/{self.epoch}".encode()).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+        size = len(self.dataset)
+        order = torch.randperm(size, generator=generator) if self._shuffle else torch.arange(size)
+        for start in self._step_starts(self._cursor):
+            step = order[start : start + self.batch_size * self._dp_size]
+            yield step.tensor_split(self._dp_size)[self._dp_rank].tolist()
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    """A sampler that asks anew at the start of every pass."""
+
+    rows: Callable[[], Iterator[list[int]]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.rows()
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[Any]):
+    """Collates rows, and fills a short batch with rows that carry no loss."""
+
+    dataset: Any
+    batch_size: int
+    collate: Callable[[list[Any]], Any]
+    mask_fillers: bool
+    """Also hide them from attention, and so from a router's balance loss."""
+
+    def __getitem__(self, rows: list[int]) -> Any:
+        if len(rows) == self.batch_size:
+            return self._collated(rows)
+        # Copies of a row that is there anyway do not change how far the batch is padded.
+        batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))
+        targets = _targets(batch)
+        if targets and (not rows or all(len(batch[name]) == self.batch_size for name in targets)):
+            self._blank(batch, targets, first_filler=len(rows))
+            return batch
+        if not rows:
+            raise PlanError(
+                "the last step has fewer samples than there are ranks, and a filler row cannot be marked as "
+                "carrying no loss in batches without integer labels. Pass drop_last=True."
+            )
+        return self._collated(rows)
+
+    def _collated(self, rows: list[int]) -> Any:
+        return self.collate([self.dataset[row] for row in rows])
+
+    def _blank(self, batch: MutableMapping[str, Any], targets: list[str], first_filler: int) -> None:
+        blanks = dict.fromkeys(targets, IGNORE_INDEX)
+        if self.mask_fillers and "input_ids" in batch:
+            batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
+            blanks["attention_mask"] = 0
+        for name, blank in blanks.items():
+            batch[name] = batch[name].clone()  # labels are often the very tensor of the inputs
+            batch[name][first_filler:] = blank
+
+
+def _targets(batch: Any) -> list[str]:
+    fields = {name: batch.get(name) for name in _TARGET_FIELDS} if isinstance(batch, MutableMapping) else {}
+    return [
+        name for name, value in fields.items() if isinstance(value, Tensor) and not value.is_floating_point()
+    ]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _check(dataset: Any, batch_size: int, least_samples: int, options: Mapping[str, Any]) -> None:
+    if isinstance(dataset, IterableDataset) or not all(
+        hasattr(dataset, n) for n in ("__len__", "__getitem__")
+    ):
+        raise PlanError(
+            "the dataset needs a length and indexing. Split a stream yourself, by engine.dp_rank and "
+            "engine.dp_size."
+        )
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise PlanError(f"batch_size={batch_size!r} must be a whole number of at least 1.")
+    if len(dataset) < least_samples:
+        raise PlanError(f"the dataset has {len(dataset)} samples, and one step needs {least_samples}.")
+    if refused := options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}:
+        raise PlanError(f"{min(refused)} cannot be given: the order comes from shuffle and seed.")

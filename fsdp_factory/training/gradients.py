@@ -1,0 +1,41 @@
+"""Operations on the gradient as a whole, wherever its pieces lie."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from .._compat.torch_internals import multiply_all_
+from ..errors import PlanError
+from ..parallel.shards import Shards
+
+
+def global_norm(shards: Shards, device: torch.device) -> Tensor:
+    squared = get_total_norm(shards.gradients(each_element_once=True)).to(device, torch.float32).square()
+    dist.all_reduce(squared)
+    return squared.sqrt()
+
+
+def clip_(shards: Shards, max_norm: float, device: torch.device) -> Tensor:
+    if not max_norm > 0:
+        raise PlanError(f"max_norm={max_norm} must be positive. To measure without clipping, pass math.inf.")
+    norm = global_norm(shards, device)
+    if max_norm < torch.inf:
+        multiply_all_(shards.gradients(), (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm
+
+
+def take(shards: Shards) -> dict[str, Tensor]:
+    """Removes the gradients from the parameters, and returns them."""
+    taken = {
+        name: parameter.grad for name, parameter in shards.parameters.items() if parameter.grad is not None
+    }
+    for name in taken:
+        shards.parameters[name].grad = None
+    return taken
+
+
+def add_back(shards: Shards, taken: dict[str, Tensor]) -> None:
+    for name, grad in taken.items():
+        parameter = shards.parameters[name]
+        parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)

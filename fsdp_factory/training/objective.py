@@ -1,0 +1,149 @@
+"""Making the model's `.loss` the loss of the global batch."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import log
+from .._compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
+from ..errors import PlanError
+from ..models.deferred import DeferredLogits, deferring
+from ..parallel.layout import Layout
+from ..parallel.mesh import Mesh
+from ..scoped import overridden
+from . import balance
+from .batches import IGNORE_INDEX, count_candidates, refuse_packed
+from .chunked import chunked_cross_entropy
+from .means import PooledMeans
+from .pool import Pool
+
+
+@dataclass(frozen=True)
+class _MicroBatch:
+    pool: Pool
+    backward_scale: float
+
+
+class Objective:
+    """Wraps the model's forward. The model's own code still puts its loss together from the terms."""
+
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
+        self._balance_module = balance.find_balance_loss(model)
+        self._micro_batch: _MicroBatch | None = None
+        self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
+        """Which of `count_candidates` this kind of model most likely divides by."""
+        self._forward = model.forward
+        model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: self._run(args, kwargs))
+
+    @contextmanager
+    def lean(self, pool: Pool, backward_scale: float) -> Iterator[None]:
+        """For one micro-batch's two passes: `.loss` is the local loss, and logits stay uncomputed."""
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self, "_micro_batch", _MicroBatch(pool, backward_scale)))
+            if self._output_layer:
+                stack.enter_context(deferring(self._model.get_submodule(self._output_layer)))
+            yield
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._micro_batch:
+            return self._local(self._micro_batch.pool, args, kwargs)
+        refuse_packed(kwargs)
+        ranks = self._mesh.dp_size
+        if (items := kwargs.get("num_items_in_batch")) is not None:
+            # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
+            # own arrives at the same convention as the pooled terms when it is given an even share.
+            total = torch.as_tensor(items, device=self._mesh.device).float().reshape(())
+            output = self._local(
+                Pool(self._mesh, lambda _: total), args, kwargs | {"num_items_in_batch": total / ranks}
+            )
+            loss = loss_of(output)
+            return output if loss is None else _with_loss(output, loss / ranks)
+        output = self._local(Pool(self._mesh), args, kwargs)
+        if (loss := loss_of(output)) is None:
+            return output
+        # The value of the global loss, with the gradient of the local one.
+        return _with_loss(
+            output, self._mesh.sum_over_data_ranks(loss.float()) / ranks + (loss - loss.detach())
+        )
+
+    def _local(self, pool: Pool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model = self._model
+        is_stock = has_stock_causal_loss(model)
+        with ExitStack() as stack:
+            if is_stock:
+                stack.enter_context(
+                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, pool))
+                )
+            if not (is_stock and self._output_layer):
+                stack.enter_context(PooledMeans(pool))
+            if self._balance_module:
+                pooled = functools.partial(balance.pooled_balance_loss, mesh=self._mesh)
+                stack.enter_context(overridden(self._balance_module, balance.FUNCTION_NAME, pooled))
+            output = self._forward(*args, **kwargs)
+        loss = loss_of(output)
+        if loss is None or pool.parts == 1:
+            return output
+        self._refuse_unpooled_balance(output)
+        if pool.counts or kwargs.get("num_items_in_batch") is not None:
+            return output
+        log.warning_once(
+            f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
+            "It is taken to be a mean over the batch's labels."
+        )
+        count = count_candidates(kwargs)[self.usual_count]
+        return _with_loss(output, (loss if count else loss.nan_to_num()) * count * pool.weight(count))
+
+    def _causal_loss(
+        self,
+        pool: Pool,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: object = None,
+        ignore_index: int = IGNORE_INDEX,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """Stands in for transformers' `ForCausalLMLoss`."""
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        targets = targets.to(logits.device).reshape(-1)
+        weight = pool.weight((targets != ignore_index).sum())
+        if self._micro_batch and isinstance(logits, DeferredLogits) and logits.computed is None:
+            if len(targets) != logits.shape[:-1].numel():
+                raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
+            expected = weight * self._micro_batch.backward_scale
+            return weight * chunked_cross_entropy(logits, targets, ignore_index, self._chunk_size, expected)
+        flat = logits.float().reshape(-1, vocab_size)
+        return weight * F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
+
+    def _refuse_unpooled_balance(self, output: Any) -> None:
+        has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
+        if has_balance_loss and self._mesh.dp_size > 1 and not self._balance_module:
+            raise PlanError(
+                f"{type(self._model).__name__} has a router loss of its own kind, which cannot be pooled "
+                "over ranks. Set config_overrides={'output_router_logits': False}."
+            )
+
+
+def loss_of(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    else:
+        loss = output[0] if isinstance(output, tuple) and output else None
+    return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None
+
+
+def _with_loss(output: Any, loss: Tensor) -> Any:
+    if isinstance(output, tuple):
+        return (loss, *output[1:])
+    output["loss"] = loss
+    return output

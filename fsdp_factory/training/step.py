@@ -1,0 +1,150 @@
+"""One optimizer step's forward and backward passes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import log
+from .._compat.torch_internals import multiply_all_
+from ..devices.ranks import together
+from ..errors import PlanError
+from ..parallel.fsdp import FullySharded
+from ..parallel.mesh import Mesh
+from ..parallel.recompute import without_cache
+from ..parallel.shards import Shards
+from . import gradients
+from .batches import count_candidates, refuse_packed
+from .objective import Objective, loss_of
+from .pool import Pool
+from .scaler import LossScaler
+
+Batch = Mapping[str, Any]
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        objective: Objective,
+        sharded: FullySharded,
+        shards: Shards,
+        mesh: Mesh,
+        scaler: LossScaler | None,
+    ) -> None:
+        self._model, self._objective, self._sharded = model, objective, sharded
+        self._shards, self._mesh, self._scaler = shards, mesh, scaler
+        self._candidate_of_term: dict[int, int] = {}
+        self.overflowed = False
+
+    def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
+        batches, candidates = self._admit(micro_batches)
+        # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
+        earlier = gradients.take(self._shards)
+        try:
+            with self._sharded.backward_follows():
+                loss = self._run_with_true_counts(batches, candidates)
+        except BaseException:
+            self._sharded.recover()
+            gradients.take(self._shards)
+            gradients.add_back(self._shards, earlier)
+            raise
+        self.overflowed = self._unscale()
+        if not self.overflowed:
+            gradients.add_back(self._shards, earlier)
+        return loss
+
+    def _admit(self, micro_batches: Iterable[Batch]) -> tuple[list[Batch], Tensor]:
+        """Checks the batches on all ranks before any starts a pass. Returns the global candidate counts."""
+        mesh = self._mesh
+        with together(mesh.device):
+            if not torch.is_grad_enabled():
+                raise PlanError(
+                    "forward_backward was called under no_grad. To evaluate, use model(**batch).loss."
+                )
+            batches = [] if isinstance(micro_batches, Mapping) else list(micro_batches)
+            if not batches or not all(isinstance(batch, Mapping) for batch in batches):
+                raise PlanError(
+                    "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
+                )
+            for batch in batches:
+                refuse_packed(batch)
+            counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
+        facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
+        totals = mesh.sum_over_data_ranks(
+            torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
+        )
+        # Numbers are all equal exactly when the square of their mean is the mean of their squares.
+        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.dp_size).tolist()
+        if not same_number:
+            raise PlanError(
+                f"all ranks must pass equally many micro-batches; rank {mesh.rank} passed {facts[0]}."
+            )
+        if not same_labelled:
+            raise PlanError(
+                "some ranks' batches have no labels. For a batch with no target, set them all to -100."
+            )
+        return batches, totals[4:].float()
+
+    def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
+        """Accumulating needs the step's number of targets before the first backward.
+
+        Only the head knows what it counts, so the number is predicted from the labels and then checked
+        against what the head did count. A wrong prediction costs a second run, and is learnt from.
+        """
+        if len(batches) == 1:
+            return self._run(batches, None)[0]
+
+        def predicted(term: int) -> Tensor:
+            return candidates[self._candidate_of_term.get(term, self._objective.usual_count)]
+
+        loss, counts = self._run(batches, predicted)
+        if all(_same(predicted(term), count) for term, count in enumerate(counts)):
+            return loss
+        for term, count in enumerate(counts):
+            if fitting := [index for index, candidate in enumerate(candidates) if _same(candidate, count)]:
+                self._candidate_of_term[term] = fitting[0]
+            else:
+                log.warning_once(
+                    "This loss counts its targets in a way that the labels do not show, so a step with "
+                    "several micro-batches runs twice. The result is exact; one batch a step runs once."
+                )
+        gradients.take(self._shards)
+        return self._run(batches, counts.__getitem__)[0]
+
+    def _run(
+        self, batches: list[Batch], total_of_term: Callable[[int], Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the global loss, and the global number of targets in each of its terms."""
+        scale = (self._scaler.scale if self._scaler else 1.0) / len(batches)
+        records = []
+        for batch in batches:
+            pool = Pool(self._mesh, total_of_term, len(batches))
+            inputs = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
+            with self._objective.lean(pool, scale):
+                loss = loss_of(self._model(**without_cache(self._model, inputs)))
+                if loss is None:
+                    raise PlanError(
+                        f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
+                    )
+                (loss * scale).backward()
+            records.append(torch.stack([loss.detach().float() / pool.parts, *pool.counts]))
+        totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
+        return totals[0], totals[1:]
+
+    def _unscale(self) -> bool:
+        """Returns whether the gradients overflowed, in which case every rank has dropped them."""
+        if self._scaler is None:
+            return False
+        multiply_all_(self._shards.gradients(), torch.tensor(1 / self._scaler.scale))
+        overflowed = not gradients.global_norm(self._shards, self._mesh.device).isfinite()
+        if overflowed:
+            gradients.take(self._shards)
+        self._scaler.update(overflowed)
+        return overflowed
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool(torch.isclose(a, b, rtol=1e-6))

@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from .support import zoo  # noqa: E402
+from .support.ranks import Ranks  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is the pool of n ranks."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, Ranks(size))
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family)` is a folder with a tiny model. Copy it before changing it."""
+
+    @functools.cache
+    def saved(family, **changes):
+        folder = tmp_path_factory.mktemp(family)
+        zoo.build(family, **changes).save_pretrained(folder)
+        return folder
+
+    return saved

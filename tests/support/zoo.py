@@ -1,0 +1,112 @@
+"""Tiny models of unlike families, with sizes that few world sizes divide."""
+
+import torch
+import transformers
+
+VOCAB = 67
+_TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_PLAIN = _TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_DENSE = _PLAIN | {"intermediate_size": 40, "num_key_value_heads": 2}
+_ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+_ENCODER = _PLAIN | {"intermediate_size": 40}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+_BART = _TOKENS | {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 40}
+
+CAUSAL = {
+    "llama": ("LlamaForCausalLM", _DENSE | {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE}),
+    "qwen3": ("Qwen3ForCausalLM", _DENSE | {"head_dim": 8, "tie_word_embeddings": False}),
+    "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}),
+    "opt": (
+        "OPTForCausalLM",
+        _PLAIN | {"ffn_dim": 40, "word_embed_proj_dim": 24, "max_position_embeddings": 32},
+    ),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        _DENSE | {"head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 4},
+    ),
+    "phi": ("PhiForCausalLM", _DENSE),
+    "bloom": ("BloomForCausalLM", _TOKENS | {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "mamba": ("MambaForCausalLM", _TOKENS | {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
+    "mixtral": ("MixtralForCausalLM", _DENSE | _ROUTED | {"num_local_experts": 4}),
+    "granitemoe": (
+        "GraniteMoeForCausalLM",
+        _DENSE | _ROUTED | {"num_local_experts": 4, "logits_scaling": 3.0, "tie_word_embeddings": True},
+    ),
+}
+OTHERS = {
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _DENSE | _ROUTED | {"num_experts": 12, "moe_intermediate_size": 12}),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        _DENSE
+        | _ROUTED
+        | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 64, "sliding_window": 4},
+    ),
+    "gemma3": ("Gemma3ForCausalLM", _DENSE | {"head_dim": 8, "sliding_window": 4}),
+    "cohere": ("CohereForCausalLM", _DENSE | {"logit_scale": 0.25}),
+    "gpt_neo": (
+        "GPTNeoForCausalLM",
+        _PLAIN
+        | {"attention_types": [[["global", "local"], 1]], "window_size": 4, "max_position_embeddings": 32},
+    ),
+    "bamba": (
+        "BambaForCausalLM",
+        _DENSE
+        | {"attn_layer_indices": [1], "z_loss_coefficient": 0.1}
+        | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4},
+    ),
+    "bart_decoder": ("BartForCausalLM", _BART | {"max_position_embeddings": 32}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        _TOKENS
+        | {
+            "d_model": 32,
+            "d_kv": 8,
+            "d_ff": 40,
+            "num_layers": 2,
+            "num_heads": 4,
+            "decoder_start_token_id": 0,
+        },
+    ),
+    "bert": ("BertForMaskedLM", _ENCODER),
+    "bert_classifier": ("BertForSequenceClassification", _ENCODER | {"num_labels": 3}),
+    "bert_regressor": ("BertForSequenceClassification", _ENCODER | {"num_labels": 1}),
+    "bert_pretraining": ("BertForPreTraining", _ENCODER),
+    "nomic_bert": ("NomicBertForMaskedLM", _ENCODER),
+}
+
+
+def config_of(cls, **settings):
+    config = cls.config_class(**settings)
+    for name, value in vars(config).items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, 0.0)
+    return config
+
+
+def randomized(model):
+    """No weight keeps a constant default, behind which a tensor that was not loaded could hide."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
+    return model
+
+
+def build(family, **changes):
+    class_name, settings = (CAUSAL | OTHERS)[family]
+    cls = getattr(transformers, class_name)
+    torch.manual_seed(0)
+    return randomized(cls(config_of(cls, **settings | changes)))
+
+
+def plain(path, cls=None):
+    """The yardstick: the checkpoint as plain transformers loads it."""
+    cls = cls or getattr(transformers, transformers.AutoConfig.from_pretrained(path).architectures[0])
+    return cls.from_pretrained(path, dtype=torch.float32).train()
