@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from .. import log
 from ..boxes import Box, overlap, relative, whole
+from ..devices.host_memory import prefer_huge_pages
 from .files import Stored
 from .keymap import KeyMap
 from .parts import Assembly
@@ -45,6 +46,7 @@ def copy_pieces(destination: Destination, tensor: Tensor) -> None:
 
 def _read_parts(destination: Destination, assembly: Assembly, stored: Mapping[str, Stored]) -> None:
     for box, held in destination:
+        prefer_huge_pages(held)
         for part in assembly.parts:
             if (common := overlap(box, part.box)) is not None:
                 target = held[relative(common, box)]

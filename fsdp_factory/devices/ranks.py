@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,9 @@ def join_ranks() -> torch.device:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # A gloo thread that is still releasing its last tensors needs the GIL, and aborts the process if the
+    # interpreter is gone by then. Nothing joins those threads, so give them their turn.
+    time.sleep(0.2)
 
 
 @contextmanager

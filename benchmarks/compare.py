@@ -1,0 +1,109 @@
+"""Load time, step time and peak memory beside transformers' own distributed loading (the peer).
+
+Each measurement runs in fresh processes, the sides alternate, and both must reach the same numbers.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    model: str
+    ranks: int
+    tokens: int
+
+
+CASES = {
+    "load-2": Case("load", GRANITE, ranks=2, tokens=16),
+    "load-4": Case("load", GRANITE, ranks=4, tokens=16),
+    "step-512": Case("step", SMOLLM, ranks=2, tokens=512),
+    "step-2048": Case("step", SMOLLM, ranks=2, tokens=2048),
+}
+
+
+def measure(case: Case, side: str, path: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "result.json")
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            f"--nproc-per-node={case.ranks}",
+        ]
+        worker = [
+            str(Path(__file__).with_name("worker.py")),
+            case.kind,
+            side,
+            path,
+            str(case.tokens),
+            str(output),
+        ]
+        run = subprocess.run([*launcher, *worker], capture_output=True, text=True)
+        if run.returncode:
+            sys.exit(f"{side} failed:\n{run.stderr}")
+        return json.loads(output.read_text())
+
+
+def compare(case: Case, rounds: int) -> list[dict[str, Any]]:
+    path = snapshot_download(case.model, allow_patterns=["*config.json", "model*.safetensors*"])
+    for file in Path(path).glob("*.safetensors"):  # neither side should be the one that meets a cold disk
+        with file.open("rb") as stream:
+            while stream.read(2**24):
+                pass
+    pairs = []
+    for turn in range(rounds):
+        sides = ("ours", "peer") if turn % 2 else ("peer", "ours")
+        pair = {side: measure(case, side, path) for side in sides}
+        ours, peer = pair["ours"]["checks"], pair["peer"]["checks"]
+        tolerance = 1e-3 if pair["ours"]["device"] == "cpu" else 5e-2
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, peer, strict=True)):
+            sys.exit(f"The sides disagree on losses and gradient norms:\nours {ours}\npeer {peer}")
+        pairs.append(pair)
+    return pairs
+
+
+def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
+    ratios = [a / b for a, b in zip(ours, peer, strict=True)]
+    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return (
+        f"| {name} | {quantity} | {statistics.median(ours):.2f} | {statistics.median(peer):.2f} | {spread} |"
+    )
+
+
+def report(name: str, pairs: list[dict[str, Any]]) -> None:
+    quantities = {"seconds": lambda r: r["seconds"], "peak GB a rank": lambda r: r["peak_bytes"] / 1e9}
+    if CASES[name].kind == "load":
+        quantities["peak / shard"] = lambda r: r["peak_bytes"] / r["shard_bytes"]
+    for quantity, read in quantities.items():
+        ours, peer = ([read(pair[side]) for pair in pairs] for side in ("ours", "peer"))
+        print(row(name, quantity, ours, peer), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print("| case | median of | ours | peer | ours / peer (range) |\n|---|---|---|---|---|", flush=True)
+    for name in args.cases:
+        report(name, compare(CASES[name], args.rounds))
+
+
+if __name__ == "__main__":
+    main()

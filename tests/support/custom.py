@@ -1,0 +1,90 @@
+"""Models as users write them, outside transformers."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import GenerationMixin, LlamaForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+from fsdp_factory import ModelRegistry
+
+from . import zoo
+
+
+class HandmadeConfig(PreTrainedConfig):
+    model_type = "handmade"
+    loss_style: str = "shifted"
+
+
+class HandmadeBlock(nn.Module):
+    def __init__(self, shared):
+        super().__init__()
+        self.up, self.rare, self.shared = nn.Linear(16, 16), nn.Linear(16, 16), shared
+        self.gain = nn.Parameter(torch.empty(16))
+        nn.init.uniform_(self.gain, 2.0, 3.0)  # nowhere but here
+        self.register_buffer("offset", torch.linspace(-1, 1, 16), persistent=False)
+        self.order = torch.arange(15, -1, -1)
+
+    def forward(self, hidden, is_rare):
+        hidden = hidden + self.shared(torch.tanh(self.up(hidden) * self.gain + self.offset))[..., self.order]
+        return hidden + self.rare(hidden) * is_rare if is_rare.any() else hidden
+
+
+@ModelRegistry.register("handmade")
+class HandmadeForCausalLM(PreTrainedModel, GenerationMixin):
+    """Has a scalar weight, a layer that all blocks share, and one that only some batches use."""
+
+    config_class = HandmadeConfig
+    RARE_TOKEN = 1
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed = nn.Embedding(zoo.VOCAB, 16)
+        shared = nn.Linear(16, 16, bias=False)
+        self.stack = nn.ModuleList(HandmadeBlock(shared) for _ in range(3))
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+        self.out = nn.Linear(16, zoo.VOCAB)
+        self.post_init()
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        hidden = self.embed(input_ids)
+        for block in self.stack:
+            hidden = block(hidden, (input_ids == self.RARE_TOKEN).unsqueeze(-1))
+        logits = self.out(hidden) * self.temperature
+        flat, targets = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        if self.config.loss_style == "by hand":
+            loss = -flat.log_softmax(-1)[targets != -100].gather(1, targets[targets != -100, None]).mean()
+        else:
+            weights = torch.linspace(0.5, 2, zoo.VOCAB) if self.config.loss_style == "weighted" else None
+            loss = F.cross_entropy(flat, targets, weights)
+        return CausalLMOutput(loss=loss, logits=logits)
+
+
+def handmade(folder, **settings):
+    torch.manual_seed(0)
+    model = zoo.randomized(HandmadeForCausalLM(HandmadeConfig(**settings)))
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    return model
+
+
+@ModelRegistry.register("with-value-head")
+class LlamaWithValueHead(LlamaForCausalLM):
+    """Its initialisation writes through `.data`, past the guards of transformers."""
+
+    patched_for = None
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.value_head = nn.Linear(config.hidden_size, 64)
+        self.post_init()
+
+    def _init_weights(self, module):
+        super()._init_weights(module)
+        if isinstance(module, nn.Linear):
+            module.weight.data.normal_(std=0.5)
+
+    @classmethod
+    def register_patches(cls, model_args):
+        cls.patched_for = model_args.model_id
