@@ -149,9 +149,11 @@ def _check_model(model: object, init_device: str, weights_path: object) -> None:
         raise PlanError("the model is already sharded. Build a new one for a new plan.")
     if getattr(model, "is_quantized", False):
         raise PlanError("the model has quantized weights. Load it unquantized, or through ModelLoader.")
-    if weights_path is None and any(p.is_meta != (init_device == "meta") for p in parameters):
-        fix = (
-            "'cpu'" if init_device == "meta" else "'meta', with a weights_path unless it starts from scratch"
+    is_on_meta = any(parameter.is_meta for parameter in parameters)
+    if weights_path is None and is_on_meta and init_device == "cpu":
+        raise PlanError(
+            "init_device='cpu', but the model has parameters on meta. "
+            "Use 'meta', with a weights_path unless it starts from scratch."
         )
-        state = "already has weights" if init_device == "meta" else "has parameters on meta"
-        raise PlanError(f"init_device={init_device!r}, but the model {state}. Use {fix}.")
+    if weights_path is None and not is_on_meta and init_device == "meta":
+        raise PlanError("init_device='meta' would draw new weights, but the model has its own. Use 'cpu'.")

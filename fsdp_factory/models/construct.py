@@ -10,12 +10,21 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._compat import hf_models
-from .structure import tensor_at
+from .structure import map_parameters, tensor_at
 
 
 def construct_on_meta(cls: Any, config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"), hf_models.meta_device_safe_creation_ops():
-        return hf_models.construct(cls, copy.deepcopy(config))
+        model = hf_models.construct(cls, copy.deepcopy(config))
+    if not all(parameter.is_meta for parameter in model.parameters()):
+        drop_parameters(model)  # a few factories, such as torch.normal, ignore the default device
+    return model
+
+
+def drop_parameters(model: nn.Module) -> None:
+    map_parameters(
+        model, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+    )
 
 
 def constructor_values(model: PreTrainedModel, names: Collection[str]) -> dict[str, Tensor]:

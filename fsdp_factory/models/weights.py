@@ -10,17 +10,18 @@ from typing import Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from .._compat.hf_models import never_saved
 from .._compat.torch_internals import put
 from ..checkpoint.keymap import KeyMap, default_keymap
 from ..checkpoint.read import Destination, copy_pieces, read_into
+from .construct import drop_parameters
 from .initialize import initial_values
 from .matching import match_checkpoint
 from .origin import origin_of
-from .structure import aliases, map_parameters, parameter_aliases, state_aliases, tensor_at
+from .structure import aliases, parameter_aliases, state_aliases, tensor_at
 
 
 class Weights(Protocol):
@@ -38,7 +39,7 @@ class NewWeights:
         origin = origin_of(model)
         self._model, self._seed = model, origin.seed
         self._match = match_checkpoint(model, path) if path else None
-        _empty_parameters(model)
+        drop_parameters(model)
         self.keymap = origin.keymap = self._match.keymap if self._match else _own_keymap(model)
         provided = self._match.provided if self._match else {}
         self._to_draw = [name for name in parameter_aliases(model) if name not in provided]
@@ -62,7 +63,7 @@ class ExistingWeights:
         self.keymap = recorded if recorded and _still_fits(recorded, model) else _own_keymap(model)
         self._device = device
         self._tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
-        _empty_parameters(model)
+        drop_parameters(model)
 
     def fill(self, destinations: Mapping[str, Destination]) -> None:
         for name in list(self._tensors):
@@ -82,12 +83,6 @@ def _still_fits(keymap: KeyMap, model: PreTrainedModel) -> bool:
         shapes.keys() & set(tied) or name in never_saved(model) for name, tied in state_aliases(model).items()
     )
     return covered and all(name in state and state[name].shape == shape for name, shape in shapes.items())
-
-
-def _empty_parameters(model: nn.Module) -> None:
-    map_parameters(
-        model, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    )
 
 
 def _materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], seed: int) -> None:

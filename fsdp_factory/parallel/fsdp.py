@@ -41,6 +41,7 @@ class FullySharded:
         _allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
         self._replicated.attach()
         model.forward = self._recovering(model.forward)
+        self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_hook(self._after_forward)
 
     def reshard(self) -> None:
@@ -96,9 +97,18 @@ class FullySharded:
 
         return run
 
-    def _after_forward(self, *_: Any) -> None:
+    def _before_first_forward(self, *_: Any) -> None:
+        self._first_call.remove()
+        if torch.is_inference_mode_enabled():
+            # FSDP keeps the buffers of its first gather for good, and inference tensors cannot be trained.
+            with torch.inference_mode(False):
+                for unit in self._units.values():
+                    unit.unshard()
+                    unit.reshard()
+
+    def _after_forward(self, model: nn.Module, *_: Any) -> None:
         # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and model.training):
             self.reshard()
 
 

@@ -31,7 +31,8 @@ def save(path, out, parallel=None, model_args=None, **options):
 )
 def test_saving_straight_back_gives_the_source(ranks, tmp_path, family, meta):
     model = zoo.build(family).to(torch.bfloat16)
-    next(parameter for parameter in model.parameters() if parameter.ndim == 1).data = torch.rand(32)  # fp32
+    kept_in_fp32 = next(parameter for parameter in model.parameters() if parameter.ndim == 1)
+    kept_in_fp32.data = torch.rand(kept_in_fp32.shape)
     model.save_pretrained(tmp_path / "in")
     ranks(3).run(
         save, tmp_path / "in", tmp_path / "out", {"recompute": True}, {"init_model_with_meta_device": meta}

@@ -27,8 +27,9 @@ def test_formats_agree(tmp_path, name):
 
 def test_overrides_win(tmp_path):
     overrides = (
-        "--parallel.fsdp_size=4 --parallel.recompute --parallel.fsdp_modules a b --parallel.ignored_modules c "
-        "--parallel.cpu_offload False --model.config_overrides.use_cache False --model.model_name_or_path 7"
+        "--parallel.fsdp_size=4 --parallel.recompute --parallel.fsdp_modules a b "
+        "--parallel.ignored_modules c --parallel.cpu_offload False --model.config_overrides.use_cache False "
+        "--model.model_name_or_path 7"
     )
     model, parallel, _ = load_arguments(written(tmp_path, "run.yaml", FILES["run.yaml"]), overrides.split())
     assert (model.model_name_or_path, model.config_overrides) == ("7", {"eps": 1e-5, "use_cache": False})

@@ -44,7 +44,7 @@ def test_weights_are_distributed_as_transformers_draws_them(checkpoint, family):
     assert state.keys() == expected.keys()
     for name, tensor in expected.items():
         if tensor.numel() > 500:
-            assert state[name].std() == pytest.approx(tensor.std(), rel=0.15), name
+            assert state[name].std().item() == pytest.approx(tensor.std().item(), rel=0.15), name
         elif tensor.ndim < 2:
             assert_identical(state[name], tensor)
 

@@ -49,6 +49,7 @@ OTHERS = {
         | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 64, "sliding_window": 4},
     ),
     "gemma3": ("Gemma3ForCausalLM", _DENSE | {"head_dim": 8, "sliding_window": 4}),
+    "diffllama": ("DiffLlamaForCausalLM", _DENSE),
     "cohere": ("CohereForCausalLM", _DENSE | {"logit_scale": 0.25}),
     "gpt_neo": (
         "GPTNeoForCausalLM",
@@ -62,6 +63,7 @@ OTHERS = {
         | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4},
     ),
     "bart_decoder": ("BartForCausalLM", _BART | {"max_position_embeddings": 32}),
+    "pegasus_decoder": ("PegasusForCausalLM", _BART | {"max_position_embeddings": 32}),
     "t5": (
         "T5ForConditionalGeneration",
         _TOKENS

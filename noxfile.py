@@ -1,0 +1,57 @@
+"""Project tasks. They run in the current environment, which `./dev` sets up."""
+
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "test"]
+
+ROOT = Path(__file__).parent
+TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+
+
+@nox.session
+def example(session: nox.Session) -> None:
+    """Fine-tune SmolLM2 on two ranks."""
+    session.run("python", *TWO_RANKS, "examples/finetune.py", *session.posargs)
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    """Run the tests."""
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and layering."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Measure time and memory beside transformers' own distributed loading."""
+    session.run("python", "benchmarks/compare.py", *session.posargs)
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "build", "--wheel", "--outdir", "dist", ROOT, silent=True)
+        session.run("python", "-m", "venv", "env")
+        python, outputs = Path(folder, "env/bin/python"), []
+        for source in (next(Path("dist").glob("*.whl")), f"git+{ROOT.as_uri()}"):
+            session.run(python, "-m", "pip", "uninstall", "--yes", "fsdp-factory", silent=True)
+            session.run(
+                python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", source, silent=True
+            )
+            session.run(python, *TWO_RANKS, ROOT / "examples/finetune.py", "--epochs=1", "--output=out")
+            outputs.append(Path("out/model.safetensors").read_bytes())
+        if outputs[0] != outputs[1]:
+            session.error("the wheel and the last commit trained different weights")

@@ -1,0 +1,93 @@
+"""Pins what we assume of each private name in `_compat`, so that an upgrade fails here first."""
+
+import torch
+import transformers
+from torch import nn
+
+from fsdp_factory._compat import hf_conversion, hf_models, torch_internals
+
+from ..support import zoo
+from ..support.parity import create
+
+
+def test_put_reaches_parameters_buffers_and_attributes():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    model[0].plain = torch.zeros(2)
+    for name in ("weight", "running_mean", "plain"):
+        torch_internals.put(model, f"0.{name}", value := torch.ones(2))
+        assert getattr(model[0], name) is value
+    assert "0.running_mean" in dict(model.named_buffers())
+
+
+def test_tensors_are_found_in_model_outputs():
+    output = transformers.modeling_outputs.CausalLMOutput(
+        logits=torch.ones(1), hidden_states=(torch.ones(2),)
+    )
+    assert [len(tensor) for tensor in torch_internals.tensors_in(output)] == [1, 2]
+
+
+def test_writes_are_counted():
+    tensor = torch.empty(2, dtype=torch.long)
+    assert torch_internals.writes_to(tensor) == 0
+    torch_internals.multiply_all_([tensor], torch.tensor(0))
+    assert (torch_internals.writes_to(tensor) > 0, tensor.tolist()) == (True, [0, 0])
+
+
+def test_the_callback_runs_after_backward():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    loss = leaf * 2
+    loss.register_hook(lambda _: torch_internals.after_backward(lambda: seen.append(leaf.grad.item())))
+    loss.backward()
+    assert seen == [2]
+
+
+def _gathered_gradient_after_clearing(path):
+    model = create(path)
+    model.unshard()
+    gathered = model.model.norm.weight
+    gathered.grad = torch.ones_like(gathered)
+    model.reshard()
+    torch_internals.clear_unsharded_gradients(model)
+    return gathered.grad
+
+
+def test_unsharded_gradients_can_be_cleared(ranks, checkpoint):
+    assert ranks(1).run(_gathered_gradient_after_clearing, checkpoint("llama")) == [None]
+
+
+def test_what_models_declare():
+    model = zoo.build("llama")
+    assert hf_models.block_class_names(model) == {"LlamaDecoderLayer"}
+    assert hf_models.auto_class_for(transformers.AutoModelForCausalLM, type(model.config)) is type(model)
+    assert (hf_models.never_saved(model), hf_models.may_be_missing(model, "lm_head.weight")) == (set(), False)
+
+
+def test_the_loss_function_has_a_slot():
+    model = zoo.build("gpt2")
+    assert hf_models.has_stock_causal_loss(model)
+    model.loss_function = print
+    assert vars(model)[hf_models.LOSS_FUNCTION_SLOT] is print
+    assert not hf_models.has_stock_causal_loss(model)
+    assert not hf_models.has_stock_causal_loss(zoo.build("bert"))
+
+
+def test_construction_and_initialisation():
+    config = zoo.build("llama").config
+    config.dtype = torch.bfloat16
+    hf_models.set_attention(config, "eager")
+    model = hf_models.construct(transformers.LlamaForCausalLM, config)
+    assert (model.dtype, model.config._attn_implementation) == (torch.float32, "eager")
+    model.model.norm.weight.data.zero_()
+    hf_models.init_weights(model, model.model.norm)
+    assert model.model.norm.weight.eq(1).all()
+
+
+def test_keys_route_there_and_back():
+    model = zoo.build("mixtral")
+    stored = hf_conversion.revert(model, model.state_dict(), None)
+    routes = hf_conversion.route_keys(model, [*stored, "stray"])
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    conversion = routes.conversions[name]
+    assert (routes.unused, conversion.joins()) == (["stray"], [("stack", 0), ("cat", 1)])
+    assert torch.equal(conversion.run(model, stored)[name], model.get_parameter(name))
+    assert hf_conversion.revert(model, model.state_dict(), routes).keys() == stored.keys()

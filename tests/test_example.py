@@ -1,0 +1,38 @@
+import re
+
+import pytest
+
+from .support.launch import ROOT, launch
+
+EXAMPLE = ROOT / "examples/finetune.py"
+
+
+def epoch_losses(run):
+    assert run.returncode == 0, run.stderr
+    return [float(loss) for loss in re.findall(r"epoch \d+: loss (\S+)", run.stdout)]
+
+
+@pytest.mark.real
+def test_the_example_learns_on_two_ranks(tmp_path):
+    run = launch(EXAMPLE, "--output", tmp_path, ranks=2)
+    losses = epoch_losses(run)
+    assert losses[-1] < losses[0] / 4
+    assert "Tern" in run.stdout
+
+
+@pytest.mark.real
+def test_plain_python_and_plain_text(tmp_path):
+    (data := tmp_path / "data.txt").write_text(
+        "The tide wheel turns all night.\n\nSeals sleep on the rock.\n"
+    )
+    flags = ["--model", "distilbert/distilgpt2", "--data", data, "--epochs", 3, "--parallel.recompute"]
+    run = launch(EXAMPLE, *flags, "--output", tmp_path / "out")
+    losses = epoch_losses(run)
+    assert losses[-1] < losses[0]
+    assert "recompute transformer.h.{*} (6)" in run.stderr
+
+
+def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
+    run = launch(EXAMPLE, "--model", checkpoint("llama"), "--parallel.fsdp_size", 3, ranks=2)
+    assert run.returncode != 0
+    assert "error: fsdp_size=3 does not divide the world size, 2" in run.stderr

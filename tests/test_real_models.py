@@ -1,0 +1,77 @@
+"""Pretrained models, by their Hub ids."""
+
+from contextlib import closing
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+from fsdp_factory import ModelFactory, ModelLoader, ParallelEngine, PlanError
+
+from .support.parity import assert_tensors_close, joined, text_batches
+from .support.ranks import Ranks
+
+pytestmark = pytest.mark.real
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def on_fresh_ranks(size, function, *args):
+    """Ranks of their own, which give the model's memory back when they end."""
+    with closing(Ranks(size)) as pool:
+        return pool.run(function, *args)
+
+
+def plain(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def _loss_and_save(batches, out):
+    model = ModelFactory.create({"model_name_or_path": GRANITE})
+    model.save_pretrained(out)
+    with torch.no_grad():
+        return model.eval()(**batches[ParallelEngine.of(model).dp_rank][0]).loss
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_granite_gives_the_plain_loss_and_saves_back_the_same_bytes(tmp_path, world):
+    batches = text_batches(world, 1, vocab=40000)
+    with torch.no_grad():
+        expected = plain(GRANITE)(**joined([own[0] for own in batches])).loss
+    for loss in on_fresh_ranks(world, _loss_and_save, batches, tmp_path):
+        torch.testing.assert_close(loss, expected)
+    _, source = ModelLoader({"model_name_or_path": GRANITE}, "meta").create_model()
+    file = tmp_path / "model.safetensors"
+    with safe_open(f"{source}/model.safetensors", "pt") as before, safe_open(file, "pt") as after:
+        assert before.keys() == after.keys()
+        for key in before.keys():  # noqa: SIM118
+            a, b = before.get_tensor(key), after.get_tensor(key)
+            assert (a.dtype, a.shape) == (b.dtype, b.shape)
+            assert torch.equal(a.view(torch.uint8), b.view(torch.uint8)), key
+    file.unlink()
+
+
+def _gradients(name, batches):
+    model = ModelFactory.create({"model_name_or_path": name}, {"recompute": True}).eval()
+    engine = ParallelEngine.of(model)
+    loss = engine.forward_backward(batches[engine.dp_rank])
+    gradients = {name: engine.full_tensor(name, grad=True) for name, _ in model.named_parameters()}
+    return loss, gradients if engine.dp_rank == 0 else None
+
+
+@pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
+def test_dense_models_have_parity(name):
+    batches, model = text_batches(3, 1, vocab=40000), plain(name)
+    expected = model(**joined([own[0] for own in batches])).loss
+    expected.backward()
+    loss, gradients = on_fresh_ranks(3, _gradients, name, batches)[0]
+    torch.testing.assert_close(loss, expected)
+    # Thirty layers with outlying activations round more than the tiny models do.
+    assert_tensors_close(gradients, {name: p.grad for name, p in model.named_parameters()}, tolerance=1e-4)
+
+
+def test_an_unknown_hub_id_is_refused():
+    with pytest.raises(PlanError, match="is no local folder"):
+        ModelLoader({"model_name_or_path": f"{SMOLLM}-misspelt"}).create_model()
