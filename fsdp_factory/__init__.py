@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from .config.arguments import OptimizationArguments as OptimizationArguments
     from .config.arguments import ParallelArguments as ParallelArguments
     from .config.files import load_arguments as load_arguments
+    from .config.plans import EPPlanConfig as EPPlanConfig
     from .config.plans import FSDPPlanConfig as FSDPPlanConfig
     from .config.plans import ParallelEngineConfig as ParallelEngineConfig
+    from .config.plans import TPPlanConfig as TPPlanConfig
     from .engine import ParallelEngine as ParallelEngine
     from .errors import PlanError as PlanError
     from .factory import AutoModelFactory as AutoModelFactory
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 # Resolved on first use, so that reading arguments never waits for torch.
 _HOMES = {
     "AutoModelFactory": ".factory",
+    "EPPlanConfig": ".config.plans",
     "FSDPPlanConfig": ".config.plans",
     "ModelArguments": ".config.arguments",
     "ModelFactory": ".factory",
@@ -30,6 +33,7 @@ _HOMES = {
     "ParallelEngine": ".engine",
     "ParallelEngineConfig": ".config.plans",
     "PlanError": ".errors",
+    "TPPlanConfig": ".config.plans",
     "load_arguments": ".config.files",
 }
 __all__ = list(_HOMES)

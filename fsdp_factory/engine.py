@@ -17,14 +17,20 @@ from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
 from .devices.ranks import join_ranks, together
 from .errors import PlanError
+from .models.construct import drop_parameters
 from .models.loader import InitDevice, check_init_device
 from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
-from .parallel.fsdp import FullySharded
+from .parallel.expert.dispatch import apply_expert_parallel
+from .parallel.expert.usage import ExpertUsage
 from .parallel.layout import resolve_layout
 from .parallel.mesh import Mesh
+from .parallel.randomness import seed_each_forward
 from .parallel.recompute import apply_recompute
+from .parallel.sharded import FullySharded
 from .parallel.shards import Shards
+from .parallel.tensor.apply import apply_tensor_parallel
+from .parallel.tensor.batches import check_first_batches
 from .summary import summarize
 from .training import gradients
 from .training.data import ShardedDataLoader
@@ -48,7 +54,7 @@ class ParallelEngine:
     mesh: DeviceMesh
     device: torch.device
     dp_rank: int
-    """Ranks with different `dp_rank` pass different rows."""
+    """Ranks with different `dp_rank` pass different rows. Those that share one pass the same batch."""
     dp_size: int
 
     def __init__(
@@ -62,24 +68,29 @@ class ParallelEngine:
         with together(device):
             _check_model(model, init_device, weights_path)
             config = ParallelEngineConfig.model_validate(config)
-            resolve_layout(config, model, dist.get_world_size(), device.type)  # before the model is touched
             weights: Weights
             if weights_path is not None or init_device == "meta":
                 weights = NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
             else:
                 weights = ExistingWeights(model, device)
             layout = resolve_layout(config, model, dist.get_world_size(), device.type)
+        drop_parameters(model)
 
-        mesh = Mesh(layout.sizes, device)
+        mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
             objective = Objective(model, layout, mesh)
-            apply_recompute(model, layout)
+            self._usage = ExpertUsage(model, mesh)
+            sequences = apply_tensor_parallel(model, layout.tensor, mesh)
+            apply_expert_parallel(model, layout.experts, mesh)
+            apply_recompute(model, layout, sequences)
+            seed_each_forward(model, mesh)
             sharded = FullySharded(model, layout, mesh)
+            check_first_batches(model, mesh)
             shards = Shards(model, layout, mesh)
         with together(device):
             weights.fill(shards.destinations())
 
-        self.model, self.config, self.mesh, self.device = model, layout.config, mesh.storage, device
+        self.model, self.config, self.mesh, self.device = model, layout.config, mesh.dense, device
         self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
         self._shards = shards
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
@@ -113,6 +124,10 @@ class ParallelEngine:
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
         return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
+
+    def tokens_per_expert(self) -> dict[str, Tensor]:
+        """By module of experts, the tokens of all ranks that each expert got in training since the last call."""
+        return self._usage.take()
 
     def dataloader(
         self,

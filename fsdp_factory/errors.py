@@ -30,7 +30,7 @@ class Problems(list[str]):
 
     def raise_if_any(self) -> None:
         if self:
-            raise PlanError(*self)
+            raise PlanError(*dict.fromkeys(self))
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -15,7 +15,8 @@ from .devices.ranks import join_ranks, together
 from .engine import ParallelEngine
 from .errors import PlanError
 from .models.loader import InitDevice, build_skeleton, obtain_weights
-from .parallel.layout import plan_from_arguments, resolve_layout
+from .parallel.defaults import plan_from_arguments
+from .parallel.layout import resolve_layout
 
 FRAMEWORK = "pytorch"
 ENTRY_POINT_GROUP = "fsdp_factory.factories"
@@ -39,7 +40,7 @@ class ModelFactory:
             model = build_skeleton(args.model, source)
             plan = plan_from_arguments(model, args.parallel, args.optimization)
             # A bad plan is refused before the weights are so much as downloaded.
-            plan = resolve_layout(plan, model, dist.get_world_size(), device.type).config
+            resolve_layout(plan, model, dist.get_world_size(), device.type)
         with together(device):
             init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
             weights_path = obtain_weights(model, args.model, source, init_device)

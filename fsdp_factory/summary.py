@@ -1,25 +1,28 @@
 """The few lines that tell a user what was built."""
 
+import math
+
 from transformers import PreTrainedModel
 
 from .config.patterns import generalize
+from .config.sizes import Grid
 from .errors import abridge
 from .models.origin import origin_of
 from .parallel.layout import Layout
 from .parallel.mesh import Mesh
 from .parallel.shards import Shards, local
+from .parallel.tensor.resolve import TensorLayout
 
 
 def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards) -> str:
     plan, sizes = layout.config.fsdp_plan, layout.sizes
-    count = sum(parameter.numel() for parameter in shards.parameters.values())
+    count = sum(math.prod(placement.shape) for placement in layout.placements.values())
     held = sum(local(parameter).nbytes for parameter in shards.parameters.values())
     units = [name for name in layout.units if name]
     rows = [
-        (
-            "ranks",
-            f"{sizes.world} on {mesh.device.type}: {sizes.replicas} replica(s) x {sizes.fsdp} shard(s)",
-        ),
+        ("ranks", f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"),
+        ("tensor", sizes.tp > 1 and _tensor(layout.tensor)),
+        ("experts", sizes.experts and f"{_grid(sizes.experts, 'ep')}, {layout.experts.plan.dispatcher}"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
@@ -34,6 +37,19 @@ def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards
 
 def _modules(names: list[str]) -> str:
     return f"{abridge(generalize(names))} ({len(names)})"
+
+
+def _grid(grid: Grid, ways: str) -> str:
+    return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {ways} {grid.ways}" * (grid.ways > 1)
+
+
+def _tensor(layout: TensorLayout) -> str:
+    kinds = {
+        "split": [region.module for region in layout.regions] + [*layout.experts, *layout.embeddings],
+        "split and gathered": list(layout.gathered),
+        "sequence split in": [block for stack in layout.stacks for block in stack.blocks],
+    }
+    return "; ".join(f"{kind} {_modules(names)}" for kind, names in kinds.items() if names)
 
 
 def _loss(layout: Layout) -> str:

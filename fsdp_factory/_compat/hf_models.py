@@ -57,3 +57,16 @@ def auto_class_for(auto: Any, config_class: type) -> Any:
 def save_remote_code(model: PreTrainedModel, folder: str, config: PreTrainedConfig) -> None:
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
+
+
+def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    """The experts' own step between their two products: gating, interleaving, clamping."""
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def normalize_experts(experts: Any, rows: torch.Tensor, expert_of_row: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(rows, expert_of_row) if experts.has_post_expert_norm else rows
+
+
+def attention_of(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation

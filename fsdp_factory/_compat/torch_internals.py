@@ -27,6 +27,10 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs the callback when the backward pass now under way ends."""
     Variable._execution_engine.queue_callback(callback)
@@ -40,7 +44,17 @@ def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def clear_unsharded_gradients(root: nn.Module) -> None:
     """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
     for module in root.modules():
-        groups = module._get_fsdp_state()._fsdp_param_groups if isinstance(module, FSDPModule) else ()
-        for parameter in (parameter for group in groups for parameter in group.fsdp_params):
+        for parameter in _fsdp_parameters(module):
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
+
+
+def gather_as_plain_tensors(unit: nn.Module) -> None:
+    """Keeps the shards DTensors on the whole mesh, but has the unit compute with plain tensors."""
+    for parameter in _fsdp_parameters(unit):
+        parameter._unsharded_dtensor_spec, parameter.is_dtensor = None, False
+
+
+def _fsdp_parameters(module: nn.Module) -> list[Any]:
+    groups = module._get_fsdp_state()._fsdp_param_groups if isinstance(module, FSDPModule) else ()
+    return [parameter for group in groups for parameter in group.fsdp_params]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, SecretStr
 from .. import log
 from ..errors import PlanError, Problems
 from . import mindspeed
-from .fields import Count, DTypeName, Location, Patterns, ShardPlacement, Size
+from .fields import Count, Dispatcher, DTypeName, Location, Patterns, ShardPlacement, Size
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
@@ -90,7 +90,7 @@ class ParallelArguments(_Section):
     foreign = mindspeed.PARALLEL
 
     fsdp_size: Size | None = None
-    """Ranks over which one weight is stored. Default: all. A smaller divisor gives HSDP replicas."""
+    """Ranks over which one weight is stored. Default: world / tp. A smaller divisor gives replicas."""
     fsdp_modules: Annotated[Patterns, Field(min_length=1)] | None = None
     """Modules that are gathered one at a time. Default: the model's blocks and an untied output layer."""
     ignored_modules: Patterns | None = None
@@ -113,6 +113,26 @@ class ParallelArguments(_Section):
     """Drop activations in forward and compute them again in backward."""
     recompute_modules: Annotated[Patterns, Field(min_length=1)] | None = None
     """What `recompute` applies to. Default: the model's blocks."""
+    tp_size: Size = 1
+    """Ranks that split each matrix product, and so share a batch."""
+    tp_colwise: Patterns | None = None
+    """Linear layers that are split by output. Default: read from the model."""
+    tp_rowwise: Patterns | None = None
+    """Linear layers that are split by input, and take what `tp_colwise` gives. Default: read from the model."""
+    sequence_parallel: bool = False
+    """With `tp_size`, also split the sequence between attention and MLP layers, which saves activations."""
+    ep_size: Size = 1
+    """Ranks over which the experts are dealt."""
+    ep_fsdp_size: Size | None = None
+    """Ranks over which one expert is stored. Default: world / ep. A smaller divisor gives replicas."""
+    ep_modules: Annotated[Patterns, Field(min_length=1)] | None = None
+    """The modules of experts to deal out. Default: all."""
+    ep_fsdp_modules: Patterns | None = None
+    """Those of `ep_modules` that `ep_fsdp_size` applies to; the others' experts are stored whole. Default: all."""
+    ep_dispatcher: Dispatcher | None = None
+    """`eager` loops over the experts; `fused`, the default, uses grouped matrix products."""
+    efsdp_shard_placement_fn: ShardPlacement | None = None
+    """The dimension on which experts' weights are cut. Default: the first if that divides, else the second."""
 
 
 class OptimizationArguments(_Section):

@@ -39,4 +39,5 @@ DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dt
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]
 Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]
+Dispatcher = Literal["eager", "fused", "mc2"]
 ShardPlacement = Literal["shard_by_dim_0", "shard_by_dim_1"]

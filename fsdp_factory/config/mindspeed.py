@@ -9,7 +9,6 @@ from ..errors import Problems
 TRAINER_SECTIONS = ("data", "training", "inference")
 
 _FALSE = ("false", "0", "no", "off")
-_ONE = ("1",)
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,10 @@ MODEL = ForeignFields(
     {"quant_recipe_name": ("none",), "resize_vocab": _FALSE, "pack": _FALSE},
 )
 PARALLEL = ForeignFields(
-    """tp_colwise tp_rowwise ep_modules ep_fsdp_modules ep_dispatcher ep_fsdp_size efsdp_shard_placement_fn
-    cp_type hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
+    """cp_type hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
     chunk_mbs_kwarg_names""".split(),  # noqa: SIM905
     {
-        "tp_size": _ONE,
-        "ep_size": _ONE,
-        "cp_size": _ONE,
+        "cp_size": ("1",),
         "enable_chunk_batch": _FALSE,
         "fsdp_implementation": ("native",),
         "data_parallel_mode": ("fsdp2",),

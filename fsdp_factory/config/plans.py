@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from .arguments import DEFAULT_CHUNK_LOSS_SIZE
-from .fields import Count, DTypeName, Pattern, ShardPlacement, Size
+from .fields import Count, Dispatcher, DTypeName, Pattern, ShardPlacement, Size
 from .strict import StrictModel
 
 
@@ -29,6 +29,21 @@ class FSDPPlanConfig(_Plan):
     cpu_offload: bool = False
 
 
+class TPPlanConfig(_Plan):
+    colwise_parallel: tuple[Pattern, ...] | None = None
+    rowwise_parallel: tuple[Pattern, ...] | None = None
+    gathered_parallel: tuple[Pattern, ...] | None = None
+    """Layers that are split by output and gather it at once, which is right for any layer but sends more."""
+    sequence_parallel: bool = False
+
+
+class EPPlanConfig(_Plan):
+    apply_modules: tuple[Pattern, ...] | None = None
+    apply_efsdp_modules: tuple[Pattern, ...] | None = None
+    dispatcher: Dispatcher | None = None
+    shard_placement_fn: ShardPlacement | None = None
+
+
 class ParallelEngineConfig(_Plan):
     version: Literal[1] = 1
     """The format of a stored plan."""
@@ -36,6 +51,13 @@ class ParallelEngineConfig(_Plan):
     """The number of replicas of each shard, which is not the number of distinct batches."""
     fully_shard_parallel_size: Size | None = None
     fsdp_plan: FSDPPlanConfig = FSDPPlanConfig()
+    tensor_parallel_size: Size = 1
+    tp_plan: TPPlanConfig = TPPlanConfig()
+    expert_parallel_size: Size = 1
+    expert_fully_shard_parallel_size: Size | None = None
+    expert_data_parallel_size: Size | None = None
+    """The number of replicas of each expert's shard."""
+    ep_plan: EPPlanConfig = EPPlanConfig()
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE

@@ -1,40 +1,105 @@
-"""How the ranks of a job divide into shards and replicas."""
+"""How the ranks of a job divide into slices, shards and replicas."""
 
 from dataclasses import dataclass
 
-from ..errors import PlanError
+from ..errors import PlanError, Problems
+from .plans import ParallelEngineConfig
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One view of all ranks as (replicas, shards, ways), the last axis fastest.
+
+    A weight is first split `ways` ways, by tensor or expert parallelism. FSDP then shards each slice.
+    """
+
+    replicas: int
+    shards: int
+    ways: int = 1
+
+    @property
+    def world(self) -> int:
+        return self.replicas * self.shards * self.ways
+
+    def coordinates(self, rank: int) -> tuple[int, int, int]:
+        return rank // (self.shards * self.ways), rank // self.ways % self.shards, rank % self.ways
+
+    def unsharded(self) -> "Grid":
+        return Grid(self.replicas * self.shards, 1, self.ways)
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Storage is (replicas, fsdp), the last axis fastest."""
-
-    replicas: int
-    fsdp: int
+    dense: Grid
+    experts: Grid | None = None
+    """None without expert parallelism, where experts are stored as all other weights are."""
 
     @property
     def world(self) -> int:
-        return self.replicas * self.fsdp
+        return self.dense.world
+
+    @property
+    def tp(self) -> int:
+        return self.dense.ways
 
     @property
     def dp(self) -> int:
         """The number of distinct batches."""
-        return self.world
+        return self.world // self.tp
 
 
-def resolve_sizes(world: int, fsdp: int | None = None, replicas: int | None = None) -> Sizes:
+def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
     """Fills in the sizes left open so that they cover the world."""
-    for field, size in (("fsdp_size", fsdp), ("data_parallel_size", replicas)):
-        if size is not None and world % size:
-            divisors = ", ".join(str(n) for n in range(1, world + 1) if world % n == 0)
-            raise PlanError(
-                f"{field}={size} does not divide the world size, {world}. Sizes that do: {divisors}. "
-                f"Or start a multiple of {size} ranks, as in `torchrun --nproc-per-node {size}`."
-            )
-    fsdp = fsdp or world // (replicas or 1)
-    if replicas not in (None, world // fsdp):
-        raise PlanError(
-            f"data_parallel_size={replicas} replicas of fully_shard_parallel_size={fsdp} shards do not make "
-            f"the world size, {world}. Use data_parallel_size={world // fsdp}, or leave it out."
+    problems = Problems()
+    with problems.collect():
+        dense = _grid(
+            world,
+            ways=("tp_size", plan.tensor_parallel_size),
+            shards=("fsdp_size", plan.fully_shard_parallel_size),
+            replicas=("data_parallel_size", plan.data_parallel_size),
         )
-    return Sizes(replicas=world // fsdp, fsdp=fsdp)
+    with problems.collect():
+        experts = expert_grid(world, plan)
+    problems.raise_if_any()
+    return Sizes(dense, experts)
+
+
+def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:
+    if plan.expert_parallel_size == 1:
+        return None
+    return _grid(
+        world,
+        ways=("ep_size", plan.expert_parallel_size),
+        shards=("ep_fsdp_size", plan.expert_fully_shard_parallel_size),
+        replicas=("expert_data_parallel_size", plan.expert_data_parallel_size),
+    )
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def listed(sizes: list[int]) -> str:
+    return ", ".join(map(str, sizes))
+
+
+def _grid(
+    world: int, ways: tuple[str, int], shards: tuple[str, int | None], replicas: tuple[str, int | None]
+) -> Grid:
+    left, whole = world, f"the world size, {world}"
+    for field, size in (ways, shards, replicas):
+        if size is not None and left % size:
+            raise PlanError(
+                f"{field}={size} does not divide {whole}. Sizes that do: {listed(divisors(left))}."
+            )
+        if size is not None and size > 1:
+            left //= size
+            whole = f"{left}, which is what {field}={size} leaves of the world size, {world}"
+    if shards[1] is None:
+        return Grid(replicas[1] or 1, left, ways[1])
+    if replicas[1] is not None and left > 1:
+        raise PlanError(
+            f"{replicas[0]}={replicas[1]} leaves some of the {world} ranks unused. "
+            f"Use {replicas[0]}={replicas[1] * left}, or leave it out."
+        )
+    return Grid(left * (replicas[1] or 1), shards[1], ways[1])

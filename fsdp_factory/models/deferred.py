@@ -7,10 +7,10 @@ time. Any other use computes the logits in full: an unknown head costs memory, n
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..scoped import overridden
@@ -23,31 +23,43 @@ _OPERATORS = {"__truediv__": "div", "__itruediv__": "div_", "__idiv__": "div_", 
 _METADATA = {"shape", "size", "ndim", "dim", "dtype", "device", "requires_grad", "is_floating_point"}
 
 
-def deferring(layer: nn.Linear) -> AbstractContextManager[None]:
-    return overridden(layer, "forward", lambda hidden: DeferredLogits.of(hidden, layer.weight, layer.bias))
+@dataclass(frozen=True)
+class Projection:
+    """One call of the output layer. The weight and bias may be a slice of the vocabulary."""
 
-
-class DeferredLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+    vocabulary_size: int
+    run: Step
+
+
+def deferring(layer: nn.Linear) -> AbstractContextManager[None]:
+    forward = layer.forward
+
+    def defer(hidden: Tensor) -> Tensor:
+        return DeferredLogits.of(Projection(hidden, layer.weight, layer.bias, layer.out_features, forward))
+
+    return overridden(layer, "forward", defer)
+
+
+class DeferredLogits(Tensor):
+    projection: Projection
     steps: tuple[Step, ...]
     computed: Tensor | None
 
     @classmethod
-    def of(
-        cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: tuple[Step, ...] = ()
-    ) -> "DeferredLogits":
+    def of(cls, projection: Projection, steps: tuple[Step, ...] = ()) -> "DeferredLogits":
         # One shared NaN: a kernel that reads the memory directly fails loudly.
+        hidden = projection.hidden
         filler = replay(steps, hidden.new_full((1,), torch.nan))
-        logits = filler.expand(*hidden.shape[:-1], weight.shape[0]).as_subclass(cls)
-        logits.hidden, logits.weight, logits.bias, logits.steps = hidden, weight, bias, steps
-        logits.computed = None
+        logits = filler.expand(*hidden.shape[:-1], projection.vocabulary_size).as_subclass(cls)
+        logits.projection, logits.steps, logits.computed = projection, steps, None
         return logits
 
     def compute(self) -> Tensor:
         if self.computed is None:
-            self.computed = replay(self.steps, F.linear(self.hidden, self.weight, self.bias))
+            self.computed = replay(self.steps, self.projection.run(self.projection.hidden))
         return self.computed
 
     @classmethod
@@ -73,7 +85,7 @@ class DeferredLogits(Tensor):
         if name.endswith("_"):
             self.steps += (step,)
             return self
-        result = self.of(self.hidden, self.weight, self.bias, (*self.steps, step))
+        result = self.of(self.projection, (*self.steps, step))
         changes_nothing = name in _CASTS and (result.dtype, result.device) == (self.dtype, self.device)
         return self if changes_nothing else result
 

@@ -25,7 +25,7 @@ from .structure import aliases, parameter_aliases, state_aliases, tensor_at
 
 
 class Weights(Protocol):
-    """After construction, the model's parameters are on meta and its buffers on the CPU."""
+    """After construction, the model has its buffers, and its parameters may be dropped."""
 
     keymap: KeyMap
 
@@ -44,7 +44,7 @@ class NewWeights:
         provided = self._match.provided if self._match else {}
         self._to_draw = [name for name in parameter_aliases(model) if name not in provided]
         self._unsharded = copy.deepcopy(model, {id(origin): origin}) if self._to_draw else None
-        _materialize_buffers(model, provided, self._seed)
+        materialize_buffers(model, provided, self._seed)
 
     def fill(self, destinations: Mapping[str, Destination]) -> None:
         if match := self._match:
@@ -63,7 +63,6 @@ class ExistingWeights:
         self.keymap = recorded if recorded and _still_fits(recorded, model) else _own_keymap(model)
         self._device = device
         self._tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
-        drop_parameters(model)
 
     def fill(self, destinations: Mapping[str, Destination]) -> None:
         for name in list(self._tensors):
@@ -85,7 +84,7 @@ def _still_fits(keymap: KeyMap, model: PreTrainedModel) -> bool:
     return covered and all(name in state and state[name].shape == shape for name, shape in shapes.items())
 
 
-def _materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], seed: int) -> None:
+def materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], seed: int) -> None:
     """Buffers, and tensors kept as plain attributes, are whole on every rank."""
     plain = [
         (f"{path}.{name}" if path else name, value)

@@ -1,30 +1,72 @@
-"""The ranks as a mesh, and the one rule for gradients."""
+"""The ranks as meshes, and the one rule for gradients.
+
+Every rank has a loss, and the objective is their mean over the world; tensor-parallel peers simply have equal
+ones. Each collective's backward is its exact adjoint. So whatever the layout, the gradient of a weight is the
+sum over the ranks that hold it, divided by the world size, and no layer needs a rule of its own.
+"""
+
+import functools
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..config.sizes import Sizes
+from ..config.sizes import Grid, Sizes
+from .collectives import Peers
 
 
 class Mesh:
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        self.device = device
-        self.rank = dist.get_rank()
-        self.dp_size, self.dp_rank = sizes.dp, self.rank
-        axes = {"replica": sizes.replicas} if sizes.replicas > 1 else {}
-        axes["fsdp"] = sizes.fsdp
-        self.storage: DeviceMesh = init_device_mesh(
-            device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)
+    def __init__(self, sizes: Sizes, device: torch.device, grids: Iterable[Grid]) -> None:
+        self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
+        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.tp
+        self.dense = self.of(sizes.dense)
+        for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
+            self.of(grid)
+
+    def of(self, grid: Grid) -> DeviceMesh:
+        """Axes of one rank are left out, but for FSDP's own."""
+        names = ("replica", "fsdp", "tp") if grid.ways == self.sizes.tp else ("replica", "ep_fsdp", "ep")
+        sizes = (grid.replicas, grid.shards, grid.ways)
+        axes = tuple(
+            (name, size) for name, size in zip(names, sizes, strict=True) if size > 1 or "fsdp" in name
         )
+        return _device_mesh(dist.group.WORLD, self.device.type, axes)
+
+    def for_fsdp(self, grid: Grid) -> DeviceMesh:
+        mesh = self.of(grid)
+        return mesh[_names(mesh)[:-1]] if grid.ways > 1 else mesh
+
+    def for_ways(self, grid: Grid) -> DeviceMesh:
+        mesh = self.of(grid)
+        return mesh[_names(mesh)[-1]]
+
+    def peers(self, grid: Grid) -> Peers:
+        """The ranks that hold the other slices of a weight."""
+        return Peers(self.for_ways(grid).get_group() if grid.ways > 1 else None)
+
+    def shard_peers(self, grid: Grid) -> Peers:
+        return Peers(self.of(grid).get_group(int(grid.replicas > 1)))
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
+        """For values on which tensor-parallel peers agree."""
         total = tensor.detach().clone()
         dist.all_reduce(total)
-        return total
+        return total.div_(self.sizes.tp, rounding_mode=None if total.is_floating_point() else "floor")
 
     def average_(self, summed_gradients: Tensor) -> None:
         """Collectives only ever sum, since HCCL can do no more. This is the one place that divides."""
-        if self.dp_size > 1:
-            summed_gradients.div_(self.dp_size)
+        if self.sizes.world > 1:
+            summed_gradients.div_(self.sizes.world)
+
+
+@functools.lru_cache(maxsize=64)
+def _device_mesh(world: object, device_type: str, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
+    """Process groups are never freed, so models with the same axes share theirs."""
+    names, sizes = zip(*axes, strict=True)
+    return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+
+
+def _names(mesh: DeviceMesh) -> tuple[str, ...]:
+    return mesh.mesh_dim_names or ()

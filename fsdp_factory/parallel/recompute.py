@@ -1,7 +1,8 @@
 """Recomputing activations in backward. No wrapper module, so parameter names stay as they are."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
 
 from .. import log
+from ..scoped import overridden
 from .layout import Layout
+from .tensor.sequence import SequenceSplit
 
 
-def apply_recompute(model: PreTrainedModel, layout: Layout) -> None:
+def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit]) -> None:
     if not layout.recomputed:
         return
     for name in layout.recomputed:
         module = model.get_submodule(name)
-        module.forward = _recomputing(module.forward)
+        module.forward = _recomputing(module.forward, sequences)
     model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 
-def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _recomputing(forward: Callable[..., Any], sequences: Sequence[SequenceSplit]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -29,8 +32,16 @@ def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
         if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
             log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
             return forward(*args, **kwargs)
-        # Bound here, so that no keyword of the module can be taken for one of checkpoint's own.
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        lengths = [sequence.length for sequence in sequences]
+
+        def run_as_now(*args: Any) -> Any:
+            with ExitStack() as stack:
+                # Other sequences may have passed through the model by the time this one is recomputed.
+                for sequence, length in zip(sequences, lengths, strict=True):
+                    stack.enter_context(overridden(sequence, "length", length))
+                return forward(*args, **kwargs)
+
+        return checkpoint(run_as_now, *args, use_reentrant=False)
 
     return run
 

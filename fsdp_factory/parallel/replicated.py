@@ -63,7 +63,7 @@ class ReplicatedParameters:
         )
 
     def _as_dtensor(self, local: Tensor) -> DTensor:
-        return DTensor.from_local(local, self._mesh.storage, [Replicate()] * self._mesh.storage.ndim)
+        return DTensor.from_local(local, self._mesh.dense, [Replicate()] * self._mesh.dense.ndim)
 
     def _install(self, working: bool) -> None:
         for replica in self._replicas:

@@ -1,5 +1,7 @@
 """Turning a user's patterns into modules."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from ..config.patterns import ModulePattern, generalize
@@ -23,6 +25,15 @@ def select_callable(model: nn.Module, field: str, pattern: str, problems: Proble
             f"Name its members, as in {names[0] + '.{*}'!r}."
         )
     return found
+
+
+def as_patterns(model: nn.Module, names: Collection[str]) -> tuple[str, ...]:
+    """Patterns that select just these modules: with `{*}` where that fits, else by name."""
+    patterns: list[str] = []
+    for pattern in generalize(names):
+        members = ModulePattern(pattern).select(names)
+        patterns += [pattern] if len(select(model, pattern)) == len(members) else members
+    return tuple(patterns)
 
 
 def no_match(model: nn.Module, pattern: str) -> str:

@@ -1,16 +1,14 @@
 """This rank's pieces of the model's tensors, and the way back to whole ones."""
 
-import math
-
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..boxes import shape_of, whole
+from ..boxes import whole
 from ..checkpoint.read import Destination
 from ..errors import PlanError, did_you_mean
 from ..models.structure import parameter_aliases, tensor_at
+from .collectives import padded
 from .layout import Layout
 from .mesh import Mesh
 from .placement import Placement
@@ -27,6 +25,7 @@ class Shards:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh, self._placements = model, mesh, layout.placements
         self.parameters = dict(model.named_parameters())
+        self._pieces = {name: placement.pieces(mesh.rank) for name, placement in layout.placements.items()}
         self._first_name = {alias: name for name, tied in parameter_aliases(model).items() for alias in tied}
 
     def destinations(self) -> dict[str, Destination]:
@@ -35,18 +34,21 @@ class Shards:
             for name, buffer in self._model.named_buffers(remove_duplicate=False)
         }
         for name, parameter in self.parameters.items():
-            pieces = self._placements[name].pieces(self._mesh.rank)
             held = local(parameter).detach()
-            destinations[name] = [(piece.in_whole, held[piece.in_local]) for piece in pieces]
+            destinations[name] = [(piece.in_whole, held[piece.in_local]) for piece in self._pieces[name]]
         return destinations
 
-    def gradients(self, each_element_once: bool = False) -> list[Tensor]:
-        """This rank's. With `each_element_once`, only those for which it answers among their holders."""
+    def gradients(self) -> list[Tensor]:
+        return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
+
+    def gradients_counted_here(self) -> list[Tensor]:
+        """Over all ranks, these hold each element of the whole gradient once."""
         return [
-            local(parameter.grad)
+            local(parameter.grad)[piece.in_local]
             for name, parameter in self.parameters.items()
             if parameter.grad is not None
-            and (not each_element_once or self._placements[name].is_first_holder(self._mesh.rank))
+            for piece in self._pieces[name]
+            if piece.is_first_copy
         ]
 
     def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -67,23 +69,17 @@ class Shards:
         return self._first_name[name]
 
     def _gather(self, held: Tensor, placement: Placement) -> Tensor:
-        device = self._mesh.device
-        if placement.shards == 1:
-            return held.to(device, copy=True)
-        pieces = [placement.pieces(rank) for rank in range(placement.shards)]
-        sizes = [[math.prod(shape_of(piece.in_whole)) for piece in own] for own in pieces]
-        position = self._mesh.rank % placement.shards
-        sent = torch.zeros(max(map(sum, sizes)), dtype=held.dtype, device=device)
-        for piece, slot in zip(pieces[position], _slots(sent, sizes[position]), strict=True):
-            slot.view(shape_of(piece.in_local)).copy_(held[piece.in_local])
-        received = sent.new_empty(placement.shards * len(sent))
-        dist.all_gather_single(received, sent, group=self._mesh.storage.get_group("fsdp"))
-        result = sent.new_empty(placement.shape)
-        for own, own_sizes, row in zip(pieces, sizes, received.view(placement.shards, -1), strict=True):
-            for piece, slot in zip(own, _slots(row, own_sizes), strict=True):
-                result[piece.in_whole] = slot.view(shape_of(piece.in_whole))
+        grid, tensor = placement.grid, held.to(self._mesh.device, copy=True)
+        way = grid.coordinates(self._mesh.rank)[2]
+        if grid.shards > 1:
+            size = placement.slice_shape(way)[placement.shard_dim]
+            tensor = self._mesh.shard_peers(grid).gather(tensor, placement.shard_dim, size)
+        if (split := placement.split) is None:
+            return tensor
+        widest = max(map(split.size, range(grid.ways)))
+        slices = self._mesh.peers(grid).gather(padded(tensor, split.dim, widest)[None], 0)
+        result = tensor.new_empty(placement.shape)
+        for way, its_slice in enumerate(slices):
+            for piece in placement.slice_pieces(way):
+                result[piece.in_whole] = its_slice[piece.in_local]
         return result
-
-
-def _slots(flat: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-    return flat[: sum(sizes)].split(sizes) if sizes else ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..config.plans import ShardOptions
+from ..config.sizes import Grid
 from ..models.structure import contains, enclosing, parameter_aliases
 
 ROOT = ""
@@ -15,10 +16,15 @@ ROOT = ""
 class Unit:
     reshard_after_forward: bool
     parameters: tuple[str, ...]
+    grid: Grid
 
 
 def form_units(
-    model: nn.Module, chosen: Mapping[str, ShardOptions], replicated: Collection[str]
+    model: nn.Module,
+    chosen: Mapping[str, ShardOptions],
+    replicated: Collection[str],
+    dense: Grid,
+    experts: Mapping[str, Grid],
 ) -> dict[str, Unit]:
     """The units in the model's order, the root first. Modules that are left with no parameter form none."""
     names = {ROOT, *chosen}
@@ -33,7 +39,11 @@ def form_units(
         members.setdefault(_home(tied, names) or ROOT, []).append(name)
     root_reshards = not chosen or any(options.reshard_after_forward for options in chosen.values())
     return {
-        name: Unit(chosen[name].reshard_after_forward if name else root_reshards, tuple(members[name]))
+        name: Unit(
+            chosen[name].reshard_after_forward if name else root_reshards,
+            tuple(members[name]),
+            experts.get(name, dense),
+        )
         for name, _ in model.named_modules()
         if name in members
     }

@@ -1,6 +1,7 @@
 """Cross-entropy that never holds more than one chunk of logits, or of their gradient."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,22 +9,58 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.deferred import DeferredLogits, Step, replay
+from ..parallel.collectives import Peers
+from ..parallel.tensor.vocabulary import localize
 
 
 def chunked_cross_entropy(
-    logits: DeferredLogits, targets: Tensor, ignore_index: int, chunk_size: int, expected_gradient: Tensor
+    logits: DeferredLogits,
+    targets: Tensor,
+    ignore_index: int,
+    chunk_size: int,
+    expected_gradient: Tensor,
+    peers: Peers,
 ) -> Tensor:
-    """The sum over all targets.
+    """The sum over all targets. `peers` hold the other slices of the vocabulary; no logits pass between them.
 
     The gradient is computed along with the loss, which spares backward a second product with the output
     layer. `expected_gradient` is about what backward will send; in fp16 it keeps the numbers in range.
     """
-    counted = (targets.reshape(-1) != ignore_index).nonzero().squeeze(1)
-    hidden = logits.hidden.reshape(-1, logits.hidden.shape[-1]).index_select(0, counted)
-    targets = targets.reshape(-1).index_select(0, counted)
+    projection = logits.projection
+    counted = (targets != ignore_index).nonzero().squeeze(1)
+    hidden = projection.hidden.flatten(0, -2).index_select(0, counted)
+    softmax = _Softmax(logits.steps, expected_gradient, peers, projection.vocabulary_size)
     return _ChunkedCrossEntropy.apply(
-        hidden, logits.weight, logits.bias, targets, logits.steps, chunk_size, expected_gradient
+        hidden, projection.weight, projection.bias, targets[counted], softmax, chunk_size
     )
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    steps: Sequence[Step]
+    scale: Tensor
+    peers: Peers
+    vocabulary_size: int
+
+    def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
+        if not self.steps:
+            loss, grad = self._in_place(raw.float(), targets)
+            return loss, grad.to(raw.dtype)
+        with torch.enable_grad():
+            logits = replay(self.steps, raw.requires_grad_())
+        # A copy, since the last step's backward may need its own result.
+        loss, grad = self._in_place(logits.detach().to(torch.float32, copy=True), targets)
+        return loss, torch.autograd.grad(logits, raw, grad.to(logits.dtype))[0]
+
+    def _in_place(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns the logits into their gradient."""
+        peers, targets = self.peers, targets.unsqueeze(1)
+        index, is_own = localize(targets, peers, self.vocabulary_size)
+        chosen = logits.sub_(peers.max_(logits.amax(1, keepdim=True))).gather(1, index).where(is_own, 0)
+        partition, chosen = peers.sum(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
+        grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
+        return (partition.log() - chosen).sum(), grad
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -34,9 +71,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        steps: Sequence[Step],
+        softmax: _Softmax,
         chunk_size: int,
-        scale: Tensor,
     ) -> Tensor:
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden) if needs_hidden else None
@@ -45,9 +81,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), chunk_size):
             rows = slice(start, start + chunk_size)
-            chunk_loss, grad = _loss_and_gradient(
-                F.linear(hidden[rows], weight, bias), targets[rows], steps, scale
-            )
+            chunk_loss, grad = softmax.loss_and_gradient(F.linear(hidden[rows], weight, bias), targets[rows])
             loss += chunk_loss
             if grad_hidden is not None:
                 grad_hidden[rows] = grad @ weight
@@ -56,37 +90,15 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del grad  # before the next chunk's logits exist
-        ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias), scale
+        # Every peer's loss depends on this slice, and they all send back the same gradient.
+        ctx.gradients, ctx.factor = (grad_hidden, grad_weight, grad_bias), softmax.peers.size / softmax.scale
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factor = ctx.gradients, grad_loss / ctx.scale
+        gradients, factor = ctx.gradients, grad_loss * ctx.factor
         del ctx.gradients  # they are scaled in place, and autograd takes them over without a copy
-        return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None, None)
-
-
-def _loss_and_gradient(
-    raw: Tensor, targets: Tensor, steps: Sequence[Step], scale: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
-    if not steps:
-        loss, grad = _softmax_loss_(raw.float(), targets, scale)
-        return loss, grad.to(raw.dtype)
-    with torch.enable_grad():
-        logits = replay(steps, raw.requires_grad_())
-    # A copy, since the last step's backward may need its own result.
-    loss, grad = _softmax_loss_(logits.detach().to(torch.float32, copy=True), targets, scale)
-    return loss, torch.autograd.grad(logits, raw, grad.to(logits.dtype))[0]
-
-
-def _softmax_loss_(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns the logits into their gradient in place."""
-    index = targets.unsqueeze(1)
-    chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, index)
-    partition = logits.exp_().sum(1, keepdim=True)
-    grad = logits.mul_(scale / partition).scatter_add_(1, index, -scale.expand_as(chosen))
-    return (partition.log() - chosen).sum(), grad
+        return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None)
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:

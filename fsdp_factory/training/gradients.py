@@ -11,7 +11,7 @@ from ..parallel.shards import Shards
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:
-    squared = get_total_norm(shards.gradients(each_element_once=True)).to(device, torch.float32).square()
+    squared = get_total_norm(shards.gradients_counted_here()).to(device, torch.float32).square()
     dist.all_reduce(squared)
     return squared.sqrt()
 

@@ -15,6 +15,7 @@ from .. import log
 from .._compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from ..errors import PlanError
 from ..models.deferred import DeferredLogits, deferring
+from ..parallel.collectives import Peers
 from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
 from ..scoped import overridden
@@ -37,6 +38,8 @@ class Objective:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
         self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
+        is_split = self._output_layer in layout.tensor.gathered
+        self._vocabulary_peers = mesh.peers(layout.sizes.dense) if is_split else Peers(None)
         self._balance_module = balance.find_balance_loss(model)
         self._micro_batch: _MicroBatch | None = None
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
@@ -121,7 +124,9 @@ class Objective:
             if len(targets) != logits.shape[:-1].numel():
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
             expected = weight * self._micro_batch.backward_scale
-            return weight * chunked_cross_entropy(logits, targets, ignore_index, self._chunk_size, expected)
+            return weight * chunked_cross_entropy(
+                logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_peers
+            )
         flat = logits.float().reshape(-1, vocab_size)
         return weight * F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
 

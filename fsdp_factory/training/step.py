@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -11,9 +12,9 @@ from .. import log
 from .._compat.torch_internals import multiply_all_
 from ..devices.ranks import together
 from ..errors import PlanError
-from ..parallel.fsdp import FullySharded
 from ..parallel.mesh import Mesh
 from ..parallel.recompute import without_cache
+from ..parallel.sharded import FullySharded
 from ..parallel.shards import Shards
 from . import gradients
 from .batches import count_candidates, refuse_packed
@@ -73,11 +74,10 @@ class Stepper:
                 refuse_packed(batch)
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
-        totals = mesh.sum_over_data_ranks(
-            torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
-        )
+        totals = torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
+        dist.all_reduce(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
-        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.dp_size).tolist()
+        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.sizes.world).tolist()
         if not same_number:
             raise PlanError(
                 f"all ranks must pass equally many micro-batches; rank {mesh.rank} passed {facts[0]}."
@@ -86,7 +86,7 @@ class Stepper:
             raise PlanError(
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
-        return batches, totals[4:].float()
+        return batches, totals[4:] / mesh.sizes.tp
 
     def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.

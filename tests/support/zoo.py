@@ -49,8 +49,34 @@ OTHERS = {
         | {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 64, "sliding_window": 4},
     ),
     "gemma3": ("Gemma3ForCausalLM", _DENSE | {"head_dim": 8, "sliding_window": 4}),
+    "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER),
+    "phi3": ("Phi3ForCausalLM", _DENSE | {"intermediate_size": 42}),
+    "olmo2": ("Olmo2ForCausalLM", _DENSE),
+    "falcon": ("FalconForCausalLM", _PLAIN),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        _DENSE
+        | _ROUTED
+        | {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 20},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        _DENSE
+        | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 12, "v_head_dim": 6}
+        | {
+            "qk_rope_head_dim": 4,
+            "qk_nope_head_dim": 8,
+            "first_k_dense_replace": 1,
+            "moe_intermediate_size": 16,
+        }
+        | {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
+    ),
+    "ergo": (
+        "ErgoForCausalLM",
+        _DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
     "diffllama": ("DiffLlamaForCausalLM", _DENSE),
-    "cohere": ("CohereForCausalLM", _DENSE | {"logit_scale": 0.25}),
+    "cohere": ("CohereForCausalLM", _DENSE | {"logit_scale": 0.25, "use_qk_norm": True}),
     "gpt_neo": (
         "GPTNeoForCausalLM",
         _PLAIN

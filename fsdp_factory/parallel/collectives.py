@@ -1,0 +1,94 @@
+"""Collectives on plain tensors. The backward of each is its exact adjoint; `mesh.py` says why."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+LinearMap = Callable[[Tensor], Tensor]
+
+
+class Peers:
+    """A process group, or with None, this rank alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.size, self.rank = (group.size(), group.rank()) if group else (1, 0)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._apply(tensor, self._all_reduce, self._all_reduce)
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        """In place, with no gradient."""
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor
+
+    def gather(self, tensor: Tensor, dim: int, total: int | None = None) -> Tensor:
+        """Joins the peers' tensors. With `total`, they are the uneven `chunks` of that many entries."""
+        if total is None:
+            return self._apply(
+                tensor, lambda t: self._all_gather(t, dim), lambda t: self._reduce_scatter(t, dim)
+            )
+        joined = self.gather(padded(tensor, dim, -(-total // self.size)), dim)
+        return joined if joined.shape[dim] == total else joined.narrow(dim, 0, total).contiguous()
+
+    def sum_and_scatter(self, tensor: Tensor, dim: int) -> Tensor:
+        """This peer's equal share of the sum, padded with zeros if need be."""
+        tensor = padded(tensor, dim, -(-tensor.shape[dim] // self.size) * self.size)
+        return self._apply(tensor, lambda t: self._reduce_scatter(t, dim), lambda t: self._all_gather(t, dim))
+
+    def share(self, tensor: Tensor, dim: int) -> Tensor:
+        """This peer's equal share of a tensor that all have, padded with zeros if need be."""
+        size = -(-tensor.shape[dim] // self.size)
+        return padded(tensor, dim, size * self.size).narrow(dim, self.rank * size, size).clone()
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends `sent[i]` rows to peer i, and returns the `received[i]` rows that each sent here."""
+        return self._apply(
+            rows, lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
+        )
+
+    def _apply(self, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
+        return tensor if self.size == 1 else _Linear.apply(tensor, forward, adjoint)
+
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), group=self.group)
+        return torch.cat(stacked.unbind(), dim)
+
+    def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
+        stacked = torch.stack(tensor.chunk(self.size, dim))
+        own = tensor.new_empty(stacked.shape[1:])
+        dist.reduce_scatter_single(own.view(-1), stacked.view(-1), group=self.group)
+        return own
+
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.group)
+        return result
+
+
+def padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+    if tensor.shape[dim] == size:
+        return tensor
+    return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim % tensor.ndim) + (0, size - tensor.shape[dim]))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
+        ctx.adjoint = adjoint
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.adjoint(grad), None, None

@@ -1,0 +1,79 @@
+"""From arguments to a plan, with what they leave open read from the model."""
+
+from collections.abc import Iterable
+
+from transformers import PreTrainedModel
+
+from ..config.arguments import OptimizationArguments, ParallelArguments
+from ..config.plans import EPPlanConfig, FSDPPlanConfig, ParallelEngineConfig, ShardOptions, TPPlanConfig
+from ..models.head import Head, examine_head
+from ..models.structure import find_blocks, parameter_aliases
+from .selection import as_patterns
+
+
+def plan_from_arguments(
+    model: PreTrainedModel, parallel: ParallelArguments, optimization: OptimizationArguments
+) -> ParallelEngineConfig:
+    options = ShardOptions(
+        reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
+    )
+    patterns = parallel.fsdp_modules or _default_units(model, examine_head(model))
+    return ParallelEngineConfig(
+        fully_shard_parallel_size=parallel.fsdp_size,
+        fsdp_plan=FSDPPlanConfig(
+            apply_modules=dict.fromkeys(patterns, options),
+            ignored_modules=tuple(parallel.ignored_modules or ()),
+            param_dtype=parallel.param_dtype,
+            reduce_dtype=parallel.reduce_dtype,
+            num_to_forward_prefetch=parallel.num_to_forward_prefetch,
+            num_to_backward_prefetch=parallel.num_to_backward_prefetch,
+            cpu_offload=parallel.cpu_offload,
+        ),
+        tensor_parallel_size=parallel.tp_size,
+        tp_plan=TPPlanConfig(
+            colwise_parallel=_frozen(parallel.tp_colwise),
+            rowwise_parallel=_frozen(parallel.tp_rowwise),
+            sequence_parallel=parallel.sequence_parallel,
+        ),
+        expert_parallel_size=parallel.ep_size,
+        expert_fully_shard_parallel_size=parallel.ep_fsdp_size,
+        ep_plan=EPPlanConfig(
+            apply_modules=_frozen(parallel.ep_modules),
+            apply_efsdp_modules=_frozen(parallel.ep_fsdp_modules),
+            dispatcher=parallel.ep_dispatcher,
+            shard_placement_fn=parallel.efsdp_shard_placement_fn,
+        ),
+        recompute=parallel.recompute,
+        recompute_plan=_frozen(parallel.recompute_modules),
+        chunk_loss_size=optimization.chunk_loss_size,
+    )
+
+
+def with_defaults(
+    config: ParallelEngineConfig, model: PreTrainedModel, head: Head, device_type: str
+) -> ParallelEngineConfig:
+    plan = config.fsdp_plan
+    modules = plan.apply_modules
+    if modules is None:
+        modules = dict.fromkeys(_default_units(model, head), ShardOptions())
+    param_dtype = plan.param_dtype or ("fp32" if device_type == "cpu" else "bf16")
+    plan = plan.model_copy(update={"apply_modules": modules, "param_dtype": param_dtype})
+    recompute_plan = config.recompute_plan
+    if config.recompute and recompute_plan is None:
+        recompute_plan = as_patterns(model, find_blocks(model))
+    return config.model_copy(update={"fsdp_plan": plan, "recompute_plan": recompute_plan})
+
+
+def _default_units(model: PreTrainedModel, head: Head) -> list[str]:
+    """The blocks, and the output layer if it can stand alone: it is then freed as soon as backward starts."""
+    patterns = list(as_patterns(model, find_blocks(model)))
+    if name := head.output_layer:
+        is_untied = parameter_aliases(model).get(f"{name}.weight") == (f"{name}.weight",)
+        # With a bias its output is a view, on which FSDP's hooks do not survive an in-place step.
+        if is_untied and model.get_submodule(name).bias is None:
+            patterns.append(name)
+    return patterns
+
+
+def _frozen(patterns: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if patterns is None else tuple(patterns)

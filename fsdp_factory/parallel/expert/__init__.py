@@ -1,0 +1,1 @@
+"""Expert parallelism, through the contract of transformers' experts interface."""

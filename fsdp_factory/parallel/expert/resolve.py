@@ -1,0 +1,89 @@
+"""Which experts are dealt out, and how each is stored."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedModel
+
+from ...config.plans import EPPlanConfig, ParallelEngineConfig
+from ...config.sizes import Grid, divisors, expert_grid, listed
+from ...errors import PlanError, Problems, abridge
+from ...models.layers import is_experts, stacked_names
+from ..placement import Placement, Split
+from ..selection import as_patterns, select_callable
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    plan: EPPlanConfig
+    grids: dict[str, Grid] = field(default_factory=dict)
+    """By module of experts."""
+    placements: dict[str, Placement] = field(default_factory=dict)
+    """Of their stacked weights."""
+    common: tuple[str, ...] = ()
+    """Their other parameters, such as a norm after the experts, which every rank needs."""
+
+
+def resolve_expert_layout(
+    config: ParallelEngineConfig, model: PreTrainedModel, world: int, ignored: Collection[str]
+) -> ExpertLayout:
+    plan, problems = config.ep_plan, Problems()
+    if (grid := expert_grid(world, config)) is None:
+        return ExpertLayout(plan)
+    available = [name for name, module in model.named_modules() if is_experts(module)]
+    if not available:
+        raise PlanError(
+            f"ep_size={grid.ways}, but {type(model).__name__} has no experts that follow transformers' experts "
+            "interface. Use ep_size=1."
+        )
+    dealt = _select(model, "ep_modules", plan.apply_modules, available, problems)
+    sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, dealt or available, problems)
+    if plan.dispatcher == "mc2":
+        problems.append("ep_dispatcher='mc2' is not supported. Use 'fused' or 'eager'.")
+    count = math.gcd(*(len(model.get_submodule(name).down_proj) for name in dealt))
+    if count % grid.ways:
+        here = divisors(math.gcd(count, grid.world))
+        problems.append(
+            f"ep_size={grid.ways} does not divide the {count} experts. Sizes that do: {listed(divisors(count))}; "
+            f"on these {grid.world} ranks: {listed(here)}."
+        )
+    grids = {name: grid if name in sharded else grid.unsharded() for name in dealt}
+    placements = {
+        f"{name}.{leaf}": _placement(tuple(model.get_parameter(f"{name}.{leaf}").shape), own, plan)
+        for name, own in grids.items()
+        for leaf in stacked_names(model.get_submodule(name))
+    }
+    if both := [name for name in placements if name in ignored]:
+        problems.append(
+            f"ignored_modules keeps {abridge(both)} whole, and ep_modules deals it out. Keep one."
+        )
+    problems.raise_if_any()
+    inside = (name for path in dealt for name, _ in model.get_submodule(path).named_parameters(prefix=path))
+    resolved = EPPlanConfig(
+        apply_modules=as_patterns(model, dealt),
+        apply_efsdp_modules=as_patterns(model, sharded),
+        dispatcher=plan.dispatcher or "fused",
+        shard_placement_fn=plan.shard_placement_fn,
+    )
+    return ExpertLayout(resolved, grids, placements, tuple(name for name in inside if name not in placements))
+
+
+def _select(
+    model: PreTrainedModel, field: str, patterns: Iterable[str] | None, allowed: list[str], problems: Problems
+) -> list[str]:
+    if patterns is None:
+        return allowed
+    names = {name for pattern in patterns for name in select_callable(model, field, pattern, problems)}
+    if others := sorted(names.difference(allowed)):
+        problems.append(
+            f"{field} names {abridge(others)}. It can name: {abridge(as_patterns(model, allowed))}."
+        )
+    return [name for name in allowed if name in names]
+
+
+def _placement(shape: tuple[int, ...], grid: Grid, plan: EPPlanConfig) -> Placement:
+    # Cutting fewer experts than there are shards on the first dimension would store mostly padding.
+    is_uneven = shape[0] // grid.ways % grid.shards != 0
+    wants_second = plan.shard_placement_fn == "shard_by_dim_1" if plan.shard_placement_fn else is_uneven
+    return Placement.of(shape, grid, Split.even(0, shape[0], grid.ways), wants_second)

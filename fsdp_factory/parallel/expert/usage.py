@@ -1,0 +1,35 @@
+"""Counting the tokens that each expert gets."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.torch_internals import is_in_backward
+from ...models.layers import is_experts
+from ..mesh import Mesh
+from .compute import count_tokens, routing_arguments
+
+
+class ExpertUsage:
+    """Must be built before the experts are dealt out, while their weights still tell how many there are."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._mesh, self._counts = mesh, dict[str, Tensor]()
+        for name, module in model.named_modules():
+            if is_experts(module):
+                self._counts[name] = torch.zeros(len(module.down_proj), dtype=torch.long, device=mesh.device)
+                module.register_forward_pre_hook(functools.partial(self._count, name), with_kwargs=True)
+
+    def take(self) -> dict[str, Tensor]:
+        if not self._counts:
+            return {}
+        totals = self._mesh.sum_over_data_ranks(torch.cat(list(self._counts.values()))).cpu()
+        sizes = [len(counts.zero_()) for counts in self._counts.values()]
+        return dict(zip(self._counts, totals.split(sizes), strict=True))
+
+    def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module.training and not is_in_backward():
+            _, chosen, _ = routing_arguments(args, kwargs)
+            self._counts[name] += count_tokens(chosen, len(self._counts[name]))

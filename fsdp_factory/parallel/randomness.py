@@ -1,0 +1,78 @@
+"""Random numbers that agree where ranks compute the same thing, and differ where they do not."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .mesh import Mesh
+
+
+def seed_each_forward(model: nn.Module, mesh: Mesh) -> None:
+    """Dropout follows the seed of the first tensor-parallel peer, and differs by data rank even on one seed."""
+    if mesh.sizes.world == 1:
+        return
+    peers, forward = mesh.peers(mesh.sizes.dense), model.forward
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not model.training:
+            return forward(*args, **kwargs)
+        seed = _draw()
+        if peers.size > 1:
+            seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
+        restore = _reseed(seed + mesh.dp_rank, mesh.device)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            restore()
+
+    model.forward = run
+
+
+class LocalRandomness:
+    """For a stretch in which peers compute different things, such as their own heads.
+
+    Their masks should differ there, and may differ in size, which must not put the shared stream out of step.
+    The methods serve as forward pre-hooks.
+    """
+
+    def __init__(self, way: int, device: torch.device) -> None:
+        self._way, self._device = way, device
+        self._restore: Callable[[], None] | None = None
+
+    def enter(self, module: nn.Module, *_: Any) -> None:
+        if module.training and self._restore is None:
+            self._restore = _reseed(_draw() + self._way, self._device)
+
+    def leave(self, *_: Any) -> None:
+        if self._restore:
+            self._restore()
+        self.forget()
+
+    def forget(self, *_: Any) -> None:
+        """An error, or a recomputation that stops early, leaves a stretch open. Its caller has restored."""
+        self._restore = None
+
+
+def _draw() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+def _reseed(seed: int, device: torch.device) -> Callable[[], None]:
+    """Returns what undoes it."""
+    accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
+    host_state: Tensor = torch.get_rng_state()
+    device_state = accelerator and accelerator.get_rng_state()
+    torch.default_generator.manual_seed(seed)
+    if accelerator:
+        accelerator.manual_seed(seed)
+
+    def restore() -> None:
+        torch.set_rng_state(host_state)
+        if accelerator:
+            accelerator.set_rng_state(device_state)
+
+    return restore

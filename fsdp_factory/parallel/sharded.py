@@ -1,0 +1,102 @@
+"""The life of a sharded model: built, prefetching, and kept sound between calls."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._compat.torch_internals import clear_unsharded_gradients
+from ..config.patterns import generalize
+from ..models.structure import contains
+from .fsdp import allocate, shard_units
+from .layout import Layout
+from .mesh import Mesh
+from .replicated import ReplicatedParameters
+from .units import ROOT
+
+
+class FullySharded:
+    """Shards a model whose parameters are on meta, and allocates the shards without filling them."""
+
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._layout = layout
+        self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
+        shard_units(model, layout, mesh)
+        self._replicated = ReplicatedParameters(model, layout, mesh)
+        self._set_prefetch()
+        allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
+        self._replicated.attach()
+        model.forward = self._recovering(model.forward)
+        self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
+        model.register_forward_hook(self._after_forward)
+
+    def reshard(self) -> None:
+        for unit in self._units.values():
+            unit.reshard()
+
+    def recover(self) -> None:
+        """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
+        self._units[ROOT].reset_iter_state()
+        self._replicated.reset()
+        clear_unsharded_gradients(self._units[ROOT])
+
+    @contextmanager
+    def backward_follows(self) -> Iterator[None]:
+        """Keeps the units around the output layer gathered, since backward starts with them at once."""
+        layer = self._layout.head.output_layer or ROOT
+        kept = [name for name in self._units if contains(name, layer)]
+        for name in kept:
+            self._units[name].set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for name in kept:
+                reshards = self._layout.units[name].reshard_after_forward
+                self._units[name].set_reshard_after_forward(reshards, recurse=False)
+
+    def _set_prefetch(self) -> None:
+        """Within each list of blocks only: the order of anything else is known only by running it."""
+        plan = self._layout.config.fsdp_plan
+        lists: dict[str, list[Any]] = {}
+        for name, unit in self._units.items():
+            lists.setdefault(generalize([name])[0], []).append(unit)
+        for units in lists.values():
+            for index, unit in enumerate(units):
+                unit.set_modules_to_forward_prefetch(units[index + 1 :][: plan.num_to_forward_prefetch])
+                # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces
+                # it, and a unit that names itself gathers nothing more.
+                if plan.num_to_backward_prefetch == 0:
+                    unit.set_modules_to_backward_prefetch([unit])
+                elif plan.num_to_backward_prefetch > 1:
+                    unit.set_modules_to_backward_prefetch(
+                        units[:index][::-1][: plan.num_to_backward_prefetch]
+                    )
+
+    def _recovering(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return forward(*args, **kwargs)
+            except BaseException:
+                self.recover()
+                raise
+
+        return run
+
+    def _before_first_forward(self, *_: Any) -> None:
+        self._first_call.remove()
+        if torch.is_inference_mode_enabled():
+            # FSDP keeps the buffers of its first gather for good, and inference tensors cannot be trained.
+            with torch.inference_mode(False):
+                for unit in self._units.values():
+                    unit.unshard()
+                    unit.reshard()
+
+    def _after_forward(self, model: nn.Module, *_: Any) -> None:
+        # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
+        if not (torch.is_grad_enabled() and model.training):
+            self.reshard()

@@ -1,0 +1,98 @@
+"""Giving the layers of a split model their collectives. They compute on plain tensors throughout."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..._compat.torch_internals import tensors_in
+from ...errors import PlanError
+from ...models.layers import product, widths
+from ..collectives import Peers
+from ..expert.slicing import apply_split_experts
+from ..mesh import Mesh
+from ..placement import chunks
+from ..randomness import LocalRandomness
+from .attributes import local_attributes
+from .regions import Region
+from .resolve import TensorLayout
+from .sequence import SequenceSplit
+from .vocabulary import apply_split_embedding
+
+
+def apply_tensor_parallel(model: PreTrainedModel, layout: TensorLayout, mesh: Mesh) -> list[SequenceSplit]:
+    """Runs before the parameters are sliced, while their shapes still tell the whole widths."""
+    if mesh.sizes.tp == 1:
+        return []
+    peers = mesh.peers(mesh.sizes.dense)
+    sequences = [SequenceSplit(model, stack, peers, mesh.device) for stack in layout.stacks]
+    for region in layout.regions:
+        sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
+        _apply_region(model, region, peers, sequence, LocalRandomness(peers.rank, mesh.device))
+    for name in layout.gathered:
+        layer = model.get_submodule(name)
+        _, width = widths(layer)
+        _set_outputs(layer, len(chunks(width, peers.size)[peers.rank]))
+        layer.forward = functools.partial(_gathered, layer.forward, peers, width)
+    for name in layout.embeddings:
+        apply_split_embedding(model.get_submodule(name), peers)
+    for name in layout.experts:
+        apply_split_experts(model.get_submodule(name), peers)
+    model.register_forward_pre_hook(functools.partial(_before_forward, peers), with_kwargs=True)
+    return sequences
+
+
+def _apply_region(
+    model: nn.Module,
+    region: Region,
+    peers: Peers,
+    sequence: SequenceSplit | None,
+    randomness: LocalRandomness,
+) -> None:
+    for module, name, value in list(local_attributes(model, region, peers.rank, peers.size)):
+        vars(module)[name] = value
+    row = model.get_submodule(region.row)
+    row.forward = functools.partial(_summed, row, sequence.reduction_for(region) if sequence else peers.sum)
+    model.get_submodule(region.module).register_forward_pre_hook(randomness.forget)
+    row.register_forward_pre_hook(randomness.leave)
+    for name, split in region.columns.items():
+        column = model.get_submodule(name)
+        column.register_forward_pre_hook(randomness.enter)
+        if split:
+            _set_outputs(column, split.size(peers.rank))
+
+
+def _set_outputs(layer: nn.Module, width: int) -> None:
+    if isinstance(layer, Conv1D):  # it shapes its output by this
+        layer.nf = width
+
+
+def _summed(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    output = reduce(product(layer, inputs))
+    return output if layer.bias is None else output + layer.bias
+
+
+def _gathered(forward: Callable[[Tensor], Tensor], peers: Peers, width: int, inputs: Tensor) -> Tensor:
+    return peers.gather(forward(inputs), -1, width)
+
+
+def _before_forward(
+    peers: Peers, model: PreTrainedModel, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, Any]:
+    if kwargs.get("output_attentions") or model.config.output_attentions:
+        raise PlanError("output_attentions would give each rank its own heads only. Use tp_size=1 for that.")
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+        return args, kwargs
+
+    def averaged(value: Any) -> Any:
+        """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
+        if isinstance(value, Tensor) and value.requires_grad:
+            value = value.view_as(value)
+            value.register_hook(lambda grad: peers.sum(grad) / peers.size)
+        return value
+
+    return tuple(map(averaged, args)), {name: averaged(value) for name, value in kwargs.items()}

@@ -1,0 +1,44 @@
+"""Making sure that tensor-parallel peers were given the same batch."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.torch_internals import tensors_in
+from ...devices.ranks import together
+from ...errors import PlanError
+from ..mesh import Mesh
+
+CHECKED_CALLS = 8
+"""A wrong sampler shows at once, and each check makes the host wait for the device."""
+
+
+def check_first_batches(model: nn.Module, mesh: Mesh) -> None:
+    if mesh.sizes.tp == 1:
+        return
+    peers, calls = mesh.peers(mesh.sizes.dense), 0
+
+    def check(_: object, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal calls
+        digest = 0
+        for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
+            digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
+        digests = peers.gather(torch.tensor([digest], device=mesh.device), 0)
+        with together(mesh.device):
+            if (digests != digest).any():
+                first = mesh.dp_rank * peers.size
+                raise PlanError(
+                    f"ranks {first} to {first + peers.size - 1} split one model (tp_size={peers.size}) but got "
+                    "different batches. Choose rows by engine.dp_rank and engine.dp_size, as engine.dataloader "
+                    "does, and seed any randomness in making them by engine.dp_rank."
+                )
+        if (calls := calls + 1) == CHECKED_CALLS:
+            handle.remove()
+
+    handle = model.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()

@@ -1,0 +1,121 @@
+"""Finding the regions of a block: layers split by output that feed one layer split by input.
+
+Nothing here knows about heads or gates. A rank takes an even share of the last layer's input, and autograd
+says which outputs of the earlier layers that share depends on. That splits a fused QKV by part in any order,
+replicates KV heads where ranks share them, and finds per-head weights such as attention sinks.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._compat.torch_internals import tensors_in
+from ...models.layers import output_dim
+from ...models.structure import ancestors, contains
+from ...scoped import overridden
+from ..dependence import gradients_by_way, needed_along, split_by_need
+from ..placement import Split
+from .shadow import BATCH, LENGTH, Shadow
+
+
+@dataclass(frozen=True)
+class Region:
+    row: str
+    """The layer that is split by input. Its outputs are summed over the ranks."""
+    columns: dict[str, Split | None]
+    """The layers that feed the row alone, with the outputs that each rank needs. None if that is all of them."""
+    per_head: dict[str, Split]
+    """Other parameters of which each rank needs a part."""
+
+    @property
+    def layers(self) -> list[str]:
+        return [*self.columns, self.row]
+
+    @property
+    def module(self) -> str:
+        """The innermost module around the layers."""
+        return next(outer for outer in ancestors(self.row) if all(contains(outer, n) for n in self.columns))
+
+    def moved(self, source: str, target: str) -> "Region":
+        """The same region in another block."""
+
+        def rename(name: str) -> str:
+            return target + name.removeprefix(source)
+
+        return Region(
+            rename(self.row),
+            {rename(name): split for name, split in self.columns.items()},
+            {rename(name): split for name, split in self.per_head.items()},
+        )
+
+
+def find_regions(shadow: Shadow, block: str, run_block: Callable[[], object], ways: int) -> list[Region]:
+    inputs, outputs, result = _trace(shadow, run_block)
+    feeds = {name: _reached([tensor], outputs) for name, tensor in inputs.items()}
+    consumers = Counter(source for sources in feeds.values() for source in sources)
+    consumers.update(_reached(list(tensors_in(result)), outputs))
+    small = {
+        f"{block}.{n}": p for n, p in shadow.model.get_submodule(block).named_parameters() if p.requires_grad
+    }
+    regions: list[Region] = []
+    # Last layer first: in a chain of three, as in MLA, the middle one belongs with the last.
+    for row in reversed(inputs):
+        columns = {name: outputs[name] for name in feeds[row] if consumers[name] == 1}
+        if columns and not any(row in region.columns for region in regions):
+            regions.append(_region(shadow, row, inputs[row], columns, small, ways))
+    return regions[::-1]
+
+
+def _trace(
+    shadow: Shadow, run_block: Callable[[], object]
+) -> tuple[dict[str, Tensor], dict[str, Tensor], object]:
+    """Each layer's output is a new leaf, so a graph leads from an input back to the nearest layers only."""
+    calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def record(name: str, inputs: Tensor) -> Tensor:
+        output = shadow.linear(name, inputs.detach()).requires_grad_()
+        calls.append((name, inputs.clone(), output))
+        return output.clone()
+
+    with overridden(shadow, "on_linear", record), torch.enable_grad():
+        result = run_block()
+    # A layer that runs twice, or on the tokens that a router picks, is no part of a region.
+    counts = Counter(name for name, _, _ in calls)
+    regular = [c for c in calls if counts[c[0]] == 1 and c[1].shape[:-1].numel() == BATCH * LENGTH]
+    others = [inputs for name, inputs, _ in calls if all(name != call[0] for call in regular)]
+    return {name: x for name, x, _ in regular}, {name: y for name, _, y in regular}, (result, others)
+
+
+def _reached(tensors: list[Tensor], leaves: dict[str, Tensor]) -> list[str]:
+    if not leaves or not (roots := [tensor.sum() for tensor in tensors if tensor.requires_grad]):
+        return []
+    gradients = torch.autograd.grad(roots, list(leaves.values()), retain_graph=True, allow_unused=True)
+    return [name for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
+
+
+def _region(
+    shadow: Shadow,
+    row: str,
+    row_input: Tensor,
+    columns: dict[str, Tensor],
+    small: dict[str, Tensor],
+    ways: int,
+) -> Region:
+    sources = columns | small
+    by_way = gradients_by_way(row_input, list(sources.values()), ways)
+    splits, per_head = {}, {}
+    for name, gradients in zip(sources, zip(*by_way, strict=True), strict=True):
+        if name in columns:
+            dim = output_dim(shadow.linears[name]) or 0
+            splits[name] = split_by_need([needed_along(gradient, -1) for gradient in gradients], dim)
+        elif gradients[0] is not None:
+            candidates = (
+                split_by_need([needed_along(g, dim) for g in gradients], dim)
+                for dim in range(small[name].ndim)
+            )
+            if split := next(filter(None, candidates), None):
+                per_head[name] = split
+    return Region(row, splits, per_head)

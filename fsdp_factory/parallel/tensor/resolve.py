@@ -1,0 +1,266 @@
+"""From a tensor-parallel plan, or from none, to a layout that has passed its rehearsal."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...config.plans import ParallelEngineConfig, TPPlanConfig
+from ...config.sizes import divisors, listed
+from ...errors import PlanError, Problems, abridge
+from ...models.layers import is_experts, output_dim, widths
+from ...models.structure import ancestors, enclosing, parameter_aliases
+from ..expert.slicing import split_inside_experts
+from ..placement import Split, chunks
+from ..selection import as_patterns, select_callable
+from .attributes import count_heads
+from .regions import Region
+from .rehearsal import find_fault
+from .shadow import Shadow
+from .stacks import Stack, find_stacks
+from .survey import Survey, take_survey
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    plan: TPPlanConfig
+    regions: tuple[Region, ...] = ()
+    gathered: tuple[str, ...] = ()
+    """Layers that are split by output and gather it at once. The output layer is one."""
+    embeddings: tuple[str, ...] = ()
+    """Split by vocabulary."""
+    experts: tuple[str, ...] = ()
+    """Modules in which every expert is split as an MLP is."""
+    splits: dict[str, Split] = field(default_factory=dict)
+    """By parameter. All others are whole on every peer."""
+    stacks: tuple[Stack, ...] = ()
+
+
+def resolve_tensor_layout(
+    config: ParallelEngineConfig, model: PreTrainedModel, world: int, reserved: Collection[str]
+) -> TensorLayout:
+    """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
+    plan, ways = config.tp_plan, config.tensor_parallel_size
+    if ways == 1:
+        if plan.sequence_parallel:
+            raise PlanError(
+                "sequence_parallel=True splits the sequence among tp_size ranks. Set tp_size too."
+            )
+        return TensorLayout(plan)
+    try:
+        shadow = Shadow(model)
+        survey = take_survey(shadow, ways)
+    except Exception as error:
+        raise PlanError(
+            f"tp_size={ways} cannot be used: {type(model).__name__} could not be traced on input_ids alone "
+            f"({type(error).__name__}: {error}). Use tp_size=1."
+        ) from error
+    return _Resolver(plan, model, shadow, survey, ways, reserved).resolve(world)
+
+
+class _Resolver:
+    def __init__(
+        self,
+        plan: TPPlanConfig,
+        model: PreTrainedModel,
+        shadow: Shadow,
+        survey: Survey,
+        ways: int,
+        reserved: Collection[str],
+    ) -> None:
+        self._plan, self._model, self._shadow, self._survey, self._ways = plan, model, shadow, survey, ways
+        self._aliases = parameter_aliases(model)
+        self._reserved, self._unsplittable = set(reserved), {*reserved, *survey.read_directly}
+        self._found = [
+            region.moved(first, block)
+            for block, first in survey.kinds.items()
+            for region in survey.regions[first]
+        ]
+        self._is_users = plan.colwise_parallel is not None or plan.rowwise_parallel is not None
+
+    def resolve(self, world: int) -> TensorLayout:
+        wanted, gathered = self._users_regions() if self._is_users else self._models_regions()
+        self._check_heads(wanted, world)
+        regions, failed = self._rehearsed(wanted)
+        if failed and self._is_users:
+            raise PlanError(
+                f"tp_colwise and tp_rowwise would compute something else: {abridge(failed[0].columns)} into "
+                f"{failed[0].row} cannot be split {self._ways} ways. Leave both out to have a plan found."
+            )
+        paired = {name for region in regions for name in region.layers}
+        gathered += [name for region in failed for name in region.layers]
+        gathered = [name for name in dict.fromkeys(gathered) if name not in paired and self._can_gather(name)]
+        experts = self._split_experts()
+        if not (regions or gathered or experts):
+            raise PlanError(
+                f"tp_size={self._ways}, but no layer in the model's blocks can be split. Use tp_size=1."
+            )
+        stacks = (
+            find_stacks(self._shadow, self._survey, regions, gathered) if self._plan.sequence_parallel else []
+        )
+        embeddings, head = self._vocabulary()
+        plan = TPPlanConfig(
+            colwise_parallel=as_patterns(
+                self._model, [name for region in regions for name in region.columns]
+            ),
+            rowwise_parallel=as_patterns(self._model, [region.row for region in regions]),
+            gathered_parallel=as_patterns(self._model, gathered),
+            sequence_parallel=self._plan.sequence_parallel,
+        )
+        splits = self._splits(regions, gathered + head, embeddings)
+        splits |= {f"{name}.{leaf}": split for name, own in experts.items() for leaf, split in own.items()}
+        return TensorLayout(
+            plan, tuple(regions), (*gathered, *head), tuple(embeddings), tuple(experts), splits, tuple(stacks)
+        )
+
+    def _models_regions(self) -> tuple[list[Region], list[str]]:
+        """The plan that transformers ships, and the model's structure wherever that plan is silent."""
+        styles = {
+            name: style
+            for pattern, style in (self._model.tp_plan or {}).items()
+            if isinstance(style, str) and re.search("colwise|rowwise", style)
+            for name in filter(re.compile(pattern.replace("*", "[0-9]+")).fullmatch, self._shadow.linears)
+            if enclosing(name, self._survey.kinds)
+        }
+        regions = [
+            _with_columns(region, styles)
+            if region.row in styles and styles.keys() & region.columns
+            else region
+            for region in self._found
+        ]
+        usable = [region for region in regions if all(map(self._can_split, region.layers))]
+        return usable, [
+            *styles,
+            *self._selected("gathered_parallel", self._plan.gathered_parallel, Problems()),
+        ]
+
+    def _users_regions(self) -> tuple[list[Region], list[str]]:
+        plan, problems = self._plan, Problems()
+        columns = self._selected("tp_colwise", plan.colwise_parallel, problems)
+        rows = self._selected("tp_rowwise", plan.rowwise_parallel, problems)
+        gathered = self._selected("gathered_parallel", plan.gathered_parallel, problems)
+        regions = [
+            region if plan.colwise_parallel is None else _with_columns(region, columns)
+            for region in self._found
+            if (plan.rowwise_parallel is None or region.row in rows)
+            and (plan.colwise_parallel is None or not region.columns.keys().isdisjoint(columns))
+        ]
+        if stray := [name for name in columns if not any(name in region.columns for region in regions)]:
+            problems.append(
+                f"tp_colwise would compute something else: the output of {abridge(stray)} does not go to a "
+                "layer in tp_rowwise alone. Add that layer there, or leave both out to have a plan found."
+            )
+        if stray := [name for name in rows if not any(name == region.row for region in regions)]:
+            problems.append(
+                f"tp_rowwise would compute something else: the input of {abridge(stray)} does not come from "
+                "layers in tp_colwise. Add those layers there, or leave both out to have a plan found."
+            )
+        if fixed := [name for region in regions for name in region.layers if not self._can_split(name)]:
+            problems.append(
+                f"{abridge(fixed)} cannot be split: it is in ignored_modules, is tied, or is read from "
+                "outside. Take it and its partners out of tp_colwise and tp_rowwise."
+            )
+        problems.raise_if_any()
+        return regions, gathered
+
+    def _selected(self, field: str, patterns: Iterable[str] | None, problems: Problems) -> list[str]:
+        """Linear layers in blocks that run on text. The vocabulary is split whether it is named or not."""
+        names = [name for p in patterns or () for name in select_callable(self._model, field, p, problems)]
+        modules = {name: self._model.get_submodule(name) for name in names}
+        if others := [
+            n for n, m in modules.items() if n not in self._shadow.linears and not isinstance(m, nn.Embedding)
+        ]:
+            problems.append(
+                f"{field}: {abridge(others)} is no linear layer. Name the linear layers themselves."
+            )
+        return [
+            name for name in modules if name in self._shadow.linears and enclosing(name, self._survey.kinds)
+        ]
+
+    def _check_heads(self, regions: list[Region], world: int) -> None:
+        counts = {heads for region in regions if (heads := count_heads(self._model, region))}
+        if odd := next((heads for heads in counts if not heads.allow(self._ways)), None):
+            fitting = [size for size in divisors(odd.query) if all(heads.allow(size) for heads in counts)]
+            here = [size for size in fitting if world % size == 0]
+            raise PlanError(
+                f"tp_size={self._ways} does not fit {odd.query} attention heads with {odd.key_value} key-value "
+                f"heads. Sizes that do: {listed(fitting)}; on these {world} ranks: {listed(here)}."
+            )
+
+    def _rehearsed(self, wanted: list[Region]) -> tuple[list[Region], list[Region]]:
+        """Returns the regions that pass, and those that do not."""
+        # A layer whose outputs all ranks need, as a lone KV head's are, stays whole.
+        regions = [replace(r, columns={n: split for n, split in r.columns.items() if split}) for r in wanted]
+        regions = [region for region in regions if region.columns]
+        while fault := find_fault(self._shadow, self._survey, regions, self._ways):
+            regions = [region for region in regions if self._kind(region) != self._kind(fault)]
+        passed = {region.row for region in regions}
+        return regions, [region for region in wanted if region.row not in passed]
+
+    def _kind(self, region: Region) -> tuple[str, str]:
+        block = enclosing(region.row, self._survey.kinds)
+        return self._survey.kinds[block], region.row.removeprefix(block)
+
+    def _can_split(self, layer: str) -> bool:
+        own = [f"{layer}.{leaf}" for leaf, _ in self._model.get_submodule(layer).named_parameters()]
+        return all(self._aliases.get(name) == (name,) and name not in self._unsplittable for name in own)
+
+    def _can_gather(self, layer: str) -> bool:
+        return self._can_split(layer) and self._fits(widths(self._model.get_submodule(layer))[1])
+
+    def _fits(self, size: int) -> bool:
+        return all(chunks(size, self._ways))
+
+    def _split_experts(self) -> dict[str, dict[str, Split]]:
+        found = {
+            name: split_inside_experts(module, self._ways)
+            for name, module in self._model.named_modules()
+            if is_experts(module) and enclosing(name, self._survey.kinds)
+        }
+        return {
+            n: own for n, own in found.items() if own and self._reserved.isdisjoint(f"{n}.{k}" for k in own)
+        }
+
+    def _vocabulary(self) -> tuple[list[str], list[str]]:
+        """The embeddings and output layers to split. A tied weight is split for all its users or for none."""
+        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        weights = {id(getattr(module, "weight", None)) for module in ends}
+        embeddings: list[str] = []
+        heads: list[str] = []
+        for name, tied in self._aliases.items():
+            if id(weight := self._model.get_parameter(name)) not in weights or not self._fits(len(weight)):
+                continue
+            users = {path: self._model.get_submodule(path) for path in (next(ancestors(n)) for n in tied)}
+            own = {id(parameter) for module in users.values() for parameter in module.parameters()}
+            is_free = all(id(self._model.get_parameter(n)) not in own for n in self._unsplittable)
+            if is_free and all(isinstance(m, nn.Embedding) or output_dim(m) == 0 for m in users.values()):
+                for path, module in users.items():
+                    (embeddings if isinstance(module, nn.Embedding) else heads).append(path)
+        return embeddings, heads
+
+    def _splits(self, regions: list[Region], gathered: list[str], embeddings: list[str]) -> dict[str, Split]:
+        model, splits = self._model, dict[str, Split]()
+        by_output = {name: split for region in regions for name, split in region.columns.items() if split}
+        for name in gathered:
+            layer = model.get_submodule(name)
+            by_output[name] = Split.even(output_dim(layer) or 0, widths(layer)[1], self._ways)
+        for name, split in by_output.items():
+            splits[f"{name}.weight"] = split
+            if model.get_submodule(name).bias is not None:
+                splits[f"{name}.bias"] = replace(split, dim=0)
+        for region in regions:
+            layer = model.get_submodule(region.row)
+            splits[f"{region.row}.weight"] = Split.even(
+                1 - (output_dim(layer) or 0), widths(layer)[0], self._ways
+            )
+            splits |= region.per_head
+        for name in embeddings:
+            splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), self._ways)
+        first_name = {alias: name for name, tied in self._aliases.items() for alias in tied}
+        return {first_name[name]: split for name, split in splits.items()}
+
+
+def _with_columns(region: Region, chosen: Collection[str]) -> Region:
+    return replace(region, columns={name: split for name, split in region.columns.items() if name in chosen})
