@@ -129,13 +129,19 @@ def sample_from(folder: Path, prompt: str, text: str) -> None:
 def main() -> None:
     flags, overrides = parse_flags()
     samples = read_samples(flags.data)
-    if flags.output.exists() and not flags.output.is_dir():
-        sys.exit(f"--output needs a folder, and {flags.output} is a file.")
+    try:
+        flags.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"--output {flags.output} cannot be a folder: {error.strerror}.")
     args = load_arguments(None, ["--model.model_name_or_path", flags.model, *overrides])
 
     model = ModelFactory.create(*args)
     engine = ParallelEngine.of(model)
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
+    if not model.can_generate() or model.config.is_encoder_decoder or tokenizer.eos_token_id is None:
+        sys.exit(f"--model needs a causal language model, and {flags.model} is a {type(model).__name__}.")
+    if min(len(encode_prompt(tokenizer, prompt)) for prompt, _ in samples) >= flags.max_length:
+        sys.exit(f"--max-length {flags.max_length} cuts off every response, which leaves nothing to learn.")
     loader = engine.dataloader(
         samples, flags.batch_size, collate_fn=partial(collate, tokenizer, flags.max_length)
     )

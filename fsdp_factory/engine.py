@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,13 @@ from transformers import PreTrainedModel
 from . import log
 from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
-from .devices.ranks import join_ranks, together
+from .devices.ranks import join_ranks, require_agreement, together
 from .errors import PlanError
 from .models.construct import drop_parameters
 from .models.loader import InitDevice, check_init_device
 from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
+from .parallel.batch_norm import apply_batch_norm
 from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
 from .parallel.layout import resolve_layout
@@ -34,6 +35,7 @@ from .parallel.tensor.batches import check_first_batches
 from .summary import summarize
 from .training import gradients
 from .training.data import ShardedDataLoader
+from .training.fillers import Fillers
 from .training.objective import Objective
 from .training.scaler import LossScaler
 from .training.step import Stepper
@@ -74,6 +76,7 @@ class ParallelEngine:
             else:
                 weights = ExistingWeights(model, device)
             layout = resolve_layout(config, model, dist.get_world_size(), device.type)
+        require_agreement(layout.config.model_dump(mode="json") | {"seed": origin_of(model).seed})
         drop_parameters(model)
 
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
@@ -82,10 +85,11 @@ class ParallelEngine:
             self._usage = ExpertUsage(model, mesh)
             sequences = apply_tensor_parallel(model, layout.tensor, mesh)
             apply_expert_parallel(model, layout.experts, mesh)
+            apply_batch_norm(model, layout)
             apply_recompute(model, layout, sequences)
             seed_each_forward(model, mesh)
-            sharded = FullySharded(model, layout, mesh)
             check_first_batches(model, mesh)
+            sharded = FullySharded(model, layout, mesh)
             shards = Shards(model, layout, mesh)
         with together(device):
             weights.fill(shards.destinations())
@@ -96,6 +100,7 @@ class ParallelEngine:
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
         self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler)
         model.save_pretrained = Saver(model, weights.keymap, shards.whole, device).save_pretrained
+        model.resize_token_embeddings = _refuse_resizing
         setattr(model, _ATTRIBUTE, self)
         model.train()
         for warning in layout.warnings:
@@ -150,9 +155,13 @@ class ParallelEngine:
             shuffle=shuffle,
             drop_last=drop_last,
             collate_fn=collate_fn,
-            mask_fillers=getattr(self.model.config.get_text_config(), "output_router_logits", False),
+            fillers=Fillers.of(self.model),
             loader_options=loader_options,
         )
+
+
+def _refuse_resizing(*args: object, **kwargs: object) -> NoReturn:
+    raise PlanError("a sharded model cannot be resized. Give vocab_size in the model arguments instead.")
 
 
 def _check_model(model: object, init_device: str, weights_path: object) -> None:

@@ -166,6 +166,14 @@ def _engine_of_a_plain_model(path):
     ParallelEngine.of(zoo.plain(path))
 
 
+def _resize(path):
+    create(path).resize_token_embeddings(80)
+
+
+def _own_seed(path):
+    create(path, seed=dist.get_rank())
+
+
 def _unknown_parameter(path):
     ParallelEngine.of(create(path)).full_tensor("model.nrom.weight")
 
@@ -173,6 +181,8 @@ def _unknown_parameter(path):
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
+        (_resize, "vocab_size"),
+        (_own_seed, "rank 0 has seed=0 and rank 1 has seed=1"),
         (_shard_twice, "already sharded"),
         (_forget_the_weights, "has parameters on meta"),
         (_engine_of_a_plain_model, "has no engine"),

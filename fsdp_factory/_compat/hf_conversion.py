@@ -5,20 +5,37 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..scoped import overridden
-
 Join = tuple[Literal["stack", "cat"], int]
+
+
+class Outline:
+    """All that conversions ask of a model. It keeps the whole shapes, which the model loses when it is split."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.config, self.base_model_prefix = model.config, model.base_model_prefix
+        state = model.state_dict().items()
+        self.tensors = {
+            n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in state if isinstance(t, Tensor)
+        }
+        self._weight_conversions: list[Any] = []
+
+    def get_parameter(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise AttributeError(name)
+        return self.tensors[name]
 
 
 @dataclass
 class Conversion:
     """Checkpoint tensors that only become model tensors through tensor operations."""
 
+    model: Outline
     converter: Any
     first_target: str
     keys_by_pattern: dict[str, list[str]] = field(default_factory=dict)
@@ -40,12 +57,12 @@ class Conversion:
             return [(kinds[type(operation)], operation.dim) for operation in operations]
         return None
 
-    def run(self, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converter = deepcopy(self.converter)
         for pattern, keys in self.keys_by_pattern.items():
             for key in keys:
                 converter.add_tensor(self.first_target, key, pattern, tensors[key])
-        results = converter.convert(self.first_target, model=model, config=model.config)
+        results = converter.convert(self.first_target, model=self.model, config=self.model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
@@ -53,12 +70,15 @@ class Conversion:
 class Routes:
     """Where each checkpoint key leads."""
 
+    model: Outline
     renamed: dict[str, str] = field(default_factory=dict)
     """Model name to checkpoint key."""
     conversions: dict[str, Conversion] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
-    transforms: list[Any] = field(default_factory=list)
-    """Those that applied, which is what `revert` needs."""
+
+    def revert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Model tensors in the form that the checkpoint has."""
+        return loading.revert_weight_conversion(self.model, dict(tensors))
 
 
 def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
@@ -66,8 +86,8 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
-    routes = Routes()
+    routes = Routes(outline := Outline(model))
+    state, prefix = outline.tensors, model.base_model_prefix
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
@@ -77,15 +97,12 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
         elif pattern is None:
             routes.renamed[name] = key
         else:
-            conversion = routes.conversions.setdefault(name, Conversion(by_pattern[pattern], name))
+            conversion = routes.conversions.setdefault(name, Conversion(outline, by_pattern[pattern], name))
             conversion.keys_by_pattern.setdefault(pattern, []).append(key)
-    routes.transforms = [transform for transform in transforms if transform.was_used()]
+    outline._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return routes
 
 
-def revert(model: PreTrainedModel, tensors: Mapping[str, Tensor], routes: Routes | None) -> dict[str, Tensor]:
-    """Model tensors in the form of the checkpoint that was routed, or else in the form usual on the Hub."""
-    if routes is None:
-        return loading.revert_weight_conversion(model, dict(tensors))
-    with overridden(model, "_weight_conversions", routes.transforms):
-        return loading.revert_weight_conversion(model, dict(tensors))
+def usual_form(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Model tensors as transformers would save them."""
+    return loading.revert_weight_conversion(model, dict(tensors))

@@ -1,5 +1,6 @@
 """Private names of torch."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,19 @@ def put(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 def tensors_in(value: object) -> Iterator[Tensor]:
     return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Returns `value` itself if no tensor in it changes."""
+    leaves, structure = _pytree.tree_flatten(value)
+    converted = [convert(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return (
+        value if all(map(operator.is_, leaves, converted)) else _pytree.tree_unflatten(converted, structure)
+    )
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def writes_to(tensor: Tensor) -> int:

@@ -6,9 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from .._compat.hf_conversion import revert
 from .keymap import Computed, KeyMap
 from .parts import Assembly
 
@@ -22,13 +20,9 @@ class ExportStep:
     """What `convert` gives, on meta, in the dtypes to be written."""
 
 
-def plan_export(model: PreTrainedModel, keymap: KeyMap, dtype: torch.dtype | None) -> Iterator[ExportStep]:
-    state = model.state_dict()
-
+def plan_export(keymap: KeyMap, dtype: torch.dtype | None) -> Iterator[ExportStep]:
     def step(names: tuple[str, ...], convert: Callable[..., dict[str, Tensor]]) -> ExportStep:
-        inputs = {
-            name: torch.empty(state[name].shape, dtype=state[name].dtype, device="meta") for name in names
-        }
+        inputs = {name: keymap.routes.model.tensors[name] for name in names}
         outputs = {key: value.to(dtype_for(key, value)) for key, value in convert(inputs).items()}
         return ExportStep(names, convert, outputs)
 
@@ -41,18 +35,16 @@ def plan_export(model: PreTrainedModel, keymap: KeyMap, dtype: torch.dtype | Non
     for name, assembly in keymap.assembled.items():
         yield step((name,), partial(_take_apart, name, assembly))
     for group in keymap.computed:
-        yield step(tuple(group.shapes), partial(_convert_back, model, keymap, group))
+        yield step(tuple(group.shapes), partial(_convert_back, keymap, group))
 
 
 def _take_apart(name: str, assembly: Assembly, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {part.key: tensors[name][part.box].reshape(part.shape) for part in assembly.parts}
 
 
-def _convert_back(
-    model: PreTrainedModel, keymap: KeyMap, group: Computed, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def _convert_back(keymap: KeyMap, group: Computed, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     # transformers restores all of a key but for the base model's prefix, which the source may lack or add.
-    prefix = f"{model.base_model_prefix}."
+    prefix = f"{keymap.routes.model.base_model_prefix}."
     source_keys = {key.removeprefix(prefix): key for key in group.conversion.keys}
-    reverted = revert(model, tensors, keymap.routes)
+    reverted = keymap.routes.revert(tensors)
     return {source_keys.get(key.removeprefix(prefix), key): value for key, value in reverted.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .._compat.hf_conversion import Conversion, Routes, revert, route_keys
+from .._compat.hf_conversion import Conversion, Routes, route_keys, usual_form
 from ..errors import PlanError, Problems, abridge
 from .files import Stored
 from .parts import Assembly, assemble
@@ -50,13 +50,13 @@ def map_keys(model: PreTrainedModel, stored: Mapping[str, Stored]) -> KeyMap:
     shapes = {key: tensor.shape for key, tensor in stored.items()}
     for name, key in routes.renamed.items():
         keymap.assembled[name] = Assembly.single(key, shapes[key])
-    state, problems = model.state_dict(), Problems()
+    state, problems = routes.model.tensors, Problems()
     for name, conversion in routes.conversions.items():
         with problems.collect():
             if joins := conversion.joins():
                 keymap.assembled[name] = assemble(conversion.key_lists, joins, shapes, state[name].shape)
             else:
-                keymap.computed.append(Computed(conversion, _dry_run(model, conversion, stored)))
+                keymap.computed.append(Computed(conversion, _dry_run(conversion, stored)))
     problems.raise_if_any()
     return keymap
 
@@ -64,18 +64,16 @@ def map_keys(model: PreTrainedModel, stored: Mapping[str, Stored]) -> KeyMap:
 def default_keymap(model: PreTrainedModel, names: Collection[str]) -> KeyMap:
     """For weights that came from no checkpoint: the keys that transformers itself would write."""
     state = {name: tensor.to("meta") for name, tensor in model.state_dict().items() if name in names}
-    return map_keys(model, revert(model, state, None))
+    return map_keys(model, usual_form(model, state))
 
 
 def on_meta(stored: Stored) -> Tensor:
     return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
 
 
-def _dry_run(
-    model: PreTrainedModel, conversion: Conversion, stored: Mapping[str, Stored]
-) -> dict[str, tuple[int, ...]]:
+def _dry_run(conversion: Conversion, stored: Mapping[str, Stored]) -> dict[str, tuple[int, ...]]:
     try:
-        results = conversion.run(model, {key: on_meta(stored[key]) for key in conversion.keys})
+        results = conversion.run({key: on_meta(stored[key]) for key in conversion.keys})
     except (RuntimeError, ValueError) as error:
         raise PlanError(
             f"{abridge(conversion.keys)} cannot be converted to {conversion.first_target}; "

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from .. import log
 from ..boxes import Box, overlap, relative, whole
@@ -20,7 +19,6 @@ Destination = Sequence[tuple[Box, Tensor]]
 @torch.no_grad()
 def read_into(
     destinations: Mapping[str, Destination],
-    model: PreTrainedModel,
     keymap: KeyMap,
     stored: Mapping[str, Stored],
 ) -> None:
@@ -32,7 +30,7 @@ def read_into(
                 bar.update(sizes[name])
         for group in keymap.computed:
             inputs = {key: stored[key][whole(stored[key].shape)] for key in group.conversion.keys}
-            for name, tensor in group.conversion.run(model, inputs).items():
+            for name, tensor in group.conversion.run(inputs).items():
                 if name in destinations:
                     copy_pieces(destinations[name], tensor)
                     bar.update(sizes[name])

@@ -58,7 +58,7 @@ class Saver:
                 folder = Path(save_directory).expanduser()
                 _check_request(folder, options)
                 export_dtype = _parse_dtype(dtype)
-                steps = list(plan_export(self._model, self._keymap, export_dtype))
+                steps = list(plan_export(self._keymap, export_dtype))
                 expected = {key: tensor for step in steps for key, tensor in step.outputs.items()}
                 if dist.get_rank() == 0:
                     staging = publish.enter_context(staged(folder))

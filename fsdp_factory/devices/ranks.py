@@ -4,7 +4,7 @@ import atexit
 import builtins
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +47,19 @@ def together(device: torch.device) -> Iterator[None]:
         raise
     if failure := _exchange(None, device):
         raise failure
+
+
+def require_agreement(settings: Mapping[str, object]) -> None:
+    """Ranks with different settings would hang, or train on each other's rows."""
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, dict(settings))
+    for rank, theirs in enumerate(everyones):
+        for name, value in everyones[0].items():
+            if theirs[name] != value:
+                raise PlanError(
+                    f"all ranks need the same arguments, but rank 0 has {name}={value!r} and rank {rank} has "
+                    f"{name}={theirs[name]!r}."
+                )
 
 
 def _exchange(error: Exception | None, device: torch.device) -> Exception | None:

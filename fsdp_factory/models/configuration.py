@@ -95,4 +95,9 @@ def _set_vocabulary(config: PreTrainedConfig, size: int, problems: Problems) -> 
     elif isinstance(pad := getattr(config, "pad_token_id", None), int) and pad >= size:
         problems.append(f"vocab_size={size} would cut off pad_token_id={pad}. Use at least {pad + 1}.")
     else:
-        config.vocab_size = size
+        # Some models keep the size twice, as Marian does in decoder_vocab_size.
+        twins = [
+            n for n, value in vars(config).items() if n.endswith("_vocab_size") and value == config.vocab_size
+        ]
+        for name in ("vocab_size", *twins):
+            setattr(config, name, size)

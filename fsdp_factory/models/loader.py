@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from .._compat.hf_models import never_saved, set_attention
+from .._compat.hf_models import set_attention
 from ..boxes import whole
 from ..checkpoint.hub import GENERATION_FILE, ModelSource
 from ..checkpoint.quantized import check_quantization
@@ -67,7 +67,7 @@ def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -
         model.generation_config = GenerationConfig.from_pretrained(source.folder)
 
     if not args.train_from_scratch:
-        _unfreeze_stored_weights(model)
+        _unfreeze(model)
 
     origin = origin_of(model)
     origin.seed, origin.quantization = args.seed, quantization
@@ -96,11 +96,10 @@ def _construct(cls: Any, config: PreTrainedConfig, args: ModelArguments) -> PreT
         raise PlanError(f"{cls.__name__} cannot be built with {changes or 'its config'}: {error}") from error
 
 
-def _unfreeze_stored_weights(model: PreTrainedModel) -> None:
-    """`from_pretrained` trains all that it loads, whatever the constructor froze, and it is the yardstick."""
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and name not in never_saved(model):
-            parameter.requires_grad_()
+def _unfreeze(model: PreTrainedModel) -> None:
+    """`from_pretrained` trains every weight, whatever the constructor froze, and it is the yardstick."""
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
 
 
 def _load_whole(model: PreTrainedModel, path: Path | None) -> None:

@@ -37,7 +37,7 @@ class NewWeights:
 
     def __init__(self, model: PreTrainedModel, path: Path | None) -> None:
         origin = origin_of(model)
-        self._model, self._seed = model, origin.seed
+        self._seed = origin.seed
         self._match = match_checkpoint(model, path) if path else None
         drop_parameters(model)
         self.keymap = origin.keymap = self._match.keymap if self._match else _own_keymap(model)
@@ -49,7 +49,7 @@ class NewWeights:
     def fill(self, destinations: Mapping[str, Destination]) -> None:
         if match := self._match:
             wanted = {source: destinations[name] for name, source in match.provided.items()}
-            read_into(wanted, self._model, match.keymap, match.stored)
+            read_into(wanted, match.keymap, match.stored)
         if self._unsharded:
             for name, tensor in initial_values(self._unsharded, self._to_draw, self._seed):
                 copy_pieces(destinations[name], tensor)

@@ -65,13 +65,10 @@ def with_defaults(
 
 
 def _default_units(model: PreTrainedModel, head: Head) -> list[str]:
-    """The blocks, and the output layer if it can stand alone: it is then freed as soon as backward starts."""
+    """The blocks, and the output layer unless it is tied: it is then freed as soon as backward starts."""
     patterns = list(as_patterns(model, find_blocks(model)))
-    if name := head.output_layer:
-        is_untied = parameter_aliases(model).get(f"{name}.weight") == (f"{name}.weight",)
-        # With a bias its output is a view, on which FSDP's hooks do not survive an in-place step.
-        if is_untied and model.get_submodule(name).bias is None:
-            patterns.append(name)
+    if (name := head.output_layer) and parameter_aliases(model).get(f"{name}.weight") == (f"{name}.weight",):
+        patterns.append(name)
     return patterns
 
 

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
-from .._compat.torch_internals import gather_as_plain_tensors, put
+from .._compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
 from ..devices.selection import DTYPES
 from ..errors import PlanError
 from ..models.structure import map_parameters
@@ -35,6 +35,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         shards = {model.get_parameter(n): Shard(layout.placements[n].shard_dim) for n in unit.parameters}
         is_dense = name not in layout.experts.grids
         casts = is_dense and compute_dtype != torch.float32  # routing weights may be finer on purpose
+        module.register_forward_hook(_without_views)
         fully_shard(
             module,
             mesh=mesh.for_fsdp(unit.grid),
@@ -80,6 +81,13 @@ def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
         )
 
     map_parameters(model, sliced)
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP hooks a unit's outputs, and an in-place step on a view would drop the hook."""
+    return map_tensors(
+        lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, output
+    )
 
 
 def _average(mesh: Mesh, summed: Tensor) -> None:

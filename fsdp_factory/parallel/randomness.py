@@ -1,35 +1,32 @@
 """Random numbers that agree where ranks compute the same thing, and differ where they do not."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .mesh import Mesh
+from .wrapping import Forward, wrap_forward
 
 
 def seed_each_forward(model: nn.Module, mesh: Mesh) -> None:
     """Dropout follows the seed of the first tensor-parallel peer, and differs by data rank even on one seed."""
     if mesh.sizes.world == 1:
         return
-    peers, forward = mesh.peers(mesh.sizes.dense), model.forward
+    peers = mesh.peers(mesh.sizes.dense)
 
-    @functools.wraps(forward)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not model.training:
             return forward(*args, **kwargs)
-        seed = _draw()
+        seed = draw_seed()
         if peers.size > 1:
             seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
-        restore = _reseed(seed + mesh.dp_rank, mesh.device)
-        try:
+        with seeded(seed + mesh.dp_rank, mesh.device):
             return forward(*args, **kwargs)
-        finally:
-            restore()
 
-    model.forward = run
+    wrap_forward(model, run)
 
 
 class LocalRandomness:
@@ -45,7 +42,7 @@ class LocalRandomness:
 
     def enter(self, module: nn.Module, *_: Any) -> None:
         if module.training and self._restore is None:
-            self._restore = _reseed(_draw() + self._way, self._device)
+            self._restore = reseed(draw_seed() + self._way, self._device)
 
     def leave(self, *_: Any) -> None:
         if self._restore:
@@ -57,11 +54,20 @@ class LocalRandomness:
         self._restore = None
 
 
-def _draw() -> int:
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    restore = reseed(seed, device)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def draw_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
-def _reseed(seed: int, device: torch.device) -> Callable[[], None]:
+def reseed(seed: int, device: torch.device) -> Callable[[], None]:
     """Returns what undoes it."""
     accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
     host_state: Tensor = torch.get_rng_state()

@@ -1,7 +1,6 @@
 """Recomputing activations in backward. No wrapper module, so parameter names stay as they are."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,37 +12,33 @@ from .. import log
 from ..scoped import overridden
 from .layout import Layout
 from .tensor.sequence import SequenceSplit
+from .wrapping import Forward, wrap_forward
 
 
 def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit]) -> None:
     if not layout.recomputed:
         return
     for name in layout.recomputed:
-        module = model.get_submodule(name)
-        module.forward = _recomputing(module.forward, sequences)
+        wrap_forward(model.get_submodule(name), _recomputing, sequences)
     model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 
-def _recomputing(forward: Callable[..., Any], sequences: Sequence[SequenceSplit]) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+def _recomputing(sequences: Sequence[SequenceSplit], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+        log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
+        return forward(*args, **kwargs)
+    passages = [sequence.passage for sequence in sequences]
+
+    def run_as_now(*args: Any) -> Any:
+        with ExitStack() as stack:
+            # Other sequences may have passed through the model by the time this one is recomputed.
+            for sequence, passage in zip(sequences, passages, strict=True):
+                stack.enter_context(overridden(sequence, "passage", passage))
             return forward(*args, **kwargs)
-        if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
-            log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
-            return forward(*args, **kwargs)
-        lengths = [sequence.length for sequence in sequences]
 
-        def run_as_now(*args: Any) -> Any:
-            with ExitStack() as stack:
-                # Other sequences may have passed through the model by the time this one is recomputed.
-                for sequence, length in zip(sequences, lengths, strict=True):
-                    stack.enter_context(overridden(sequence, "length", length))
-                return forward(*args, **kwargs)
-
-        return checkpoint(run_as_now, *args, use_reentrant=False)
-
-    return run
+    return checkpoint(run_as_now, *args, use_reentrant=False)
 
 
 def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

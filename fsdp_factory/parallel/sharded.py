@@ -1,7 +1,6 @@
 """The life of a sharded model: built, prefetching, and kept sound between calls."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +16,7 @@ from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
 from .units import ROOT
+from .wrapping import Forward, wrap_forward
 
 
 class FullySharded:
@@ -30,7 +30,8 @@ class FullySharded:
         self._set_prefetch()
         allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
         self._replicated.attach()
-        model.forward = self._recovering(model.forward)
+        self._has_run = False
+        wrap_forward(model, self._recovering)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_hook(self._after_forward)
 
@@ -40,7 +41,8 @@ class FullySharded:
 
     def recover(self) -> None:
         """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
-        self._units[ROOT].reset_iter_state()
+        if self._has_run:
+            self._units[ROOT].reset_iter_state()
         self._replicated.reset()
         clear_unsharded_gradients(self._units[ROOT])
 
@@ -76,16 +78,13 @@ class FullySharded:
                         units[:index][::-1][: plan.num_to_backward_prefetch]
                     )
 
-    def _recovering(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(forward)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return forward(*args, **kwargs)
-            except BaseException:
-                self.recover()
-                raise
-
-        return run
+    def _recovering(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_run = True
+        try:
+            return forward(*args, **kwargs)
+        except BaseException:
+            self.recover()
+            raise
 
     def _before_first_forward(self, *_: Any) -> None:
         self._first_call.remove()

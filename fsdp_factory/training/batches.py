@@ -24,6 +24,16 @@ def count_candidates(batch: Mapping[str, Any]) -> list[int]:
     return [int(shifted.sum()), int(counted.sum()), rows]
 
 
+def check_labels(batch: Mapping[str, Any], vocabulary_size: int) -> None:
+    if isinstance(labels := batch.get("labels"), Tensor):
+        stray = labels[(labels != IGNORE_INDEX) & ((labels < 0) | (labels >= vocabulary_size))]
+        if len(stray):
+            raise PlanError(
+                f"labels holds {int(stray[0])}, which is outside the vocabulary of {vocabulary_size}. "
+                f"Mark tokens that are no target with {IGNORE_INDEX}."
+            )
+
+
 def refuse_packed(batch: Mapping[str, Any]) -> None:
     """transformers keeps packed documents apart only for some masks, caches and models, and never says so."""
     positions, mask = batch.get("position_ids"), batch.get("attention_mask")

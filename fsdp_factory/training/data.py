@@ -1,19 +1,17 @@
 """A data loader whose order depends on the seed and the epoch alone, never on the layout."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ..errors import PlanError
-from .batches import IGNORE_INDEX
+from .fillers import Fillers
 
 STATE_VERSION = 1
-_TARGET_FIELDS = ("labels", "shift_labels")
 
 
 class ShardedDataLoader:
@@ -34,7 +32,7 @@ class ShardedDataLoader:
         shuffle: bool,
         drop_last: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
-        mask_fillers: bool,
+        fillers: Fillers,
         loader_options: Mapping[str, Any],
     ) -> None:
         _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
@@ -42,7 +40,7 @@ class ShardedDataLoader:
         self._dp_rank, self._dp_size = dp_rank, dp_size
         self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
         self._cursor = self._start = 0
-        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, mask_fillers)
+        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, fillers)
         if not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
             self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
         # Its own generator, or starting a pass would draw from the one that dropout uses.
@@ -121,43 +119,26 @@ class _Batches(Dataset[Any]):
     dataset: Any
     batch_size: int
     collate: Callable[[list[Any]], Any]
-    mask_fillers: bool
-    """Also hide them from attention, and so from a router's balance loss."""
+    fillers: Fillers
 
     def __getitem__(self, rows: list[int]) -> Any:
         if len(rows) == self.batch_size:
             return self._collated(rows)
         # Copies of a row that is there anyway do not change how far the batch is padded.
         batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))
-        targets = _targets(batch)
+        targets = self.fillers.targets(batch)
         if targets and (not rows or all(len(batch[name]) == self.batch_size for name in targets)):
-            self._blank(batch, targets, first_filler=len(rows))
+            self.fillers.blank(batch, first_filler=len(rows))
             return batch
         if not rows:
             raise PlanError(
                 "the last step has fewer samples than there are ranks, and a filler row cannot be marked as "
-                "carrying no loss in batches without integer labels. Pass drop_last=True."
+                "carrying no loss without token or class labels. Pass drop_last=True."
             )
         return self._collated(rows)
 
     def _collated(self, rows: list[int]) -> Any:
         return self.collate([self.dataset[row] for row in rows])
-
-    def _blank(self, batch: MutableMapping[str, Any], targets: list[str], first_filler: int) -> None:
-        blanks = dict.fromkeys(targets, IGNORE_INDEX)
-        if self.mask_fillers and "input_ids" in batch:
-            batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-            blanks["attention_mask"] = 0
-        for name, blank in blanks.items():
-            batch[name] = batch[name].clone()  # labels are often the very tensor of the inputs
-            batch[name][first_filler:] = blank
-
-
-def _targets(batch: Any) -> list[str]:
-    fields = {name: batch.get(name) for name in _TARGET_FIELDS} if isinstance(batch, MutableMapping) else {}
-    return [
-        name for name, value in fields.items() if isinstance(value, Tensor) and not value.is_floating_point()
-    ]
 
 
 def _unchanged(batch: Any) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,7 @@ _OVER_ELEMENTS = (
     F.huber_loss,
     F.binary_cross_entropy,
     F.binary_cross_entropy_with_logits,
+    F.ctc_loss,
 )
 _SIGNATURES: dict[Any, inspect.Signature] = {
     f: inspect.signature(f) for f in (*_OVER_CLASSES, *_OVER_ELEMENTS)
@@ -30,6 +32,8 @@ class PooledMeans(TorchFunctionMode):
     def __init__(self, pool: Pool) -> None:
         super().__init__()
         self._pool = pool
+        self.last_sum: Tensor | None = None
+        """The result of the last call with `reduction="sum"`."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -41,8 +45,12 @@ class PooledMeans(TorchFunctionMode):
         call.apply_defaults()
         given = call.arguments
         if given["reduction"] != "mean":
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self.last_sum = result if given["reduction"] == "sum" else None
+            return result
         losses = func(**given | {"reduction": "none"})
+        if func is F.ctc_loss:  # its mean is over rows, of each row's mean
+            losses = losses / torch.as_tensor(given["target_lengths"], device=losses.device).clamp(min=1)
         has_class_targets = func in _OVER_CLASSES and not given["target"].is_floating_point()
         count = _class_count(given) if has_class_targets else losses.numel()
         return losses.float().sum() * self._pool.weight(count)

@@ -18,9 +18,10 @@ from ..models.deferred import DeferredLogits, deferring
 from ..parallel.collectives import Peers
 from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
+from ..parallel.wrapping import Forward, wrap_forward
 from ..scoped import overridden
 from . import balance
-from .batches import IGNORE_INDEX, count_candidates, refuse_packed
+from .batches import IGNORE_INDEX, check_labels, count_candidates, refuse_packed
 from .chunked import chunked_cross_entropy
 from .means import PooledMeans
 from .pool import Pool
@@ -44,8 +45,12 @@ class Objective:
         self._micro_batch: _MicroBatch | None = None
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
         """Which of `count_candidates` this kind of model most likely divides by."""
-        self._forward = model.forward
-        model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: self._run(args, kwargs))
+        wrap_forward(model, self._run)
+
+    def check(self, batch: Mapping[str, Any]) -> None:
+        refuse_packed(batch)
+        if self._output_layer:
+            check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
 
     @contextmanager
     def lean(self, pool: Pool, backward_scale: float) -> Iterator[None]:
@@ -56,9 +61,10 @@ class Objective:
                 stack.enter_context(deferring(self._model.get_submodule(self._output_layer)))
             yield
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        forward = functools.partial(forward, *args)
         if self._micro_batch:
-            return self._local(self._micro_batch.pool, args, kwargs)
+            return self._local(self._micro_batch.pool, forward, kwargs)
         refuse_packed(kwargs)
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
@@ -66,11 +72,11 @@ class Objective:
             # own arrives at the same convention as the pooled terms when it is given an even share.
             total = torch.as_tensor(items, device=self._mesh.device).float().reshape(())
             output = self._local(
-                Pool(self._mesh, lambda _: total), args, kwargs | {"num_items_in_batch": total / ranks}
+                Pool(self._mesh, lambda _: total), forward, kwargs | {"num_items_in_batch": total / ranks}
             )
             loss = loss_of(output)
             return output if loss is None else _with_loss(output, loss / ranks)
-        output = self._local(Pool(self._mesh), args, kwargs)
+        output = self._local(Pool(self._mesh), forward, kwargs)
         if (loss := loss_of(output)) is None:
             return output
         # The value of the global loss, with the gradient of the local one.
@@ -78,29 +84,32 @@ class Objective:
             output, self._mesh.sum_over_data_ranks(loss.float()) / ranks + (loss - loss.detach())
         )
 
-    def _local(self, pool: Pool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _local(self, pool: Pool, forward: Forward, kwargs: dict[str, Any]) -> Any:
         model = self._model
-        is_stock = has_stock_causal_loss(model)
+        is_stock, means = has_stock_causal_loss(model), PooledMeans(pool)
         with ExitStack() as stack:
             if is_stock:
                 stack.enter_context(
                     overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, pool))
                 )
             if not (is_stock and self._output_layer):
-                stack.enter_context(PooledMeans(pool))
+                stack.enter_context(means)
             if self._balance_module:
                 pooled = functools.partial(balance.pooled_balance_loss, mesh=self._mesh)
                 stack.enter_context(overridden(self._balance_module, balance.FUNCTION_NAME, pooled))
-            output = self._forward(*args, **kwargs)
+            output = forward(**kwargs)
         loss = loss_of(output)
         if loss is None or pool.parts == 1:
             return output
         self._refuse_unpooled_balance(output)
         if pool.counts or kwargs.get("num_items_in_batch") is not None:
             return output
+        if loss is means.last_sum:
+            return _with_loss(output, loss * pool.parts)
         log.warning_once(
             f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
-            "It is taken to be a mean over the batch's labels."
+            "It is weighted as a mean over the batch's labels, or over its rows if it has none. "
+            "If it is anything else, the loss and gradients differ from those of one process."
         )
         count = count_candidates(kwargs)[self.usual_count]
         return _with_loss(output, (loss if count else loss.nan_to_num()) * count * pool.weight(count))

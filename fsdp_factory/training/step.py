@@ -17,7 +17,7 @@ from ..parallel.recompute import without_cache
 from ..parallel.sharded import FullySharded
 from ..parallel.shards import Shards
 from . import gradients
-from .batches import count_candidates, refuse_packed
+from .batches import count_candidates
 from .objective import Objective, loss_of
 from .pool import Pool
 from .scaler import LossScaler
@@ -71,7 +71,7 @@ class Stepper:
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
                 )
             for batch in batches:
-                refuse_packed(batch)
+                self._objective.check(batch)
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
         totals = torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)

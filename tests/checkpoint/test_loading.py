@@ -87,7 +87,7 @@ def test_a_tie_is_filled_from_either_name(ranks, checkpoint, tmp_path):
     assert_loads_as_plain(ranks(2), edited(checkpoint("llama"), tmp_path, rename))
 
 
-def _elements_read(path):
+def _elements_read(path, parallel):
     counts, original = [], read._read_parts
 
     class Counting:
@@ -102,12 +102,15 @@ def _elements_read(path):
         patch.setattr(
             read, "_read_parts", lambda d, a, s: original(d, a, {k: Counting(v) for k, v in s.items()})
         )
-        model = create(path)
+        model = create(path, parallel)
     return sum(counts), sum(parameter.to_local().numel() for parameter in model.parameters())
 
 
-def test_a_rank_reads_only_what_it_holds(ranks, checkpoint):
-    for elements, held in ranks(4).run(_elements_read, checkpoint("qwen3_moe")):
+@pytest.mark.parametrize(
+    "parallel", [{}, {"tp_size": 4}, {"ep_size": 4}, {"tp_size": 2, "ep_size": 2}], ids=str
+)
+def test_a_rank_reads_only_what_it_holds(ranks, checkpoint, parallel):
+    for elements, held in ranks(4).run(_elements_read, checkpoint("qwen3_moe"), parallel):
         assert elements == held
 
 

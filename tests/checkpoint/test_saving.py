@@ -51,6 +51,25 @@ def test_a_source_in_the_models_own_form_stays_so(ranks, tmp_path, family):
     assert_identical(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
 
 
+@pytest.mark.parametrize(
+    ("family", "per_expert", "parallel"),
+    [
+        ("phi3", True, {"tp_size": 4}),
+        ("gpt2", True, {"tp_size": 2, "shard_placement_fn": "shard_by_dim_1"}),
+        ("gpt_oss", True, {"tp_size": 4}),
+        ("qwen3_moe", True, {"tp_size": 2}),
+        ("qwen3_moe", True, {"ep_size": 2, "efsdp_shard_placement_fn": "shard_by_dim_1"}),
+        ("qwen3_moe", False, {"tp_size": 2, "ep_size": 4}),
+    ],
+    ids=str,
+)
+def test_slices_save_back_as_the_source(ranks, tmp_path, family, per_expert, parallel):
+    zoo.build(family).bfloat16().save_pretrained(tmp_path / "in", save_original_format=per_expert)
+    ranks(4).run(save, tmp_path / "in", tmp_path / "out", parallel)
+    assert_identical(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
+    assert (tmp_path / "out/config.json").read_text() == (tmp_path / "in/config.json").read_text()
+
+
 def _train_and_save(path, out, model_args):
     model = create(path, {"ignored_modules": ["*norm"]}, **model_args)
     engine = ParallelEngine.of(model)

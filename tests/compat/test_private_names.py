@@ -26,6 +26,42 @@ def test_tensors_are_found_in_model_outputs():
     assert [len(tensor) for tensor in torch_internals.tensors_in(output)] == [1, 2]
 
 
+def test_tensors_are_mapped_inside_model_outputs():
+    output = transformers.modeling_outputs.CausalLMOutput(logits=torch.ones(2)[:1])
+    assert torch_internals.is_view(output.logits)
+    assert torch_internals.map_tensors(lambda tensor: tensor, output) is output
+    copied = torch_internals.map_tensors(torch.clone, output)
+    assert (type(copied), torch_internals.is_view(copied.logits)) == (type(output), False)
+
+
+def test_backward_is_recognised():
+    leaf, seen = torch.ones((), requires_grad=True), [torch_internals.is_in_backward()]
+    leaf.register_hook(lambda _: seen.append(torch_internals.is_in_backward()))
+    leaf.backward()
+    assert seen == [False, True]
+
+
+def _types_of_stored_and_gathered(path):
+    model = create(path, {"tp_size": 2})
+    stored = model.model.norm.weight
+    model.unshard()
+    return stored.device_mesh.mesh_dim_names, type(model.model.norm.weight)
+
+
+def test_slices_are_stored_as_dtensors_and_gathered_as_plain_ones(ranks, checkpoint):
+    assert ranks(2).run(_types_of_stored_and_gathered, checkpoint("llama"))[0] == (
+        ("fsdp", "tp"),
+        nn.Parameter,
+    )
+
+
+def test_the_experts_own_steps():
+    experts = zoo.build("mixtral").model.layers[0].mlp.experts
+    rows = torch.tensor([[1.0, 3.0]])
+    assert hf_models.activate_experts(experts, rows) == 3 * nn.functional.silu(rows[0, 0])
+    assert hf_models.normalize_experts(experts, rows, None) is rows
+
+
 def test_writes_are_counted():
     tensor = torch.empty(2, dtype=torch.long)
     assert torch_internals.writes_to(tensor) == 0
@@ -84,10 +120,10 @@ def test_construction_and_initialisation():
 
 def test_keys_route_there_and_back():
     model = zoo.build("mixtral")
-    stored = hf_conversion.revert(model, model.state_dict(), None)
+    stored = hf_conversion.usual_form(model, model.state_dict())
     routes = hf_conversion.route_keys(model, [*stored, "stray"])
     name = "model.layers.0.mlp.experts.gate_up_proj"
     conversion = routes.conversions[name]
     assert (routes.unused, conversion.joins()) == (["stray"], [("stack", 0), ("cat", 1)])
-    assert torch.equal(conversion.run(model, stored)[name], model.get_parameter(name))
-    assert hf_conversion.revert(model, model.state_dict(), routes).keys() == stored.keys()
+    assert torch.equal(conversion.run(stored)[name], model.get_parameter(name))
+    assert routes.revert(model.state_dict()).keys() == stored.keys()

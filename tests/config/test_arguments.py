@@ -10,14 +10,14 @@ import torch
 
 from fsdp_factory import FSDPPlanConfig, ModelArguments, ParallelArguments, ParallelEngineConfig, PlanError
 from fsdp_factory.config.arguments import Arguments
-from fsdp_factory.config.sizes import Sizes, resolve_sizes
+from fsdp_factory.config.sizes import Grid, Sizes, resolve_sizes
 
 
 @dataclasses.dataclass
 class TheirParallelArguments:
     fsdp_size: int = 2
-    tp_size: int = 1
-    ep_modules: tuple = ("model.layers.{*}.mlp.experts",)
+    cp_size: int = 1
+    hook_modules: tuple = ("model.layers.{*}",)
     ignored_modules: None = None
 
 
@@ -98,13 +98,31 @@ def test_plans_are_frozen_and_survive_json():
         ParallelEngineConfig.model_validate_json('{"version": 2}')
 
 
+def sizes(world, **plan):
+    return resolve_sizes(world, ParallelEngineConfig(**plan))
+
+
 def test_sizes_fill_the_world():
-    assert resolve_sizes(6) == Sizes(replicas=1, fsdp=6)
-    assert resolve_sizes(6, fsdp=2) == resolve_sizes(6, replicas=3) == Sizes(replicas=3, fsdp=2)
-    with pytest.raises(PlanError, match=r"fsdp_size=4 .* 1, 2, 3, 6"):
-        resolve_sizes(6, fsdp=4)
-    with pytest.raises(PlanError, match="Use data_parallel_size=3"):
-        resolve_sizes(6, fsdp=2, replicas=2)
+    assert sizes(6) == Sizes(Grid(replicas=1, shards=6))
+    assert sizes(6, fully_shard_parallel_size=2) == sizes(6, data_parallel_size=3) == Sizes(Grid(3, 2))
+    assert sizes(12, tensor_parallel_size=2, expert_parallel_size=4) == Sizes(Grid(1, 6, 2), Grid(1, 3, 4))
+    assert sizes(8, expert_parallel_size=2, expert_fully_shard_parallel_size=1).experts == Grid(4, 1, 2)
+    assert sizes(2, expert_fully_shard_parallel_size=5).experts is None
+
+
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        ({"fully_shard_parallel_size": 4}, r"fsdp_size=4 .* 1, 2, 3, 6\."),
+        ({"tensor_parallel_size": 2, "fully_shard_parallel_size": 2}, r"fsdp_size=2 .* tp_size=2 .* 1, 3\."),
+        ({"fully_shard_parallel_size": 2, "data_parallel_size": 1}, "Use data_parallel_size=3"),
+        ({"tensor_parallel_size": 4, "expert_parallel_size": 5}, r"(?s)tp_size=4.*ep_size=5"),
+        ({"expert_parallel_size": 3, "expert_fully_shard_parallel_size": 3}, r"ep_fsdp_size=3 .* 1, 2\."),
+    ],
+)
+def test_sizes_that_do_not_fit_name_those_that_do(plan, words):
+    with pytest.raises(PlanError, match=words):
+        sizes(6, **plan)
 
 
 def test_arguments_need_no_torch():

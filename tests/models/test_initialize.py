@@ -26,6 +26,24 @@ def test_one_seed_gives_the_same_weights_in_every_layout(ranks, checkpoint, fami
             assert_identical(state, expected)
 
 
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"tp_size": 4, "sequence_parallel": True},
+        {"tp_size": 2},
+        {"ep_size": 4},
+        {"ep_size": 2},
+        {"ep_size": 2, "ep_fsdp_size": 1},
+        {"tp_size": 2, "ep_size": 4},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen2_moe"])
+def test_slices_get_the_same_weights_too(ranks, checkpoint, family, parallel):
+    for state in ranks(4).run(loaded_state, checkpoint(family), parallel, train_from_scratch=True):
+        assert_identical(state, from_scratch(checkpoint(family)))
+
+
 def test_layers_experts_and_seeds_differ_and_the_global_generator_is_untouched(checkpoint):
     before = torch.get_rng_state()
     state, other = (from_scratch(checkpoint("mixtral"), seed=seed) for seed in (1, 2))

@@ -3,14 +3,11 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import transformers
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.boxes import shape_of
-from fsdp_factory.parallel.placement import Placement
 
 from ..support import custom, zoo
 from ..support.parity import (
@@ -64,18 +61,6 @@ def test_scalar_shared_and_rarely_used_weights(ranks, tmp_path, recompute):
     expected = reference_step(reference, batches)
     assert expected.gradients["stack.0.rare.weight"].any()
     assert_parity(ranks(3).run(lean_step, tmp_path, batches, {"recompute": recompute}), expected)
-
-
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.integers(1, 20), st.integers(1, 9))
-def test_placements_cut_as_torch_does(rows, shards):
-    chunks = torch.arange(rows).chunk(shards)
-    for rank in range(2 * shards):
-        pieces = Placement((rows,), shards).pieces(rank)
-        assert [torch.arange(rows)[p.in_whole].tolist() for p in pieces] == [
-            chunk.tolist() for chunk in chunks[rank % shards : rank % shards + 1]
-        ]
-        assert all(shape_of(p.in_local) == shape_of(p.in_whole) for p in pieces)
 
 
 def _describe(path, parallel):
@@ -141,7 +126,7 @@ def test_options_change_what_runs_when(ranks, checkpoint, parallel, expected):
     assert ranks(2).run(_trace, checkpoint("llama", num_hidden_layers=3), parallel) == [expected] * 2
 
 
-def _train(path, batches, parallel, evaluation, optimizer_options):
+def train(path, batches, parallel, evaluation, optimizer_options):
     model = create(path, parallel)
     engine = ParallelEngine.of(model)
     with evaluation():
@@ -172,7 +157,7 @@ def test_an_optimizer_built_after_evaluation_trains_everything(
         model(**joined(same_turn)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    results = ranks(4).run(_train, path, batches, parallel, evaluation, optimizer_options)
+    results = ranks(4).run(train, path, batches, parallel, evaluation, optimizer_options)
     for weights in results:
         assert_identical(weights, results[0])
         assert_tensors_close(weights, dict(model.named_parameters()))
@@ -207,3 +192,49 @@ def test_layerdrop_is_refused(ranks, checkpoint):
         PlanError, create, checkpoint("opt"), config_overrides={"layerdrop": 0.1}
     ):
         assert "layerdrop=0.1" in message
+
+
+def _edit_logits_in_place(model, batch):
+    logits = model(input_ids=batch["input_ids"]).logits
+    logits /= 2
+    logits.square().mean().backward()
+
+
+def _gradients_after_editing(path):
+    engine = ParallelEngine.of(create(path))
+    _edit_logits_in_place(engine.model, text_batches(1)[0][0])
+    return whole_tensors(engine, grad=True)
+
+
+@pytest.mark.parametrize("family", ["phi", "bert"])
+def test_logits_that_are_a_view_can_be_edited_in_place(ranks, checkpoint, family):
+    _edit_logits_in_place(model := zoo.plain(checkpoint(family)), text_batches(1)[0][0])
+    for gradients in ranks(2).run(_gradients_after_editing, checkpoint(family)):
+        assert_tensors_close(gradients, {name: p.grad for name, p in model.named_parameters()})
+
+
+def _step_and_buffers(path, batches, parallel):
+    engine = ParallelEngine.of(create(path, parallel))
+    return finish_step(engine, engine.forward_backward(batches[engine.dp_rank])), dict(
+        engine.model.named_buffers()
+    )
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_batch_norm_sees_the_rows_of_all_ranks(ranks, tmp_path, dtype):
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic"
+    )
+    zoo.randomized(transformers.ResNetForImageClassification(config)).save_pretrained(tmp_path)
+    batches = [
+        [{"pixel_values": torch.randn(n, 3, 32, 32), "labels": torch.randint(2, (n,))}] for n in (3, 5)
+    ]
+    expected = reference_step(model := zoo.plain(tmp_path), batches)
+    results = ranks(2).run(_step_and_buffers, tmp_path, batches, {"recompute": True, "param_dtype": dtype})
+    assert_identical(results[0][1], results[1][1])
+    if dtype == "fp32":
+        assert_parity([step for step, _ in results], expected)
+        torch.testing.assert_close(results[0][1], dict(model.named_buffers()))
+    else:
+        torch.testing.assert_close(results[0][0].loss, expected.loss, rtol=0.02, atol=0)

@@ -54,6 +54,12 @@ class HandmadeForCausalLM(PreTrainedModel, GenerationMixin):
         flat, targets = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
         if self.config.loss_style == "by hand":
             loss = -flat.log_softmax(-1)[targets != -100].gather(1, targets[targets != -100, None]).mean()
+        elif self.config.loss_style == "summed":
+            loss = F.cross_entropy(flat, targets, reduction="sum")
+        elif self.config.loss_style == "ctc":
+            lengths = (labels != -100).sum(1).clamp(max=4)
+            frames = torch.full_like(lengths, logits.shape[1])
+            loss = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), input_ids.clamp(min=1), frames, lengths)
         else:
             weights = torch.linspace(0.5, 2, zoo.VOCAB) if self.config.loss_style == "weighted" else None
             loss = F.cross_entropy(flat, targets, weights)

@@ -8,6 +8,7 @@ from transformers import DataCollatorWithFlattening
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.training.data import ShardedDataLoader
+from fsdp_factory.training.fillers import Fillers
 
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step
@@ -18,7 +19,13 @@ def samples(count):
 
 
 def loaders(dataset, batch_size, ranks, loader_options=None, **changes):
-    options = {"seed": 0, "shuffle": True, "drop_last": False, "collate_fn": None, "mask_fillers": False}
+    options = {
+        "seed": 0,
+        "shuffle": True,
+        "drop_last": False,
+        "collate_fn": None,
+        "fillers": Fillers(classifies=True),
+    }
     options |= changes | {"dp_size": ranks, "loader_options": loader_options or {}}
     return [ShardedDataLoader(dataset, batch_size, dp_rank=rank, **options) for rank in range(ranks)]
 
@@ -67,8 +74,14 @@ def test_a_collator_that_joins_rows_gets_no_fillers_beside_real_ones():
     assert sorted(labels[labels != -100].tolist()) == list(range(5))
 
 
-def test_fillers_that_cannot_be_marked_are_refused_at_once():
-    dataset = [{"labels": 0.5}] * 5
+def test_every_kind_of_label_is_blanked():
+    ((batch,),) = loaders([samples(1)[0] | {"next_sentence_label": 1}], 2, 1)
+    assert batch["next_sentence_label"].tolist() == [1, -100]
+
+
+@pytest.mark.parametrize("labels", [0.5, torch.tensor([1, 0, 1]), torch.zeros(4, 4, dtype=torch.long)])
+def test_fillers_that_cannot_be_marked_are_refused_at_once(labels):
+    dataset = [{"labels": labels}] * 5
     assert [[len(batch["labels"]) for batch in loader] for loader in loaders(dataset, 3, 2)] == [[3], [2]]
     with pytest.raises(PlanError, match="drop_last=True"):
         loaders(dataset, 2, 2)

@@ -40,7 +40,7 @@ def test_every_kind_of_head_has_parity(ranks, checkpoint, family, step, micro_ba
 
 
 @BOTH_PATHS
-@pytest.mark.parametrize("style", ["shifted", "weighted", "by hand"])
+@pytest.mark.parametrize("style", ["shifted", "weighted", "by hand", "summed", "ctc"])
 def test_losses_that_users_write_have_parity(ranks, tmp_path, style, step, micro_batches):
     reference, batches = custom.handmade(tmp_path, loss_style=style), text_batches(3, micro_batches)
     assert_parity(ranks(3).run(step, tmp_path, batches), reference_step(reference, batches))
@@ -74,17 +74,19 @@ def test_whatever_is_done_to_the_logits_counts(ranks, checkpoint, hook):
     assert_parity(steps, reference_step(reference, batches))
 
 
-def _most_rows_of_logits(path):
+def largest_logits(path, parallel=None, width=zoo.VOCAB):
+    """The most rows in any tensor of that width."""
     rows = [0]
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            if type(result) is torch.Tensor and result.shape[-1:] == (zoo.VOCAB,) and result.stride(-1) == 1:
-                rows.append(result.numel() // zoo.VOCAB if result.ndim > 1 else 0)
+            if type(result) is torch.Tensor and result.shape[-1:] == (width,) and result.stride(-1) == 1:
+                rows.append(result.numel() // width if result.ndim > 1 else 0)
             return result
 
-    engine = ParallelEngine.of(create(path))
+    engine = ParallelEngine.of(create(path, parallel))
+    torch.manual_seed(0)
     ids = torch.randint(3, zoo.VOCAB, (2, 12))
     with Watch():
         engine.forward_backward([{"input_ids": ids, "labels": ids}])
@@ -93,7 +95,7 @@ def _most_rows_of_logits(path):
 
 @pytest.mark.parametrize(("family", "rows"), [("gemma2", 5), ("granitemoe", 5), ("phi", 5), ("bamba", 24)])
 def test_only_a_chunk_of_logits_exists_at_a_time(ranks, checkpoint, family, rows):
-    assert ranks(2).run(_most_rows_of_logits, checkpoint(family)) == [rows] * 2
+    assert ranks(2).run(largest_logits, checkpoint(family)) == [rows] * 2
 
 
 def _outputs(path, batches):
@@ -184,6 +186,7 @@ def _packed(batches):
         (lambda batches: batches[1].clear(), "one or more dicts"),
         (lambda batches: batches[1][0].pop("labels"), "no labels"),
         (lambda batches: [batch.pop("labels") for own in batches for batch in own], "gave no loss"),
+        (lambda batches: batches[0][1]["labels"].fill_(-1), "outside the vocabulary"),
         (_packed, "packed documents"),
     ],
 )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..._compat.torch_internals import tensors_in
+from ..._compat.torch_internals import map_tensors
 from ...errors import PlanError
 from ...models.layers import product, widths
 from ..collectives import Peers
@@ -17,6 +17,7 @@ from ..expert.slicing import apply_split_experts
 from ..mesh import Mesh
 from ..placement import chunks
 from ..randomness import LocalRandomness
+from ..wrapping import Forward, wrap_forward
 from .attributes import local_attributes
 from .regions import Region
 from .resolve import TensorLayout
@@ -37,12 +38,12 @@ def apply_tensor_parallel(model: PreTrainedModel, layout: TensorLayout, mesh: Me
         layer = model.get_submodule(name)
         _, width = widths(layer)
         _set_outputs(layer, len(chunks(width, peers.size)[peers.rank]))
-        layer.forward = functools.partial(_gathered, layer.forward, peers, width)
+        wrap_forward(layer, _gathered, peers, width)
     for name in layout.embeddings:
         apply_split_embedding(model.get_submodule(name), peers)
     for name in layout.experts:
         apply_split_experts(model.get_submodule(name), peers)
-    model.register_forward_pre_hook(functools.partial(_before_forward, peers), with_kwargs=True)
+    wrap_forward(model, _as_one_model, peers, model)
     return sequences
 
 
@@ -76,23 +77,22 @@ def _summed(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> T
     return output if layer.bias is None else output + layer.bias
 
 
-def _gathered(forward: Callable[[Tensor], Tensor], peers: Peers, width: int, inputs: Tensor) -> Tensor:
+def _gathered(peers: Peers, width: int, forward: Forward, inputs: Tensor) -> Tensor:
     return peers.gather(forward(inputs), -1, width)
 
 
-def _before_forward(
-    peers: Peers, model: PreTrainedModel, args: Any, kwargs: dict[str, Any]
-) -> tuple[Any, Any]:
+def _as_one_model(
+    peers: Peers, model: PreTrainedModel, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs.get("output_attentions") or model.config.output_attentions:
         raise PlanError("output_attentions would give each rank its own heads only. Use tp_size=1 for that.")
-    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
-        return args, kwargs
 
-    def averaged(value: Any) -> Any:
+    def averaged(tensor: Tensor) -> Tensor:
         """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
-        if isinstance(value, Tensor) and value.requires_grad:
-            value = value.view_as(value)
-            value.register_hook(lambda grad: peers.sum(grad) / peers.size)
-        return value
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda grad: peers.sum(grad) / peers.size)
+        return tensor
 
-    return tuple(map(averaged, args)), {name: averaged(value) for name, value in kwargs.items()}
+    args, kwargs = map_tensors(averaged, (args, kwargs))
+    return forward(*args, **kwargs)

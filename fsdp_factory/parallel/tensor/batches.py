@@ -10,6 +10,7 @@ from ..._compat.torch_internals import tensors_in
 from ...devices.ranks import together
 from ...errors import PlanError
 from ..mesh import Mesh
+from ..wrapping import Forward, wrap_forward
 
 CHECKED_CALLS = 8
 """A wrong sampler shows at once, and each check makes the host wait for the device."""
@@ -20,8 +21,14 @@ def check_first_batches(model: nn.Module, mesh: Mesh) -> None:
         return
     peers, calls = mesh.peers(mesh.sizes.dense), 0
 
-    def check(_: object, args: Any, kwargs: dict[str, Any]) -> None:
+    def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal calls
+        if calls < CHECKED_CALLS:
+            check(args, kwargs)
+            calls += 1
+        return forward(*args, **kwargs)
+
+    def check(args: Any, kwargs: dict[str, Any]) -> None:
         digest = 0
         for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
             digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
@@ -34,10 +41,8 @@ def check_first_batches(model: nn.Module, mesh: Mesh) -> None:
                     "different batches. Choose rows by engine.dp_rank and engine.dp_size, as engine.dataloader "
                     "does, and seed any randomness in making them by engine.dp_rank."
                 )
-        if (calls := calls + 1) == CHECKED_CALLS:
-            handle.remove()
 
-    handle = model.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+    wrap_forward(model, checked)
 
 
 def _bytes(tensor: Tensor) -> bytes:

@@ -53,10 +53,10 @@ class Region:
 
 
 def find_regions(shadow: Shadow, block: str, run_block: Callable[[], object], ways: int) -> list[Region]:
-    inputs, outputs, result = _trace(shadow, run_block)
+    inputs, outputs, other_uses = _trace(shadow, run_block)
     feeds = {name: _reached([tensor], outputs) for name, tensor in inputs.items()}
     consumers = Counter(source for sources in feeds.values() for source in sources)
-    consumers.update(_reached(list(tensors_in(result)), outputs))
+    consumers.update(_reached(other_uses, outputs))
     small = {
         f"{block}.{n}": p for n, p in shadow.model.get_submodule(block).named_parameters() if p.requires_grad
     }
@@ -71,7 +71,7 @@ def find_regions(shadow: Shadow, block: str, run_block: Callable[[], object], wa
 
 def _trace(
     shadow: Shadow, run_block: Callable[[], object]
-) -> tuple[dict[str, Tensor], dict[str, Tensor], object]:
+) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Tensor]]:
     """Each layer's output is a new leaf, so a graph leads from an input back to the nearest layers only."""
     calls: list[tuple[str, Tensor, Tensor]] = []
 
@@ -81,12 +81,12 @@ def _trace(
         return output.clone()
 
     with overridden(shadow, "on_linear", record), torch.enable_grad():
-        result = run_block()
+        hidden = next(tensors_in(run_block()))  # the rest, such as attention weights, is not passed on
     # A layer that runs twice, or on the tokens that a router picks, is no part of a region.
     counts = Counter(name for name, _, _ in calls)
     regular = [c for c in calls if counts[c[0]] == 1 and c[1].shape[:-1].numel() == BATCH * LENGTH]
     others = [inputs for name, inputs, _ in calls if all(name != call[0] for call in regular)]
-    return {name: x for name, x, _ in regular}, {name: y for name, _, y in regular}, (result, others)
+    return {name: x for name, x, _ in regular}, {name: y for name, _, y in regular}, [hidden, *others]
 
 
 def _reached(tensors: list[Tensor], leaves: dict[str, Tensor]) -> list[str]:

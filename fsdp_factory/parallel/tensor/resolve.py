@@ -91,7 +91,8 @@ class _Resolver:
             )
         paired = {name for region in regions for name in region.layers}
         gathered += [name for region in failed for name in region.layers]
-        gathered = [name for name in dict.fromkeys(gathered) if name not in paired and self._can_gather(name)]
+        unpaired = set(gathered) - paired
+        gathered = [name for name in self._shadow.linears if name in unpaired and self._can_gather(name)]
         experts = self._split_experts()
         if not (regions or gathered or experts):
             raise PlanError(

@@ -20,7 +20,7 @@ from ..._compat.torch_internals import tensors_in
 from ...models.configuration import all_configs
 from ...models.layers import is_experts, output_dim, stacked_names, widths
 from ...models.origin import origin_of
-from ...models.structure import map_parameters
+from ...models.structure import inner_models, map_parameters
 from ...models.weights import materialize_buffers
 
 BATCH, LENGTH = 2, 16
@@ -130,7 +130,7 @@ def _weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
     shared |= {id(b): b.to("cpu", copy=True) for b in model.buffers() if not b.is_meta}
     twin = copy.deepcopy(model, shared).eval()
     materialize_buffers(twin, {}, seed=0)
-    for config in all_configs(twin.config):
+    for config in (config for owner in (twin, *inner_models(twin)) for config in all_configs(owner.config)):
         config.use_cache = False
         if attention_of(config) != "sdpa":  # other kernels need their device
             set_attention(config, "eager")

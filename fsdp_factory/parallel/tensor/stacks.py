@@ -48,7 +48,7 @@ def hidden_out(output: Any) -> Tensor:
 
 
 def with_hidden_out(output: Any, hidden: Tensor) -> Any:
-    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+    return hidden if isinstance(output, Tensor) else type(output)((hidden, *output[1:]))
 
 
 def find_stacks(

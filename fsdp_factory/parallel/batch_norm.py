@@ -1,0 +1,51 @@
+"""Batch normalisation over the rows of all ranks. torch's own `SyncBatchNorm` does not run on the CPU."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._compat.torch_internals import is_in_backward
+from .collectives import Peers
+from .layout import Layout
+
+_FORWARD = nn.BatchNorm2d.forward  # shared by all dimensions
+
+
+def apply_batch_norm(model: nn.Module, layout: Layout) -> None:
+    for name, module in model.named_modules():
+        if type(module).forward is _FORWARD:
+            # An ignored module may run on some ranks only, so it cannot wait for the others.
+            is_local = f"{name}.weight" in layout.replicated
+            peers, copies = (Peers(None), 1) if is_local else (Peers(dist.group.WORLD), layout.sizes.tp)
+            module.forward = functools.partial(_normalize, module, peers, copies)
+
+
+def _normalize(norm: Any, peers: Peers, copies: int, inputs: Tensor) -> Tensor:
+    """`copies` of the peers have each row. Statistics are fp32, as the running ones are."""
+    values = inputs.float().movedim(1, -1)
+    if norm.training or norm.running_mean is None:
+        rows = values.flatten(0, -2)
+        totals = peers.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+        count = totals[-1].detach()
+        mean = totals[:-1] / count
+        variance = peers.sum((rows - mean).square().sum(0)) / count
+        if norm.training and norm.track_running_stats and not is_in_backward():
+            _track(norm, mean.detach(), variance.detach() * count / (count - copies).clamp(min=1))
+    else:
+        mean, variance = norm.running_mean, norm.running_var
+    values = (values - mean) * (variance + norm.eps).rsqrt()
+    if norm.weight is not None:
+        values = values * norm.weight
+    if norm.bias is not None:
+        values = values + norm.bias
+    return values.movedim(-1, 1).to(inputs.dtype)
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked += 1
+    momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.lerp_(value.to(running.dtype), momentum)

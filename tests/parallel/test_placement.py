@@ -1,0 +1,37 @@
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fsdp_factory.boxes import shape_of
+from fsdp_factory.config.sizes import Grid
+from fsdp_factory.parallel.dependence import split_by_need
+from fsdp_factory.parallel.placement import Placement, chunks
+
+SIZE = st.integers(1, 3)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(1, 20), st.integers(1, 9))
+def test_chunks_cut_as_torch_does(size, count):
+    assert [list(run) for run in chunks(size, count) if run] == [
+        c.tolist() for c in torch.arange(size).chunk(count)
+    ]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.builds(Grid, SIZE, SIZE, SIZE), st.integers(0, 1), st.booleans(), st.integers(0, 999))
+def test_pieces_make_each_shard_and_count_each_element_once(grid, dim, prefer_second_dim, seed):
+    whole = torch.arange(42).view(7, 6)
+    needs = torch.rand(grid.ways, whole.shape[dim], generator=torch.Generator().manual_seed(seed)) < 0.6
+    split = split_by_need(needs, dim)
+    placement, counted = Placement.of((7, 6), grid, split, prefer_second_dim), torch.zeros_like(whole)
+    for rank in range(grid.world):
+        _, shard, way = grid.coordinates(rank)
+        its_slice = whole.index_select(dim, needs[way].nonzero()[:, 0]) if split else whole
+        box = placement.shard_box(way, shard)
+        held = torch.full(shape_of(box), -1)
+        for piece in placement.pieces(rank):
+            held[piece.in_local] = whole[piece.in_whole]
+            counted[piece.in_whole] += piece.is_first_copy
+        assert torch.equal(held, its_slice[box])
+    assert counted.eq(1).all()
