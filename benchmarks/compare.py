@@ -10,33 +10,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cases import CASES
 from huggingface_hub import snapshot_download
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    model: str
-    ranks: int
-    tokens: int
-
-
-CASES = {
-    "load-2": Case("load", GRANITE, ranks=2, tokens=16),
-    "load-4": Case("load", GRANITE, ranks=4, tokens=16),
-    "step-512": Case("step", SMOLLM, ranks=2, tokens=512),
-    "step-2048": Case("step", SMOLLM, ranks=2, tokens=2048),
-}
-
-
-def measure(case: Case, side: str, path: str) -> dict[str, Any]:
+def measure(name: str, side: str, path: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "result.json")
         launcher = [
@@ -44,24 +25,17 @@ def measure(case: Case, side: str, path: str) -> dict[str, Any]:
             "-m",
             "torch.distributed.run",
             "--standalone",
-            f"--nproc-per-node={case.ranks}",
+            f"--nproc-per-node={CASES[name].ranks}",
         ]
-        worker = [
-            str(Path(__file__).with_name("worker.py")),
-            case.kind,
-            side,
-            path,
-            str(case.tokens),
-            str(output),
-        ]
+        worker = [str(Path(__file__).with_name("worker.py")), name, side, path, str(output)]
         run = subprocess.run([*launcher, *worker], capture_output=True, text=True)
         if run.returncode:
             sys.exit(f"{side} failed:\n{run.stderr}")
         return json.loads(output.read_text())
 
 
-def compare(case: Case, rounds: int) -> list[dict[str, Any]]:
-    path = snapshot_download(case.model, allow_patterns=["*config.json", "model*.safetensors*"])
+def compare(name: str, rounds: int) -> list[dict[str, Any]]:
+    path = snapshot_download(CASES[name].model, allow_patterns=["*config.json", "model*.safetensors*"])
     for file in Path(path).glob("*.safetensors"):  # neither side should be the one that meets a cold disk
         with file.open("rb") as stream:
             while stream.read(2**24):
@@ -69,7 +43,7 @@ def compare(case: Case, rounds: int) -> list[dict[str, Any]]:
     pairs = []
     for turn in range(rounds):
         sides = ("ours", "peer") if turn % 2 else ("peer", "ours")
-        pair = {side: measure(case, side, path) for side in sides}
+        pair = {side: measure(name, side, path) for side in sides}
         ours, peer = pair["ours"]["checks"], pair["peer"]["checks"]
         tolerance = 1e-3 if pair["ours"]["device"] == "cpu" else 5e-2
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, peer, strict=True)):
@@ -102,7 +76,7 @@ def main() -> None:
     args = parser.parse_args()
     print("| case | median of | ours | peer | ours / peer (range) |\n|---|---|---|---|---|", flush=True)
     for name in args.cases:
-        report(name, compare(CASES[name], args.rounds))
+        report(name, compare(name, args.rounds))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,13 @@ import torch
 import torch._dynamo  # both sides import it on first use; no side should pay for that in its time
 import torch.distributed as dist
 import transformers
+from cases import CASES, Case
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 from fsdp_factory import ModelFactory, ParallelEngine
 from fsdp_factory.devices.ranks import join_ranks
+from fsdp_factory.parallel.shards import local
 
 WARM_UP_STEPS, TIMED_STEPS = 1, 3
 
@@ -49,20 +51,32 @@ class PeakMemory:
         return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
-def load(side: str, path: str, device: torch.device) -> Any:
+def load(case: Case, side: str, path: str, device: torch.device) -> Any:
     """Both sides store fp32, and compute in fp32 on CPU and in bf16 on an accelerator."""
+    changes = {"num_hidden_layers": case.layers} if case.layers else {}
+    sizes = {"fsdp_size": case.ranks // case.tp_size, "tp_size": case.tp_size, "ep_size": case.ep_size}
     if side == "ours":
-        model = ModelFactory.create({"model_name_or_path": path})
+        model = ModelFactory.create({"model_name_or_path": path, "config_overrides": changes}, sizes)
     else:
-        config = DistributedConfig(fsdp_size=dist.get_world_size(), fsdp_mixed_precision=device.type != "cpu")
+        config = DistributedConfig(**sizes, fsdp_mixed_precision=device.type != "cpu")
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            path, dtype=torch.float32, distributed_config=config
+            path, dtype=torch.float32, distributed_config=config, **changes
         ).train()
     parameters = list(model.parameters())
-    assert all(isinstance(p, DTensor) for p in parameters), f"{side} left parameters unsharded"
-    held, total = sum(p.to_local().numel() for p in parameters), sum(p.numel() for p in parameters)
-    assert held < 1.01 * total / dist.get_world_size(), f"{side} does not really shard"
+    held, total = sum(local(p).numel() for p in parameters), sum(p.numel() for p in parameters)
+    assert held < 1.01 * total / case.ranks, f"{side} does not really shard"
     return model
+
+
+def clip_by_mesh(parameters: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """For the peer: torch's `clip_grad_norm_` fails on parameters that lie on several meshes."""
+    by_mesh: dict[Any, list[torch.Tensor]] = {}
+    for parameter in parameters:
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter.grad)
+    norms = [torch.nn.utils.get_total_norm(grads) for grads in by_mesh.values()]
+    norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
+    torch._foreach_mul_([local(p.grad) for p in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
+    return norm
 
 
 def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
@@ -75,9 +89,9 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
-def random_batch(model: Any, tokens: int, device: torch.device) -> dict[str, torch.Tensor]:
-    generator = torch.Generator().manual_seed(dist.get_rank())
-    ids = torch.randint(model.config.vocab_size, (1, tokens), generator=generator).to(device)
+def random_batch(case: Case, model: Any, device: torch.device) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(dist.get_rank() // case.tp_size)
+    ids = torch.randint(model.config.vocab_size, (1, case.tokens), generator=generator).to(device)
     return {"input_ids": ids, "labels": ids}
 
 
@@ -87,20 +101,20 @@ def mean_over_ranks(value: torch.Tensor) -> float:
     return total.item() / dist.get_world_size()
 
 
-def measure_load(side: str, path: str, tokens: int, device: torch.device) -> dict[str, Any]:
+def measure_load(case: Case, side: str, path: str, device: torch.device) -> dict[str, Any]:
     memory = PeakMemory(device)
-    model, seconds = timed(lambda: load(side, path, device), device)
+    model, seconds = timed(lambda: load(case, side, path, device), device)
     result = {"seconds": seconds, "peak_bytes": memory.bytes()}
-    result["shard_bytes"] = sum(p.to_local().nbytes for p in model.parameters())
+    result["shard_bytes"] = sum(local(p).nbytes for p in model.parameters())
     with torch.no_grad():
-        return result | {"checks": [mean_over_ranks(model(**random_batch(model, tokens, device)).loss)]}
+        return result | {"checks": [mean_over_ranks(model(**random_batch(case, model, device)).loss)]}
 
 
-def measure_step(side: str, path: str, tokens: int, device: torch.device) -> dict[str, Any]:
+def measure_step(case: Case, side: str, path: str, device: torch.device) -> dict[str, Any]:
     memory = PeakMemory(device)
-    model = load(side, path, device)
+    model = load(case, side, path, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    batch = random_batch(model, tokens, device)
+    batch = random_batch(case, model, device)
 
     def step() -> tuple[torch.Tensor, torch.Tensor]:
         if side == "ours":
@@ -109,7 +123,7 @@ def measure_step(side: str, path: str, tokens: int, device: torch.device) -> dic
         else:
             loss = model(**batch, use_cache=False).loss
             loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor()
+            norm = clip_by_mesh(list(model.parameters()), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach(), norm
@@ -123,10 +137,11 @@ def measure_step(side: str, path: str, tokens: int, device: torch.device) -> dic
 
 
 def main() -> None:
-    kind, side, path, tokens, output = sys.argv[1:]
+    name, side, path, output = sys.argv[1:]
+    case = CASES[name]
     device = join_ranks()
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(path))]  # imports
-    result = {"load": measure_load, "step": measure_step}[kind](side, path, int(tokens), device)
+    result = {"load": measure_load, "step": measure_step}[case.kind](case, side, path, device)
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
     if dist.get_rank() == 0:

@@ -131,7 +131,7 @@ class ParallelEngine:
         return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
 
     def tokens_per_expert(self) -> dict[str, Tensor]:
-        """By module of experts, the tokens of all ranks that each expert got in training since the last call."""
+        """By module of experts, the tokens that each expert got in training since the last call."""
         return self._usage.take()
 
     def dataloader(

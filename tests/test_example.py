@@ -36,3 +36,13 @@ def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
     run = launch(EXAMPLE, "--model", checkpoint("llama"), "--parallel.fsdp_size", 3, ranks=2)
     assert run.returncode != 0
     assert "error: fsdp_size=3 does not divide the world size, 2" in run.stderr
+
+
+@pytest.mark.real
+def test_the_moe_example_learns_and_counts(tmp_path):
+    run = launch(ROOT / "examples/moe.py", "--output", tmp_path, ranks=2)
+    assert run.returncode == 0, run.stderr
+    losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+),", run.stdout)]
+    assert losses[-1] < losses[0] / 2
+    assert "busiest expert" in run.stdout
+    assert (tmp_path / "config.json").exists()

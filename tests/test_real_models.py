@@ -72,6 +72,33 @@ def test_dense_models_have_parity(name):
     assert_tensors_close(gradients, {name: p.grad for name, p in model.named_parameters()}, tolerance=1e-4)
 
 
+def _loss_norm_and_save(name, parallel, batches, out):
+    model = ModelFactory.create({"model_name_or_path": name}, parallel)
+    engine = ParallelEngine.of(model)
+    model.save_pretrained(out)
+    return engine.forward_backward(batches[engine.dp_rank]), engine.clip_grad_norm_(1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "world", "parallel"),
+    [(GRANITE, 2, {"ep_size": 2}), (SMOLLM, 3, {"tp_size": 3, "sequence_parallel": True})],
+    ids=["granite-ep2", "smollm-tp3"],
+)
+def test_split_models_give_the_plain_loss_and_norm(tmp_path, name, world, parallel):
+    batches = text_batches(world // parallel.get("tp_size", 1), 1, vocab=40000)
+    results = on_fresh_ranks(world, _loss_norm_and_save, name, parallel, batches, tmp_path)
+    model = plain(name)
+    loss = model(**joined([own[0] for own in batches])).loss
+    loss.backward()
+    # torch's fp32 norm loses digits on tensors this large.
+    norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm().float()
+    for result in results:
+        torch.testing.assert_close(result, (loss, norm), rtol=1e-4, atol=0)
+    model.zero_grad()
+    torch.testing.assert_close(plain(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    (tmp_path / "model.safetensors").unlink()
+
+
 def test_an_unknown_hub_id_is_refused():
     with pytest.raises(PlanError, match="is no local folder"):
         ModelLoader({"model_name_or_path": f"{SMOLLM}-misspelt"}).create_model()

@@ -15,7 +15,7 @@ Join = tuple[Literal["stack", "cat"], int]
 
 
 class Outline:
-    """All that conversions ask of a model. It keeps the whole shapes, which the model loses when it is split."""
+    """All that conversions ask of a model. It keeps the whole shapes, which a split model loses."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.config, self.base_model_prefix = model.config, model.base_model_prefix

@@ -118,7 +118,7 @@ class ParallelArguments(_Section):
     tp_colwise: Patterns | None = None
     """Linear layers that are split by output. Default: read from the model."""
     tp_rowwise: Patterns | None = None
-    """Linear layers that are split by input, and take what `tp_colwise` gives. Default: read from the model."""
+    """Linear layers that are split by input, fed by `tp_colwise`. Default: read from the model."""
     sequence_parallel: bool = False
     """With `tp_size`, also split the sequence between attention and MLP layers, which saves activations."""
     ep_size: Size = 1
@@ -128,11 +128,11 @@ class ParallelArguments(_Section):
     ep_modules: Annotated[Patterns, Field(min_length=1)] | None = None
     """The modules of experts to deal out. Default: all."""
     ep_fsdp_modules: Patterns | None = None
-    """Those of `ep_modules` that `ep_fsdp_size` applies to; the others' experts are stored whole. Default: all."""
+    """Those of `ep_modules` that `ep_fsdp_size` applies to; the rest are not sharded. Default: all."""
     ep_dispatcher: Dispatcher | None = None
     """`eager` loops over the experts; `fused`, the default, uses grouped matrix products."""
     efsdp_shard_placement_fn: ShardPlacement | None = None
-    """The dimension on which experts' weights are cut. Default: the first if that divides, else the second."""
+    """The dimension on which experts' weights are cut. Default: the first if it divides, else the second."""
 
 
 class OptimizationArguments(_Section):

@@ -96,6 +96,7 @@ def materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], see
     on_meta = aliases((name, tensor) for name, tensor in named if tensor.is_meta)
     values = dict(initial_values(model, [name for name in on_meta if name not in provided], seed))
     for name, tied in on_meta.items():
-        value = values[name] if name in values else torch.empty_like(tensor_at(model, name), device="cpu")
+        # What the checkpoint will fill starts as ones, since planning may run the model before that.
+        value = values[name] if name in values else torch.ones_like(tensor_at(model, name), device="cpu")
         for alias in tied:
             put(model, alias, value)

@@ -12,13 +12,13 @@ from .wrapping import Forward, wrap_forward
 
 
 def seed_each_forward(model: nn.Module, mesh: Mesh) -> None:
-    """Dropout follows the seed of the first tensor-parallel peer, and differs by data rank even on one seed."""
+    """Dropout follows the first tensor-parallel peer's seed, and differs by data rank even on one seed."""
     if mesh.sizes.world == 1:
         return
     peers = mesh.peers(mesh.sizes.dense)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not model.training:
+        if not (model.training or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         seed = draw_seed()
         if peers.size > 1:

@@ -8,5 +8,5 @@ Forward = Callable[..., Any]
 
 
 def wrap_forward(module: Any, wrapper: Callable[..., Any], *bound: Any) -> None:
-    """The module then runs `wrapper(*bound, forward, *args, **kwargs)`, inside its hooks and so inside FSDP's."""
+    """The module runs `wrapper(*bound, forward, *args, **kwargs)`, inside its own hooks and FSDP's."""
     module.forward = functools.wraps(module.forward)(functools.partial(wrapper, *bound, module.forward))

@@ -37,6 +37,8 @@ def test_every_fsdp_option_combines(ranks, checkpoint, option):
         ("gemma2", SP),
         ("t5", SP),
         ("bert", SP),
+        ("apertus", SP),  # computes with buffers that only the checkpoint fills
+        ("diffllama", TP),  # pairs heads across the halves
         ("bloom", TP),
         ("mamba", TP),
         ("bamba", SP),

@@ -51,6 +51,7 @@ OTHERS = {
     "gemma3": ("Gemma3ForCausalLM", _DENSE | {"head_dim": 8, "sliding_window": 4}),
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER),
     "phi3": ("Phi3ForCausalLM", _DENSE | {"intermediate_size": 42}),
+    "apertus": ("ApertusForCausalLM", _DENSE),
     "olmo2": ("Olmo2ForCausalLM", _DENSE),
     "falcon": ("FalconForCausalLM", _PLAIN),
     "qwen2_moe": (

@@ -34,8 +34,8 @@ def resolve_expert_layout(
     available = [name for name, module in model.named_modules() if is_experts(module)]
     if not available:
         raise PlanError(
-            f"ep_size={grid.ways}, but {type(model).__name__} has no experts that follow transformers' experts "
-            "interface. Use ep_size=1."
+            f"ep_size={grid.ways}, but {type(model).__name__} has no experts that follow transformers' "
+            "experts interface. Use ep_size=1."
         )
     dealt = _select(model, "ep_modules", plan.apply_modules, available, problems)
     sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, dealt or available, problems)
@@ -45,8 +45,8 @@ def resolve_expert_layout(
     if count % grid.ways:
         here = divisors(math.gcd(count, grid.world))
         problems.append(
-            f"ep_size={grid.ways} does not divide the {count} experts. Sizes that do: {listed(divisors(count))}; "
-            f"on these {grid.world} ranks: {listed(here)}."
+            f"ep_size={grid.ways} does not divide the {count} experts. "
+            f"Sizes that do: {listed(divisors(count))}; on these {grid.world} ranks: {listed(here)}."
         )
     grids = {name: grid if name in sharded else grid.unsharded() for name in dealt}
     placements = {

@@ -37,9 +37,9 @@ def check_first_batches(model: nn.Module, mesh: Mesh) -> None:
             if (digests != digest).any():
                 first = mesh.dp_rank * peers.size
                 raise PlanError(
-                    f"ranks {first} to {first + peers.size - 1} split one model (tp_size={peers.size}) but got "
-                    "different batches. Choose rows by engine.dp_rank and engine.dp_size, as engine.dataloader "
-                    "does, and seed any randomness in making them by engine.dp_rank."
+                    f"ranks {first} to {first + peers.size - 1} split one model (tp_size={peers.size}) "
+                    "but got different batches. Choose rows by engine.dp_rank and engine.dp_size, as "
+                    "engine.dataloader does, and seed any randomness in making them by engine.dp_rank."
                 )
 
     wrap_forward(model, checked)

@@ -8,9 +8,11 @@ replicates KV heads where ranks share them, and finds per-head weights such as a
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ..._compat.torch_internals import tensors_in
 from ...models.layers import output_dim
@@ -26,7 +28,7 @@ class Region:
     row: str
     """The layer that is split by input. Its outputs are summed over the ranks."""
     columns: dict[str, Split | None]
-    """The layers that feed the row alone, with the outputs that each rank needs. None if that is all of them."""
+    """The layers that feed the row alone, with the outputs that each rank needs, or None for all."""
     per_head: dict[str, Split]
     """Other parameters of which each rank needs a part."""
 
@@ -90,10 +92,13 @@ def _trace(
 
 
 def _reached(tensors: list[Tensor], leaves: dict[str, Tensor]) -> list[str]:
-    if not leaves or not (roots := [tensor.sum() for tensor in tensors if tensor.requires_grad]):
-        return []
-    gradients = torch.autograd.grad(roots, list(leaves.values()), retain_graph=True, allow_unused=True)
-    return [name for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
+    seen: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [name for name, leaf in leaves.items() if get_gradient_edge(leaf).node in seen]
 
 
 def _region(

@@ -186,8 +186,9 @@ class _Resolver:
             fitting = [size for size in divisors(odd.query) if all(heads.allow(size) for heads in counts)]
             here = [size for size in fitting if world % size == 0]
             raise PlanError(
-                f"tp_size={self._ways} does not fit {odd.query} attention heads with {odd.key_value} key-value "
-                f"heads. Sizes that do: {listed(fitting)}; on these {world} ranks: {listed(here)}."
+                f"tp_size={self._ways} does not fit {odd.query} attention heads with {odd.key_value} "
+                f"key-value heads. Sizes that do: {listed(fitting)}; "
+                f"on these {world} ranks: {listed(here)}."
             )
 
     def _rehearsed(self, wanted: list[Region]) -> tuple[list[Region], list[Region]]:

@@ -57,10 +57,10 @@ class SequenceSplit:
         return self._peers.sum
 
     def _decide(self, model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
-        # Outside training there is little that a split would save, and hidden states are wanted whole.
+        # Without gradients nothing is kept that a split would save, and hidden states are wanted whole.
         states = kwargs.get("output_hidden_states")
         wants_states = model.config.output_hidden_states if states is None else states is not False
-        self._is_wanted = model.training and torch.is_grad_enabled() and not wants_states
+        self._is_wanted = torch.is_grad_enabled() and not wants_states
 
     def _split(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = hidden_in(args, kwargs)

@@ -6,6 +6,7 @@ that into an output that looks random. Everything between the layers is the mode
 
 import copy
 import functools
+import inspect
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -67,6 +68,10 @@ class Shadow:
         )
         tokens = (tokens + 3) % self.model.config.get_text_config().vocab_size
         inputs = {"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {}
+        if "attention_mask" in inspect.signature(self.model.forward).parameters:
+            # With padding, attention takes the path that goes by the module's own head counts.
+            inputs["attention_mask"] = torch.ones_like(tokens)
+            inputs["attention_mask"][-1, -1] = 0
         self.on_linear = on_linear
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             output = self.model(input_ids=tokens, **inputs)

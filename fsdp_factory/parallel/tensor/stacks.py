@@ -1,7 +1,7 @@
 """Planning sequence parallelism: between its mixers, a block must treat each token by itself.
 
-A mixer is a child of the block that may look across tokens, such as attention. It gets the whole sequence, and
-each rank keeps its share of the result.
+A mixer is a child of the block that may look across tokens, such as attention. It gets the whole sequence,
+and each rank keeps its share of the result.
 """
 
 import functools
@@ -28,11 +28,11 @@ HIDDEN = "hidden_states"
 
 @dataclass(frozen=True)
 class Stack:
-    """Blocks that hand their output straight to the next. The sequence is split from the first to the last."""
+    """Blocks that hand their output straight to the next. The sequence stays split throughout."""
 
     blocks: tuple[str, ...]
     mixers: dict[str, str | None]
-    """Each with the row layer whose output it returns as it is: that layer can scatter in place of summing."""
+    """Each with the row layer whose output it returns as it is: that layer can scatter its sum."""
 
 
 def hidden_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -61,7 +61,10 @@ def take_survey(shadow: Shadow, ways: int) -> Survey:
                 block.register_forward_pre_hook(functools.partial(on_block, name), with_kwargs=True)
             )
         survey.read_directly = stack.enter_context(DirectReads(shadow.model)).names
+        modules = list(shadow.model.modules())
         shadow.run(on_linear)
+    if modules != list(shadow.model.modules()):
+        raise ValueError("it replaces some of its modules as it runs")
     for name, call in survey.samples.items():
         run = functools.partial(shadow.model.get_submodule(name), *call.args, **call.kwargs)
         survey.regions[name] = find_regions(shadow, name, run, ways)
