@@ -24,7 +24,7 @@ from .models.weights import ExistingWeights, NewWeights, Weights
 from .parallel.batch_norm import apply_batch_norm
 from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
-from .parallel.layout import resolve_layout
+from .parallel.layout import Layout, resolve_layout
 from .parallel.mesh import Mesh
 from .parallel.randomness import seed_each_forward
 from .parallel.recompute import apply_recompute
@@ -69,13 +69,29 @@ class ParallelEngine:
         device = join_ranks()
         with together(device):
             _check_model(model, init_device, weights_path)
-            config = ParallelEngineConfig.model_validate(config)
+            layout = resolve_layout(
+                ParallelEngineConfig.model_validate(config), model, dist.get_world_size(), device.type
+            )
+        self._build(layout, model, device, init_device, weights_path)
+
+    def _build(
+        self,
+        layout: Layout,
+        model: PreTrainedModel,
+        device: torch.device,
+        init_device: InitDevice,
+        weights_path: str | os.PathLike[str] | None,
+    ) -> None:
+        with together(device):
             weights: Weights
             if weights_path is not None or init_device == "meta":
                 weights = NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
             else:
                 weights = ExistingWeights(model, device)
-            layout = resolve_layout(config, model, dist.get_world_size(), device.type)
+            if (
+                layout.placements.keys() != dict(model.named_parameters()).keys()
+            ):  # the checkpoint undid a tie
+                layout = resolve_layout(layout.config, model, layout.sizes.world, device.type)
         require_agreement(layout.config.model_dump(mode="json") | {"seed": origin_of(model).seed})
         drop_parameters(model)
 
@@ -158,6 +174,19 @@ class ParallelEngine:
             fillers=Fillers.of(self.model),
             loader_options=loader_options,
         )
+
+
+def engine_from_layout(
+    layout: Layout,
+    model: PreTrainedModel,
+    device: torch.device,
+    init_device: InitDevice,
+    weights_path: str | None,
+) -> ParallelEngine:
+    """For the factory, which has resolved its plan already, before it fetched the weights."""
+    engine = ParallelEngine.__new__(ParallelEngine)
+    engine._build(layout, model, device, init_device, weights_path)  # noqa: SLF001
+    return engine
 
 
 def _refuse_resizing(*args: object, **kwargs: object) -> NoReturn:

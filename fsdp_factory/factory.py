@@ -12,7 +12,7 @@ from .checkpoint.hub import ModelSource
 from .config.arguments import Arguments
 from .config.files import load_arguments
 from .devices.ranks import join_ranks, together
-from .engine import ParallelEngine
+from .engine import engine_from_layout
 from .errors import PlanError
 from .models.loader import InitDevice, build_skeleton, obtain_weights
 from .parallel.defaults import plan_from_arguments
@@ -40,11 +40,11 @@ class ModelFactory:
             model = build_skeleton(args.model, source)
             plan = plan_from_arguments(model, args.parallel, args.optimization)
             # A bad plan is refused before the weights are so much as downloaded.
-            resolve_layout(plan, model, dist.get_world_size(), device.type)
+            layout = resolve_layout(plan, model, dist.get_world_size(), device.type)
         with together(device):
             init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
             weights_path = obtain_weights(model, args.model, source, init_device)
-        return ParallelEngine(plan, model, init_device, weights_path).model
+        return engine_from_layout(layout, model, device, init_device, weights_path).model
 
     @staticmethod
     def from_file(path: str | os.PathLike[str], overrides: Iterable[object] = ()) -> PreTrainedModel:
