@@ -88,9 +88,8 @@ class ParallelEngine:
                 weights = NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
             else:
                 weights = ExistingWeights(model, device)
-            if (
-                layout.placements.keys() != dict(model.named_parameters()).keys()
-            ):  # the checkpoint undid a tie
+            was_untied = layout.placements.keys() != dict(model.named_parameters()).keys()
+            if was_untied:  # by a checkpoint that holds the weights apart
                 layout = resolve_layout(layout.config, model, layout.sizes.world, device.type)
         require_agreement(layout.config.model_dump(mode="json") | {"seed": origin_of(model).seed})
         drop_parameters(model)

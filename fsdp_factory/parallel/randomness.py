@@ -1,32 +1,40 @@
 """Random numbers that agree where ranks compute the same thing, and differ where they do not."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .mesh import Mesh
 from .wrapping import Forward, wrap_forward
 
 
-def seed_each_forward(model: nn.Module, mesh: Mesh) -> None:
+def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
     """Dropout follows the first tensor-parallel peer's seed, and differs by data rank even on one seed."""
-    if mesh.sizes.world == 1:
-        return
-    peers = mesh.peers(mesh.sizes.dense)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not (model.training or torch.is_grad_enabled()):
-            return forward(*args, **kwargs)
-        seed = draw_seed()
-        if peers.size > 1:
-            seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
-        with seeded(seed + mesh.dp_rank, mesh.device):
-            return forward(*args, **kwargs)
+        if model.training or torch.is_grad_enabled():
+            return _as_data_rank(mesh, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
 
-    wrap_forward(model, run)
+    if mesh.sizes.world > 1:
+        wrap_forward(model, run)
+    if mesh.sizes.tp > 1 and model.can_generate():  # peers must sample the same tokens
+        model.generate = functools.wraps(model.generate)(
+            functools.partial(_as_data_rank, mesh, model.generate)
+        )
+
+
+def _as_data_rank(mesh: Mesh, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    peers, seed = mesh.peers(mesh.sizes.dense), draw_seed()
+    if peers.size > 1:
+        seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
+    with seeded(seed + mesh.dp_rank, mesh.device):
+        return function(*args, **kwargs)
 
 
 class LocalRandomness:

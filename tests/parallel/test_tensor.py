@@ -189,6 +189,21 @@ def test_recomputation_draws_the_same_masks(ranks, checkpoint, parallel, pattern
     )
 
 
+def _sample(path):
+    torch.manual_seed(dist.get_rank())
+    return (
+        create(path, TP)
+        .eval()
+        .generate(torch.tensor([[5]]), min_new_tokens=12, max_new_tokens=12, do_sample=True)
+    )
+
+
+def test_peers_sample_the_same_tokens(ranks, checkpoint):
+    tokens = ranks(4).run(_sample, checkpoint("llama"))
+    assert torch.equal(tokens[0], tokens[1])
+    assert not torch.equal(tokens[0], tokens[2])
+
+
 def _batches_by_rank(path, lengths):
     ids = torch.full((1, lengths[dist.get_rank()]), 3 + (dist.get_rank() == 3))
     ParallelEngine.of(create(path, TP)).forward_backward([{"input_ids": ids, "labels": ids}])
