@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from .._compat.torch_internals import clear_unsharded_gradients
 from ..config.patterns import generalize
+from ..errors import PlanError
 from ..models.structure import contains
 from .fsdp import allocate, shard_units
 from .layout import Layout
@@ -34,6 +36,9 @@ class FullySharded:
         wrap_forward(model, self._recovering)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_hook(self._after_forward)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # where any part of a text model starts
+                module.register_forward_pre_hook(_refuse_if_sharded)
 
     def reshard(self) -> None:
         for unit in self._units.values():
@@ -99,3 +104,12 @@ class FullySharded:
         # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
         if not (torch.is_grad_enabled() and model.training):
             self.reshard()
+
+
+def _refuse_if_sharded(embedding: nn.Module, _: object) -> None:
+    if isinstance(embedding.weight, DTensor):
+        raise PlanError(
+            "a part of a sharded model was called by itself, and only a call of the model gathers its "
+            "weights. Call the model, with output_hidden_states=True for what is inside, or read "
+            "engine.full_tensor(name)."
+        )

@@ -215,6 +215,29 @@ def test_peers_with_different_batches_stop_all_ranks(ranks, checkpoint, lengths)
         assert "ranks 2 to 3" in message
 
 
+def _evaluate_by_rank_after_training(path):
+    model = create(path, TP)
+    ParallelEngine.of(model).forward_backward(text_batches(1, 9)[0])
+    model.eval()(input_ids=torch.tensor([[3 + dist.get_rank()]]))
+
+
+def _checkpoint_as_transformers_does(path):
+    model = create(path, SP)
+    model.activation_checkpointing_enable()
+    model(input_ids=torch.tensor([[3, 4]]))
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (_evaluate_by_rank_after_training, "different batches"),
+        (_checkpoint_as_transformers_does, "recompute=True"),
+    ],
+)
+def test_misuse_is_refused(ranks, checkpoint, misuse, words):
+    assert all(words in message for message in ranks(2).refusals(PlanError, misuse, checkpoint("llama")))
+
+
 def _rows_from_the_loader(path):
     engine = ParallelEngine.of(create(path, TP))
     return (

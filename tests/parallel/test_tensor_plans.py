@@ -3,9 +3,17 @@
 import pytest
 import torch
 
-from fsdp_factory import ModelLoader, OptimizationArguments, ParallelArguments, PlanError
+from fsdp_factory import (
+    ModelLoader,
+    OptimizationArguments,
+    ParallelArguments,
+    ParallelEngineConfig,
+    PlanError,
+)
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
+
+from ..support import custom, zoo
 
 ATTENTION = {"tp_colwise": ["*.q_proj", "*.k_proj", "*.v_proj"], "tp_rowwise": ["*.o_proj"]}
 
@@ -83,6 +91,24 @@ def test_ignored_modules_are_not_split(layout):
     assert "model.layers.1.mlp.up_proj.weight" in splits
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_branch_of_either_mode_is_rehearsed(training):
+    model = zoo.build("llama", mixes_in_training=training)
+    model.model.layers[1].mlp = custom.MixingMLP(model.config)
+    tensor = resolve_layout(ParallelEngineConfig(tensor_parallel_size=2), model, 2, "cpu").tensor
+    assert tensor.gathered == (
+        *(f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")),
+        "lm_head",
+    )
+
+
+def test_dropout_does_not_change_the_plan():
+    model = zoo.build("gpt2")
+    model.transformer.h[0].attn.attn_dropout.p = model.transformer.h[0].mlp.dropout.p = 0.5
+    plan = ParallelEngineConfig(tensor_parallel_size=2, tp_plan={"sequence_parallel": True})
+    assert len(resolve_layout(plan, model, 2, "cpu").tensor.regions) == 4
+
+
 def test_plans_that_are_off_are_not_checked(layout):
     assert not layout(
         "llama", tp_colwise=["nothing"], ep_modules=["nothing"], ep_dispatcher="mc2"
@@ -99,7 +125,7 @@ def test_planning_leaves_the_global_generator_alone(layout, checkpoint):
 @pytest.mark.parametrize(
     ("family", "parallel", "words"),
     [
-        ("llama", ATTENTION | {"tp_colwise": ["*.q_proj"]}, "would compute something else"),
+        ("llama", ATTENTION | {"tp_colwise": ["*.q_proj"]}, "else: .* also fed by .*k_proj"),
         (
             "llama",
             {"tp_colwise": ["*.gate_proj"], "tp_rowwise": ["*.down_proj"]},

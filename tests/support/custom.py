@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import GenerationMixin, LlamaForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from fsdp_factory import ModelRegistry
 
@@ -94,3 +95,13 @@ class LlamaWithValueHead(LlamaForCausalLM):
     @classmethod
     def register_patches(cls, model_args):
         cls.patched_for = model_args.model_id
+
+
+class MixingMLP(LlamaMLP):
+    """Normalises over the features that a split would divide, but in one mode only."""
+
+    def forward(self, hidden):
+        active = self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden)
+        return self.down_proj(
+            F.normalize(active, dim=-1) if self.training == self.config.mixes_in_training else active
+        )

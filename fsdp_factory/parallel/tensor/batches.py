@@ -1,6 +1,7 @@
 """Making sure that tensor-parallel peers were given the same batch."""
 
 import zlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ CHECKED_CALLS = 8
 def check_first_batches(model: nn.Module, mesh: Mesh) -> None:
     if mesh.sizes.tp == 1:
         return
-    peers, calls = mesh.peers(mesh.sizes.dense), 0
+    peers, calls = mesh.peers(mesh.sizes.dense), Counter[tuple[bool, bool]]()
 
     def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal calls
-        if calls < CHECKED_CALLS:
+        mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
+        if calls[mode] < CHECKED_CALLS:
             check(args, kwargs)
-            calls += 1
+            calls[mode] += 1
         return forward(*args, **kwargs)
 
     def check(args: Any, kwargs: dict[str, Any]) -> None:

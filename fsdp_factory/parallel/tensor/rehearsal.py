@@ -56,7 +56,7 @@ def _rehearse(
         for region in regions:
             stack.enter_context(_as_on_rank(shadow.model, region, way, ways))
         try:
-            shadow.run(on_linear)
+            shadow.run(on_linear, also_in_eval=way == ways - 1)
         except Exception:  # mostly the model's own complaint about a shape
             return suspect
     return None

@@ -86,8 +86,8 @@ class _Resolver:
         regions, failed = self._rehearsed(wanted)
         if failed and self._is_users:
             raise PlanError(
-                f"tp_colwise and tp_rowwise would compute something else: {abridge(failed[0].columns)} into "
-                f"{failed[0].row} cannot be split {self._ways} ways. Leave both out to have a plan found."
+                f"tp_colwise and tp_rowwise would compute something else: {self._why(failed[0])}. "
+                "Leave both out to have a plan found."
             )
         paired = {name for region in regions for name in region.layers}
         gathered += [name for region in failed for name in region.layers]
@@ -95,9 +95,8 @@ class _Resolver:
         gathered = [name for name in self._shadow.linears if name in unpaired and self._can_gather(name)]
         experts = self._split_experts()
         if not (regions or gathered or experts):
-            raise PlanError(
-                f"tp_size={self._ways}, but no layer in the model's blocks can be split. Use tp_size=1."
-            )
+            cause = "tp_colwise and tp_rowwise name none" if self._is_users else "none can be"
+            raise PlanError(f"tp_size={self._ways} needs layers in the model's blocks to split, and {cause}.")
         stacks = (
             find_stacks(self._shadow, self._survey, regions, gathered) if self._plan.sequence_parallel else []
         )
@@ -200,6 +199,12 @@ class _Resolver:
             regions = [region for region in regions if self._kind(region) != self._kind(fault)]
         passed = {region.row for region in regions}
         return regions, [region for region in wanted if region.row not in passed]
+
+    def _why(self, failed: Region) -> str:
+        (whole,) = (region for region in self._found if region.row == failed.row)
+        if left_out := [name for name in whole.columns if name not in failed.columns]:
+            return f"{failed.row} is also fed by {abridge(left_out)}, which tp_colwise leaves out"
+        return f"what happens between {abridge(failed.columns)} and {failed.row} needs their outputs whole"
 
     def _kind(self, region: Region) -> tuple[str, str]:
         block = enclosing(region.row, self._survey.kinds)

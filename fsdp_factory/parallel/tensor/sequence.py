@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...errors import PlanError
 from ...models.structure import enclosing
 from ..collectives import Peers
 from ..randomness import LocalRandomness, draw_seed, reseed, seeded
@@ -63,6 +64,11 @@ class SequenceSplit:
         self._is_wanted = torch.is_grad_enabled() and not wants_states
 
     def _split(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if getattr(block, "gradient_checkpointing", False):
+            raise PlanError(
+                "transformers' own checkpointing would recompute a sequence with a later call's length. "
+                "With sequence_parallel=True, use recompute=True in its place."
+            )
         hidden = hidden_in(args, kwargs)
         self.passage = _Passage(hidden.shape[SEQUENCE_DIM], draw_seed()) if self._is_wanted else None
         if self.passage is None:

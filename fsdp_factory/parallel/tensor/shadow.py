@@ -23,6 +23,7 @@ from ...models.layers import is_experts, output_dim, stacked_names, widths
 from ...models.origin import origin_of
 from ...models.structure import inner_models, map_parameters
 from ...models.weights import materialize_buffers
+from ..randomness import seeded
 
 BATCH, LENGTH = 2, 16
 """Enough tokens that a ReLU is all but sure to pass each feature for one of them."""
@@ -62,7 +63,8 @@ class Shadow:
         for module in experts:
             module.forward = _mix_in_place_of_experts
 
-    def run(self, on_linear: LinearHandler) -> None:
+    def run(self, on_linear: LinearHandler, also_in_eval: bool = False) -> None:
+        """In train mode, and then in eval mode if asked: a model may take other branches in each."""
         tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0)).view(
             BATCH, LENGTH
         )
@@ -73,9 +75,13 @@ class Shadow:
             inputs["attention_mask"] = torch.ones_like(tokens)
             inputs["attention_mask"][-1, -1] = 0
         self.on_linear = on_linear
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            output = self.model(input_ids=tokens, **inputs)
-            on_linear(OUTPUT, next(tensor for tensor in tensors_in(output) if tensor.ndim > 1))
+        try:
+            for training in (True, False) if also_in_eval else (True,):
+                with torch.no_grad(), seeded(0, torch.device("cpu")):
+                    output = self.model.train(training)(input_ids=tokens, **inputs)
+                    on_linear(OUTPUT, next(tensor for tensor in tensors_in(output) if tensor.ndim > 1))
+        finally:
+            self.model.train()
 
     def linear(self, name: str, inputs: Tensor) -> Tensor:
         return self.expand(name, self.terms(name, inputs).sum(-1))
@@ -133,13 +139,26 @@ def _weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
     shared: dict[int, Any] = {id(origin_of(model)): None}
     shared |= {id(p): nn.Parameter(torch.empty(p.shape, device="meta")) for p in model.parameters()}
     shared |= {id(b): b.to("cpu", copy=True) for b in model.buffers() if not b.is_meta}
-    twin = copy.deepcopy(model, shared).eval()
+    twin = copy.deepcopy(model, shared)
     materialize_buffers(twin, {}, seed=0)
     for config in (config for owner in (twin, *inner_models(twin)) for config in all_configs(owner.config)):
         config.use_cache = False
         if attention_of(config) != "sdpa":  # other kernels need their device
             set_attention(config, "eager")
+        _silence_noise(config)
+    for module in twin.modules():
+        _silence_noise(module)
     return twin
+
+
+def _silence_noise(owner: object) -> None:
+    settings = vars(owner)
+    for name, value in settings.items():
+        is_rate = isinstance(owner, nn.Dropout) or any(word in name for word in ("drop", "jitter", "noise"))
+        if is_rate and isinstance(value, float):
+            settings[name] = 0.0
+    if "gradient_checkpointing" in settings:
+        settings["gradient_checkpointing"] = False
 
 
 def _fill_parameters(model: nn.Module, unused: list[Any]) -> None:

@@ -19,6 +19,7 @@ from ...errors import PlanError
 from ...models.layers import is_experts
 from ...models.structure import ancestors, contains, is_callable
 from ...scoped import overridden
+from ..randomness import seeded
 from .regions import Region
 from .shadow import BATCH, LENGTH, Shadow, alike
 from .survey import BlockCall, Survey
@@ -130,6 +131,7 @@ def _prove_tokenwise(
 
     def run(stand_in: Callable[..., Any], hidden: Tensor) -> Tensor:
         with ExitStack() as stack:
+            stack.enter_context(seeded(0, torch.device("cpu")))
             stack.enter_context(overridden(shadow, "on_linear", on_linear))
             for name in mixers:
                 mixer = shadow.model.get_submodule(name)

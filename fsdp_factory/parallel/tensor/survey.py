@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...models.structure import find_blocks
 from ..placement import chunks
+from ..randomness import seeded
 from .regions import Region, find_regions
 from .shadow import DirectReads, Shadow
 
@@ -62,12 +63,13 @@ def take_survey(shadow: Shadow, ways: int) -> Survey:
             )
         survey.read_directly = stack.enter_context(DirectReads(shadow.model)).names
         modules = list(shadow.model.modules())
-        shadow.run(on_linear)
+        shadow.run(on_linear, also_in_eval=True)
     if modules != list(shadow.model.modules()):
         raise ValueError("it replaces some of its modules as it runs")
     for name, call in survey.samples.items():
         run = functools.partial(shadow.model.get_submodule(name), *call.args, **call.kwargs)
-        survey.regions[name] = find_regions(shadow, name, run, ways)
+        with seeded(0, torch.device("cpu")):
+            survey.regions[name] = find_regions(shadow, name, run, ways)
     return survey
 
 
