@@ -28,6 +28,16 @@ def plain(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
+def backward_of_exact_loss(model, batches):
+    """Over a real vocabulary, the rounding of transformers' own fp32 softmax exceeds what we test for."""
+    batch = joined([own[0] for own in batches])
+    labels = batch.pop("labels")
+    logits = model(**batch).logits[:, :-1].double()
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+    loss.backward()
+    return loss.detach().float()
+
+
 def _loss_and_save(batches, out):
     model = ModelFactory.create({"model_name_or_path": GRANITE})
     model.save_pretrained(out)
@@ -64,8 +74,7 @@ def _gradients(name, batches):
 @pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
 def test_dense_models_have_parity(name):
     batches, model = text_batches(3, 1, vocab=40000), plain(name)
-    expected = model(**joined([own[0] for own in batches])).loss
-    expected.backward()
+    expected = backward_of_exact_loss(model, batches)
     loss, gradients = on_fresh_ranks(3, _gradients, name, batches)[0]
     torch.testing.assert_close(loss, expected)
     # Thirty layers with outlying activations round more than the tiny models do.
@@ -88,8 +97,7 @@ def test_split_models_give_the_plain_loss_and_norm(tmp_path, name, world, parall
     batches = text_batches(world // parallel.get("tp_size", 1), 1, vocab=40000)
     results = on_fresh_ranks(world, _loss_norm_and_save, name, parallel, batches, tmp_path)
     model = plain(name)
-    loss = model(**joined([own[0] for own in batches])).loss
-    loss.backward()
+    loss = backward_of_exact_loss(model, batches)
     # torch's fp32 norm loses digits on tensors this large.
     norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm().float()
     for result in results:

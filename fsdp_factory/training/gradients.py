@@ -11,7 +11,12 @@ from ..parallel.shards import Shards
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:
-    squared = get_total_norm(shards.gradients_counted_here()).to(device, torch.float32).square()
+    # On the CPU torch sums a tensor's squares one after another, which loses digits on large ones.
+    pieces = [
+        torch.linalg.vector_norm(piece, dim=-1) if piece.is_cpu and piece.ndim > 1 else piece
+        for piece in shards.gradients_counted_here()
+    ]
+    squared = get_total_norm(pieces).to(device, torch.float32).square()
     dist.all_reduce(squared)
     return squared.sqrt()
 
