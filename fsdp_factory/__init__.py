@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .config.arguments import OptimizationArguments as OptimizationArguments
     from .config.arguments import ParallelArguments as ParallelArguments
     from .config.files import load_arguments as load_arguments
+    from .config.plans import CPPlanConfig as CPPlanConfig
     from .config.plans import EPPlanConfig as EPPlanConfig
     from .config.plans import FSDPPlanConfig as FSDPPlanConfig
     from .config.plans import ParallelEngineConfig as ParallelEngineConfig
@@ -18,10 +19,12 @@ if TYPE_CHECKING:
     from .factory import ModelFactory as ModelFactory
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
+    from .training.packing import PackingCollator as PackingCollator
 
 # Resolved on first use, so that reading arguments never waits for torch.
 _HOMES = {
     "AutoModelFactory": ".factory",
+    "CPPlanConfig": ".config.plans",
     "EPPlanConfig": ".config.plans",
     "FSDPPlanConfig": ".config.plans",
     "ModelArguments": ".config.arguments",
@@ -29,6 +32,7 @@ _HOMES = {
     "ModelLoader": ".models.loader",
     "ModelRegistry": ".models.registry",
     "OptimizationArguments": ".config.arguments",
+    "PackingCollator": ".training.packing",
     "ParallelArguments": ".config.arguments",
     "ParallelEngine": ".engine",
     "ParallelEngineConfig": ".config.plans",

@@ -22,6 +22,8 @@ from .models.loader import InitDevice, check_init_device
 from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
 from .parallel.batch_norm import apply_batch_norm
+from .parallel.batches import share_batches
+from .parallel.context.apply import Streams
 from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
 from .parallel.layout import Layout, resolve_layout
@@ -31,12 +33,12 @@ from .parallel.recompute import apply_recompute
 from .parallel.sharded import FullySharded
 from .parallel.shards import Shards
 from .parallel.tensor.apply import apply_tensor_parallel
-from .parallel.tensor.batches import check_first_batches
 from .summary import summarize
 from .training import gradients
 from .training.data import ShardedDataLoader
 from .training.fillers import Fillers
 from .training.objective import Objective
+from .training.packing import PackingCollator
 from .training.scaler import LossScaler
 from .training.step import Stepper
 
@@ -96,14 +98,16 @@ class ParallelEngine:
 
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
-            objective = Objective(model, layout, mesh)
+            streams = Streams(model, layout.context, mesh)
+            objective = Objective(model, layout, mesh, streams)
             self._usage = ExpertUsage(model, mesh)
             sequences = apply_tensor_parallel(model, layout.tensor, mesh)
             apply_expert_parallel(model, layout.experts, mesh)
+            streams.attach()
             apply_batch_norm(model, layout)
             apply_recompute(model, layout, sequences)
             seed_each_forward(model, mesh)
-            check_first_batches(model, mesh)
+            share_batches(model, mesh)
             sharded = FullySharded(model, layout, mesh)
             shards = Shards(model, layout, mesh)
         with together(device):
@@ -161,6 +165,8 @@ class ParallelEngine:
         **loader_options: Any,
     ) -> ShardedDataLoader:
         """This data rank's batches. Further options, such as `num_workers`, go to torch's `DataLoader`."""
+        if collate_fn is None and self.config.cp_plan.is_pack:
+            collate_fn = PackingCollator()
         return ShardedDataLoader(
             dataset,
             batch_size,

@@ -38,7 +38,7 @@ class ModelFactory:
                 raise PlanError(f"ai_framework={framework!r}: use AutoModelFactory.create, or {FRAMEWORK!r}.")
             source = ModelSource(args.model)
             model = build_skeleton(args.model, source)
-            plan = plan_from_arguments(model, args.parallel, args.optimization)
+            plan = plan_from_arguments(model, args)
             # A bad plan is refused before the weights are so much as downloaded.
             layout = resolve_layout(plan, model, dist.get_world_size(), device.type)
         with together(device):

@@ -15,7 +15,7 @@ from .parallel.tensor.resolve import TensorLayout
 
 
 def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards) -> str:
-    plan, sizes = layout.config.fsdp_plan, layout.sizes
+    plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
     held = sum(local(parameter).nbytes for parameter in shards.parameters.values())
     units = [name for name in layout.units if name]
@@ -23,6 +23,9 @@ def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards
         ("ranks", f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"),
         ("tensor", sizes.tp > 1 and _tensor(layout.tensor)),
         ("experts", sizes.experts and f"{_grid(sizes.experts, 'ep')}, {layout.experts.plan.dispatcher}"),
+        ("context", sizes.cp > 1 and f"{context.context_parallel_type} over {sizes.cp} ranks"),
+        ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
+        ("packing", context.is_pack and "documents are kept apart"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),

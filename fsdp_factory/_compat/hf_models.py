@@ -12,6 +12,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 LOSS_FUNCTION_SLOT = "_loss_function"
 """The instance attribute behind the `loss_function` property."""
+ATTENTION_SLOT = "_attn_implementation_internal"
+"""The attribute that holds one config's choice of attention, and not that of its sub-configs."""
 
 meta_device_safe_creation_ops = hf_init.meta_device_safe_creation_ops
 

@@ -19,8 +19,12 @@ def put(model: nn.Module, name: str, tensor: Tensor) -> None:
     next(place for place in places if leaf in place)[leaf] = tensor
 
 
+def leaves_in(value: object) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
 def tensors_in(value: object) -> Iterator[Tensor]:
-    return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor))
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:

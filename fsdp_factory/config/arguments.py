@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, SecretStr
 from .. import log
 from ..errors import PlanError, Problems
 from . import mindspeed
-from .fields import Count, Dispatcher, DTypeName, Location, Patterns, ShardPlacement, Size
+from .fields import ContextType, Count, Dispatcher, DTypeName, Location, Patterns, ShardPlacement, Size
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
@@ -73,6 +73,8 @@ class ModelArguments(_Section):
     """Grow or cut the vocabulary. New rows start at the mean of the old ones."""
     attn_implementation: str | None = None
     """As in transformers: `sdpa`, `eager`, `flash_attention_2`."""
+    pack: bool = False
+    """Check at once that the model can keep packed documents apart, and have `engine.dataloader` pack."""
     trust_remote_code: bool = False
     """Run model code that comes with the checkpoint."""
     model_revision: str = "main"
@@ -121,6 +123,10 @@ class ParallelArguments(_Section):
     """Linear layers that are split by input, fed by `tp_colwise`. Default: read from the model."""
     sequence_parallel: bool = False
     """With `tp_size`, also split the sequence between attention and MLP layers, which saves activations."""
+    cp_size: Size = 1
+    """Ranks that split a batch's tokens, and so share a batch."""
+    cp_type: ContextType = "ulysses"
+    """How attention reaches the tokens of other ranks: `ulysses`, `ring` or `kvallgather`."""
     ep_size: Size = 1
     """Ranks over which the experts are dealt."""
     ep_fsdp_size: Size | None = None

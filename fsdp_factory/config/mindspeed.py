@@ -32,13 +32,12 @@ MODEL = ForeignFields(
     new_special_tokens_config init_special_tokens ms_hub_token om_hub_token infer_dtype
     quant_format quant_block_size quant_apply_modules quant_ignored_modules quant_converters
     enable_fsdp_low_precision_all_gather fsdp_low_precision_all_gather_mode""".split(),  # noqa: SIM905
-    {"quant_recipe_name": ("none",), "resize_vocab": _FALSE, "pack": _FALSE},
+    {"quant_recipe_name": ("none",), "resize_vocab": _FALSE},
 )
 PARALLEL = ForeignFields(
-    """cp_type hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
+    """hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
     chunk_mbs_kwarg_names""".split(),  # noqa: SIM905
     {
-        "cp_size": ("1",),
         "enable_chunk_batch": _FALSE,
         "fsdp_implementation": ("native",),
         "data_parallel_mode": ("fsdp2",),

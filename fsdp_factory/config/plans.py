@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from .arguments import DEFAULT_CHUNK_LOSS_SIZE
-from .fields import Count, Dispatcher, DTypeName, Pattern, ShardPlacement, Size
+from .fields import ContextType, Count, Dispatcher, DTypeName, Pattern, ShardPlacement, Size
 from .strict import StrictModel
 
 
@@ -44,6 +44,11 @@ class EPPlanConfig(_Plan):
     shard_placement_fn: ShardPlacement | None = None
 
 
+class CPPlanConfig(_Plan):
+    context_parallel_type: ContextType | None = None
+    is_pack: bool = False
+
+
 class ParallelEngineConfig(_Plan):
     version: Literal[1] = 1
     """The format of a stored plan."""
@@ -58,6 +63,10 @@ class ParallelEngineConfig(_Plan):
     expert_data_parallel_size: Size | None = None
     """The number of replicas of each expert's shard."""
     ep_plan: EPPlanConfig = EPPlanConfig()
+    context_parallel_size: Size = 1
+    context_parallel_type: ContextType | None = None
+    """The same as `cp_plan`'s. Give either."""
+    cp_plan: CPPlanConfig = CPPlanConfig()
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE

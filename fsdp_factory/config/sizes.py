@@ -33,6 +33,8 @@ class Sizes:
     dense: Grid
     experts: Grid | None = None
     """None without expert parallelism, where experts are stored as all other weights are."""
+    cp: int = 1
+    """Batches see the ranks as (dp, cp, tp), however weights are stored."""
 
     @property
     def world(self) -> int:
@@ -43,9 +45,13 @@ class Sizes:
         return self.dense.ways
 
     @property
+    def ranks_per_batch(self) -> int:
+        return self.cp * self.tp
+
+    @property
     def dp(self) -> int:
         """The number of distinct batches."""
-        return self.world // self.tp
+        return self.world // self.ranks_per_batch
 
 
 def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
@@ -60,8 +66,11 @@ def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
         )
     with problems.collect():
         experts = expert_grid(world, plan)
+    with problems.collect():
+        tp, cp = ("tp_size", plan.tensor_parallel_size), ("cp_size", plan.context_parallel_size)
+        _grid(world, ways=tp, shards=cp, replicas=("dp_size", None))
     problems.raise_if_any()
-    return Sizes(dense, experts)
+    return Sizes(dense, experts, plan.context_parallel_size)
 
 
 def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:

@@ -19,7 +19,9 @@ def apply_batch_norm(model: nn.Module, layout: Layout) -> None:
         if type(module).forward is _FORWARD:
             # An ignored module may run on some ranks only, so it cannot wait for the others.
             is_local = f"{name}.weight" in layout.replicated
-            peers, copies = (Peers(None), 1) if is_local else (Peers(dist.group.WORLD), layout.sizes.tp)
+            peers, copies = (
+                (Peers(None), 1) if is_local else (Peers(dist.group.WORLD), layout.sizes.ranks_per_batch)
+            )
             module.forward = functools.partial(_normalize, module, peers, copies)
 
 

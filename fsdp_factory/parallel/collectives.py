@@ -52,6 +52,29 @@ class Peers:
             rows, lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
         )
 
+    def pass_on(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
+        """Starts sending to the next peer in a ring, and receiving `count` rows from the one before.
+
+        Returns what waits for them. There is no gradient.
+        """
+        if self.size == 1:
+            return lambda: rows
+        sent, received = rows.contiguous(), rows.new_empty(count, *rows.shape[1:])
+        transfers = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=(self.rank + step) % self.size)
+            for operation, tensor, step in ((dist.isend, sent, 1), (dist.irecv, received, -1))
+            if tensor.numel()
+        ]
+        requests = dist.batch_isend_irecv(transfers) if transfers else []
+
+        def arrival() -> Tensor:
+            for request in requests:
+                request.wait()
+            transfers.clear()  # they kept what is sent alive until now
+            return received
+
+        return arrival
+
     def _apply(self, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
         return tensor if self.size == 1 else _Linear.apply(tensor, forward, adjoint)
 

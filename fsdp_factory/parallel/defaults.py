@@ -4,16 +4,22 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel
 
-from ..config.arguments import OptimizationArguments, ParallelArguments
-from ..config.plans import EPPlanConfig, FSDPPlanConfig, ParallelEngineConfig, ShardOptions, TPPlanConfig
+from ..config.arguments import Arguments
+from ..config.plans import (
+    CPPlanConfig,
+    EPPlanConfig,
+    FSDPPlanConfig,
+    ParallelEngineConfig,
+    ShardOptions,
+    TPPlanConfig,
+)
 from ..models.head import Head, examine_head
 from ..models.structure import find_blocks, parameter_aliases
 from .selection import as_patterns
 
 
-def plan_from_arguments(
-    model: PreTrainedModel, parallel: ParallelArguments, optimization: OptimizationArguments
-) -> ParallelEngineConfig:
+def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngineConfig:
+    parallel = args.parallel
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
     )
@@ -43,9 +49,11 @@ def plan_from_arguments(
             dispatcher=parallel.ep_dispatcher,
             shard_placement_fn=parallel.efsdp_shard_placement_fn,
         ),
+        context_parallel_size=parallel.cp_size,
+        cp_plan=CPPlanConfig(context_parallel_type=parallel.cp_type, is_pack=args.model.pack),
         recompute=parallel.recompute,
         recompute_plan=_frozen(parallel.recompute_modules),
-        chunk_loss_size=optimization.chunk_loss_size,
+        chunk_loss_size=args.optimization.chunk_loss_size,
     )
 
 

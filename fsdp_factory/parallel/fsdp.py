@@ -25,8 +25,7 @@ from .tensor.gradients import sum_shared_gradients
 
 
 def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-    plan = layout.config.fsdp_plan
-    compute_dtype = DTYPES[plan.param_dtype or "fp32"]
+    plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
     _slice_parameters(model, layout, mesh, compute_dtype)
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
     for name, unit in reversed(layout.units.items()):

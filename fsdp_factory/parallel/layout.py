@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
 from transformers import PreTrainedModel
 
 from ..config.plans import ParallelEngineConfig, ShardOptions
 from ..config.sizes import Grid, Sizes, resolve_sizes
+from ..devices.selection import DTYPES
 from ..errors import Problems
 from ..models.configuration import all_configs
 from ..models.head import Head, examine_head
 from ..models.structure import ancestors, enclosing, parameter_aliases
+from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .placement import Placement
@@ -29,12 +32,17 @@ class Layout:
     head: Head
     tensor: TensorLayout
     experts: ExpertLayout
+    context: ContextLayout
     units: dict[str, Unit]
     replicated: tuple[str, ...]
     """Parameters outside FSDP: the ignored ones, and those that no unit can hold, such as scalars."""
     placements: dict[str, Placement]
     recomputed: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return DTYPES[self.config.fsdp_plan.param_dtype or "fp32"]
 
 
 def resolve_layout(
@@ -62,25 +70,33 @@ def resolve_layout(
     replicated = tuple(dict.fromkeys((*replicated, *experts.common)))
     with problems.collect():
         tensor = resolve_tensor_layout(config, model, world_size, {*replicated, *experts.placements})
+    with problems.collect():
+        context = resolve_context_layout(config, model)
     problems.raise_if_any()
+    unmatched = (f"ignored_modules: {no_match(model, p)}" for p, names in ignored.items() if not names)
 
     return Layout(
-        config=_completed(config, sizes, tensor, experts),
+        config=_completed(config, sizes, tensor, experts, context),
         sizes=sizes,
         head=head,
         tensor=tensor,
         experts=experts,
+        context=context,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
         placements=_dense_placements(model, sizes.dense, chosen, tensor, set(replicated))
         | experts.placements,
         recomputed=recomputed,
-        warnings=tuple(f"ignored_modules: {no_match(model, p)}" for p, names in ignored.items() if not names),
+        warnings=(*unmatched, *context.warnings),
     )
 
 
 def _completed(
-    config: ParallelEngineConfig, sizes: Sizes, tensor: TensorLayout, experts: ExpertLayout
+    config: ParallelEngineConfig,
+    sizes: Sizes,
+    tensor: TensorLayout,
+    experts: ExpertLayout,
+    context: ContextLayout,
 ) -> ParallelEngineConfig:
     return config.model_copy(
         update={
@@ -90,6 +106,8 @@ def _completed(
             "expert_data_parallel_size": sizes.experts and sizes.experts.replicas,
             "expert_fully_shard_parallel_size": sizes.experts and sizes.experts.shards,
             "ep_plan": experts.plan,
+            "context_parallel_type": context.plan.context_parallel_type,
+            "cp_plan": context.plan,
         }
     )
 

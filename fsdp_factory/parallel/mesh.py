@@ -1,8 +1,8 @@
 """The ranks as meshes, and the one rule for gradients.
 
-Every rank has a loss, and the objective is their mean over the world; tensor-parallel peers simply have equal
-ones. Each collective's backward is its exact adjoint. So whatever the layout, the gradient of a weight is the
-sum over the ranks that hold it, divided by the world size, and no layer needs a rule of its own.
+Every rank has a loss, and the objective is their mean over the world; ranks that share a batch simply have
+equal ones. Each collective's backward is its exact adjoint. So whatever the layout, the gradient of a weight
+is the sum over the ranks that hold it, divided by the world size, and no layer needs a rule of its own.
 """
 
 import functools
@@ -20,10 +20,15 @@ from .collectives import Peers
 class Mesh:
     def __init__(self, sizes: Sizes, device: torch.device, grids: Iterable[Grid]) -> None:
         self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
-        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.tp
+        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.ranks_per_batch
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
+        self.batch_peers, self.context_peers = self.peers(sizes.dense), Peers(None)
+        """The ranks that share this one's batch, and those of them that have other tokens of it."""
+        if sizes.cp > 1:
+            self.batch_peers = self._middle_axis(sizes.ranks_per_batch, 1)
+            self.context_peers = self._middle_axis(sizes.cp, sizes.tp)
 
     def of(self, grid: Grid) -> DeviceMesh:
         """Axes of one rank are left out, but for FSDP's own."""
@@ -50,15 +55,21 @@ class Mesh:
         return Peers(self.of(grid).get_group(int(grid.replicas > 1)))
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
-        """For values on which tensor-parallel peers agree."""
+        """For values on which the ranks that share a batch agree."""
         total = tensor.detach().clone()
         dist.all_reduce(total)
-        return total.div_(self.sizes.tp, rounding_mode=None if total.is_floating_point() else "floor")
+        rounding = None if total.is_floating_point() else "floor"
+        return total.div_(self.sizes.ranks_per_batch, rounding_mode=rounding)
 
     def average_(self, summed_gradients: Tensor) -> None:
         """Collectives only ever sum, since HCCL can do no more. This is the one place that divides."""
         if self.sizes.world > 1:
             summed_gradients.div_(self.sizes.world)
+
+    def _middle_axis(self, size: int, stride: int) -> Peers:
+        axes = (("outer", self.sizes.world // (size * stride)), ("middle", size), ("inner", stride))
+        kept = tuple(axis for axis in axes if axis[1] > 1)
+        return Peers(_device_mesh(dist.group.WORLD, self.device.type, kept).get_group("middle"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ from .wrapping import Forward, wrap_forward
 
 
 def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
-    """Dropout follows the first tensor-parallel peer's seed, and differs by data rank even on one seed."""
+    """Ranks that share a batch follow the first one's seed. Data ranks differ even when seeded alike."""
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if model.training or torch.is_grad_enabled():
@@ -23,14 +23,14 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
 
     if mesh.sizes.world > 1:
         wrap_forward(model, run)
-    if mesh.sizes.tp > 1 and model.can_generate():  # peers must sample the same tokens
+    if mesh.batch_peers.size > 1 and model.can_generate():  # peers must sample the same tokens
         model.generate = functools.wraps(model.generate)(
             functools.partial(_as_data_rank, mesh, model.generate)
         )
 
 
 def _as_data_rank(mesh: Mesh, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    peers, seed = mesh.peers(mesh.sizes.dense), draw_seed()
+    peers, seed = mesh.batch_peers, draw_seed()
     if peers.size > 1:
         seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
     with seeded(seed + mesh.dp_rank, mesh.device):

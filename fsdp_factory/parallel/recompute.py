@@ -10,6 +10,7 @@ from transformers import Cache, PreTrainedModel
 
 from .. import log
 from ..scoped import overridden
+from .context.passage import current_passage, within
 from .layout import Layout
 from .tensor.sequence import SequenceSplit
 from .wrapping import Forward, wrap_forward
@@ -29,11 +30,12 @@ def _recomputing(sequences: Sequence[SequenceSplit], forward: Forward, /, *args:
     if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
         log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
         return forward(*args, **kwargs)
-    passages = [sequence.passage for sequence in sequences]
+    stream, passages = current_passage(), [sequence.passage for sequence in sequences]
 
     def run_as_now(*args: Any) -> Any:
         with ExitStack() as stack:
             # Other sequences may have passed through the model by the time this one is recomputed.
+            stack.enter_context(within(stream))
             for sequence, passage in zip(sequences, passages, strict=True):
                 stack.enter_context(overridden(sequence, "passage", passage))
             return forward(*args, **kwargs)

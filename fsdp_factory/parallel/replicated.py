@@ -30,11 +30,10 @@ class _Replica:
 
 class ReplicatedParameters:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-        plan = layout.config.fsdp_plan
         self._model, self._mesh = model, mesh
         self._compute_dtype, self._reduce_dtype = (
-            DTYPES[plan.param_dtype or "fp32"],
-            DTYPES[plan.reduce_dtype],
+            layout.compute_dtype,
+            DTYPES[layout.config.fsdp_plan.reduce_dtype],
         )
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name]) for name in layout.replicated]

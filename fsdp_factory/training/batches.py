@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import PlanError
-
-IGNORE_INDEX = -100
+from ..models.labels import IGNORE_INDEX
 
 
 def count_candidates(batch: Mapping[str, Any]) -> list[int]:
@@ -32,21 +30,3 @@ def check_labels(batch: Mapping[str, Any], vocabulary_size: int) -> None:
                 f"labels holds {int(stray[0])}, which is outside the vocabulary of {vocabulary_size}. "
                 f"Mark tokens that are no target with {IGNORE_INDEX}."
             )
-
-
-def refuse_packed(batch: Mapping[str, Any]) -> None:
-    """transformers keeps packed documents apart only for some masks, caches and models, and never says so."""
-    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
-    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
-        return
-    if mask is None:
-        real = torch.ones_like(positions, dtype=torch.bool)
-    elif isinstance(mask, Tensor) and mask.ndim == 2:
-        real = mask[:, -positions.shape[1] :].bool()
-    else:
-        return  # the caller's own mask says who attends to whom
-    if ((positions == 0) & real & (real.cumsum(1) > 1)).any():
-        raise PlanError(
-            "position_ids restart at 0 within a row, which marks packed documents, and packing is not "
-            "supported: they could attend to one another. Give each document its own padded row."
-        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .batches import IGNORE_INDEX
+from ..models.labels import IGNORE_INDEX
 
 
 @dataclass(frozen=True)

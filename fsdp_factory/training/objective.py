@@ -15,13 +15,16 @@ from .. import log
 from .._compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from ..errors import PlanError
 from ..models.deferred import DeferredLogits, deferring
+from ..models.labels import IGNORE_INDEX
 from ..parallel.collectives import Peers
+from ..parallel.context.apply import Streams
+from ..parallel.context.passage import current_passage
 from ..parallel.layout import Layout
 from ..parallel.mesh import Mesh
 from ..parallel.wrapping import Forward, wrap_forward
 from ..scoped import overridden
 from . import balance
-from .batches import IGNORE_INDEX, check_labels, count_candidates, refuse_packed
+from .batches import check_labels, count_candidates
 from .chunked import chunked_cross_entropy
 from .means import PooledMeans
 from .pool import Pool
@@ -36,8 +39,8 @@ class _MicroBatch:
 class Objective:
     """Wraps the model's forward. The model's own code still puts its loss together from the terms."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh, streams: Streams) -> None:
+        self._model, self._mesh, self._streams = model, mesh, streams
         self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
         is_split = self._output_layer in layout.tensor.gathered
         self._vocabulary_peers = mesh.peers(layout.sizes.dense) if is_split else Peers(None)
@@ -47,10 +50,11 @@ class Objective:
         """Which of `count_candidates` this kind of model most likely divides by."""
         wrap_forward(model, self._run)
 
-    def check(self, batch: Mapping[str, Any]) -> None:
-        refuse_packed(batch)
+    def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Checks a batch, and returns it with the labels that count."""
         if self._output_layer:
             check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
+        return self._streams.admit(batch)
 
     @contextmanager
     def lean(self, pool: Pool, backward_scale: float) -> Iterator[None]:
@@ -64,8 +68,9 @@ class Objective:
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(forward, *args)
         if self._micro_batch:
+            if (passage := current_passage()) and self._output_layer and has_stock_causal_loss(self._model):
+                passage.ends_whole = False
             return self._local(self._micro_batch.pool, forward, kwargs)
-        refuse_packed(kwargs)
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
@@ -129,15 +134,22 @@ class Objective:
         targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         targets = targets.to(logits.device).reshape(-1)
         weight = pool.weight((targets != ignore_index).sum())
+        peers = Peers(None)
+        if (passage := current_passage()) and not passage.ends_whole:
+            if len(targets) != len(passage.exchange.documents):
+                raise PlanError(f"{len(targets)} labels do not fit {len(passage.exchange.documents)} tokens.")
+            targets, peers = passage.exchange.share(targets), passage.exchange.peers
         if self._micro_batch and isinstance(logits, DeferredLogits) and logits.computed is None:
             if len(targets) != logits.shape[:-1].numel():
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
-            expected = weight * self._micro_batch.backward_scale
-            return weight * chunked_cross_entropy(
+            expected = weight * self._micro_batch.backward_scale * peers.size
+            total = chunked_cross_entropy(
                 logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_peers
             )
-        flat = logits.float().reshape(-1, vocab_size)
-        return weight * F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
+        else:
+            flat = logits.float().reshape(-1, vocab_size)
+            total = F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
+        return weight * peers.sum(total)
 
     def _refuse_unpooled_balance(self, output: Any) -> None:
         has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)

@@ -70,8 +70,7 @@ class Stepper:
                 raise PlanError(
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
                 )
-            for batch in batches:
-                self._objective.check(batch)
+            batches = [self._objective.admit(batch) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
         totals = torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
@@ -86,7 +85,7 @@ class Stepper:
             raise PlanError(
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
-        return batches, totals[4:] / mesh.sizes.tp
+        return batches, totals[4:] / mesh.sizes.ranks_per_batch
 
     def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.

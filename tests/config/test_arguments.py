@@ -31,11 +31,13 @@ def test_every_form_gives_the_same_arguments(given):
 
 def test_all_problems_come_in_one_error():
     with pytest.raises(PlanError) as caught:
-        Arguments.parse({"recompute": True}, {"fsdp_sise": 2, "param_dtype": "fp8", "cp_size": 2}, "fast")
+        Arguments.parse(
+            {"recompute": True}, {"fsdp_sise": 2, "param_dtype": "fp8", "enable_chunk_batch": 1}, "fast"
+        )
     expected = [
         "belongs in the parallel",
         "needs model_name_or_path",
-        "cp_size=2",
+        "enable_chunk_batch=1",
         "'bf16'",
         "'fsdp_size'",
         "str",

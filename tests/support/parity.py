@@ -51,6 +51,10 @@ def reference_step(model, batches, max_norm=0.05):
         # The balance loss pools the i-th micro-batch of all ranks, and is averaged over micro-batches.
         pooled = [model(**joined(same_turn)).aux_loss for same_turn in zip(*batches, strict=True)]
         loss = loss + model.config.router_aux_loss_coef * (torch.stack(pooled).mean() - output.aux_loss)
+    return finish_reference(model, loss, max_norm)
+
+
+def finish_reference(model, loss, max_norm=0.05):
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     assert norm > max_norm, "the step would not test clipping"

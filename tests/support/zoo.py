@@ -1,5 +1,7 @@
 """Tiny models of unlike families, with sizes that few world sizes divide."""
 
+import copy
+
 import torch
 import transformers
 
@@ -16,6 +18,13 @@ _LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
+}
+_DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0, 1.5, 2.0, 2.5],
+    "long_factor": [3.0, 5.0, 7.0, 9.0],
 }
 _BART = _TOKENS | {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 40}
 
@@ -89,6 +98,46 @@ OTHERS = {
         | {"attn_layer_indices": [1], "z_loss_coefficient": 0.1}
         | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4},
     ),
+    "llama4": (
+        "Llama4ForCausalLM",
+        _DENSE
+        | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 3}
+        | {"no_rope_layer_interval": 2, "floor_scale": 17, "attn_scale": 2.0},
+    ),
+    "dynamic_rope": (
+        "LlamaForCausalLM",
+        _DENSE | {"max_position_embeddings": 6, "rope_parameters": _DYNAMIC_ROPE},
+    ),
+    "long_rope": (
+        "Phi3ForCausalLM",
+        _DENSE
+        | {"max_position_embeddings": 64, "original_max_position_embeddings": 8}
+        | {"rope_parameters": _LONG_ROPE},
+    ),
+    "lfm2": ("Lfm2ForCausalLM", _DENSE | {"layer_types": ["full_attention", "conv"]}),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        _DENSE
+        | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "mlp_only_layers": [0, 1]}
+        | {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
+    ),
+    "gemma3_vision": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": _DENSE
+            | {"head_dim": 8, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+            | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+            "mm_tokens_per_image": 4,
+            "image_token_index": 2,
+        },
+    ),
+    "modernbert": (
+        "ModernBertForMaskedLM",
+        _ENCODER
+        | {"local_attention": 4, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2},
+    ),
+    "llama_classifier": ("LlamaForSequenceClassification", _DENSE | {"num_labels": 3}),
     "bart_decoder": ("BartForCausalLM", _BART | {"max_position_embeddings": 32}),
     "pegasus_decoder": ("PegasusForCausalLM", _BART | {"max_position_embeddings": 32}),
     "t5": (
@@ -112,7 +161,7 @@ OTHERS = {
 
 
 def config_of(cls, **settings):
-    config = cls.config_class(**settings)
+    config = cls.config_class(**copy.deepcopy(settings))
     for name, value in vars(config).items():
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)

@@ -175,10 +175,6 @@ def test_a_step_with_no_label_at_all_is_zero(ranks, checkpoint):
         assert (step.loss, step.norm) == (0, 0)
 
 
-def _packed(batches):
-    batches[1][0]["position_ids"] = torch.tensor([0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5]).expand(2, -1)
-
-
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
@@ -187,7 +183,6 @@ def _packed(batches):
         (lambda batches: batches[1][0].pop("labels"), "no labels"),
         (lambda batches: [batch.pop("labels") for own in batches for batch in own], "gave no loss"),
         (lambda batches: batches[0][1]["labels"].fill_(-1), "outside the vocabulary"),
-        (_packed, "packed documents"),
     ],
 )
 def test_bad_batches_are_an_error_on_all_ranks(ranks, checkpoint, spoil, words):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._compat.torch_internals import is_in_backward
 from ...models.layers import is_experts
+from ..context.passage import current_passage
 from ..mesh import Mesh
 from .compute import count_tokens, routing_arguments
 
@@ -25,11 +26,14 @@ class ExpertUsage:
     def take(self) -> dict[str, Tensor]:
         if not self._counts:
             return {}
-        totals = self._mesh.sum_over_data_ranks(torch.cat(list(self._counts.values()))).cpu()
+        totals = self._mesh.context_peers.sum(torch.cat(list(self._counts.values())))
+        totals = self._mesh.sum_over_data_ranks(totals).cpu()
         sizes = [len(counts.zero_()) for counts in self._counts.values()]
         return dict(zip(self._counts, totals.split(sizes), strict=True))
 
     def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module.training and not is_in_backward():
+        passage = current_passage()
+        is_copy = self._mesh.context_peers.rank > 0 and not (passage and passage.exchange.peers.size > 1)
+        if module.training and not (is_in_backward() or is_copy):
             _, chosen, _ = routing_arguments(args, kwargs)
             self._counts[name] += count_tokens(chosen, len(self._counts[name]))

@@ -4,12 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..._compat.torch_internals import map_tensors
 from ...errors import PlanError
 from ...models.layers import product, widths
 from ..collectives import Peers
@@ -43,7 +41,7 @@ def apply_tensor_parallel(model: PreTrainedModel, layout: TensorLayout, mesh: Me
         apply_split_embedding(model.get_submodule(name), peers)
     for name in layout.experts:
         apply_split_experts(model.get_submodule(name), peers)
-    wrap_forward(model, _as_one_model, peers, model)
+    wrap_forward(model, _without_attention_weights, model)
     return sequences
 
 
@@ -81,18 +79,7 @@ def _gathered(peers: Peers, width: int, forward: Forward, inputs: Tensor) -> Ten
     return peers.gather(forward(inputs), -1, width)
 
 
-def _as_one_model(
-    peers: Peers, model: PreTrainedModel, forward: Forward, /, *args: Any, **kwargs: Any
-) -> Any:
+def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("output_attentions") or model.config.output_attentions:
         raise PlanError("output_attentions would give each rank its own heads only. Use tp_size=1 for that.")
-
-    def averaged(tensor: Tensor) -> Tensor:
-        """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
-        if tensor.requires_grad and torch.is_grad_enabled():
-            tensor = tensor.view_as(tensor)
-            tensor.register_hook(lambda grad: peers.sum(grad) / peers.size)
-        return tensor
-
-    args, kwargs = map_tensors(averaged, (args, kwargs))
     return forward(*args, **kwargs)

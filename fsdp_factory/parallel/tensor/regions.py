@@ -20,7 +20,7 @@ from ...models.structure import ancestors, contains
 from ...scoped import overridden
 from ..dependence import gradients_by_way, needed_along, split_by_need
 from ..placement import Split
-from .shadow import BATCH, LENGTH, Shadow
+from ..shadow import BATCH, LENGTH, Shadow
 
 
 @dataclass(frozen=True)

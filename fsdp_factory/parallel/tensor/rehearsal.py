@@ -9,9 +9,9 @@ from ..._compat.torch_internals import put
 from ...models.layers import widths
 from ...scoped import overridden
 from ..placement import chunks
+from ..shadow import Shadow, alike
 from .attributes import local_attributes
 from .regions import Region
-from .shadow import Shadow, alike
 from .survey import Survey
 
 

@@ -15,10 +15,10 @@ from ...models.structure import ancestors, enclosing, parameter_aliases
 from ..expert.slicing import split_inside_experts
 from ..placement import Split, chunks
 from ..selection import as_patterns, select_callable
+from ..shadow import Shadow
 from .attributes import count_heads
 from .regions import Region
 from .rehearsal import find_fault
-from .shadow import Shadow
 from .stacks import Stack, find_stacks
 from .survey import Survey, take_survey
 

@@ -20,8 +20,8 @@ from ...models.layers import is_experts
 from ...models.structure import ancestors, contains, is_callable
 from ...scoped import overridden
 from ..randomness import seeded
+from ..shadow import BATCH, LENGTH, Shadow, alike
 from .regions import Region
-from .shadow import BATCH, LENGTH, Shadow, alike
 from .survey import BlockCall, Survey
 
 HIDDEN = "hidden_states"

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ...models.structure import find_blocks
 from ..placement import chunks
 from ..randomness import seeded
+from ..shadow import DirectReads, Shadow
 from .regions import Region, find_regions
-from .shadow import DirectReads, Shadow
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from ..._compat.hf_models import attention_of, set_attention
-from ..._compat.torch_internals import tensors_in
-from ...models.configuration import all_configs
-from ...models.layers import is_experts, output_dim, stacked_names, widths
-from ...models.origin import origin_of
-from ...models.structure import inner_models, map_parameters
-from ...models.weights import materialize_buffers
-from ..randomness import seeded
+from .._compat.hf_models import attention_of, set_attention
+from .._compat.torch_internals import tensors_in
+from ..models.configuration import all_configs
+from ..models.layers import is_experts, output_dim, stacked_names, widths
+from ..models.origin import origin_of
+from ..models.structure import inner_models, map_parameters
+from ..models.weights import materialize_buffers
+from .randomness import seeded
 
 BATCH, LENGTH = 2, 16
 """Enough tokens that a ReLU is all but sure to pass each feature for one of them."""
@@ -39,7 +39,8 @@ LinearHandler = Callable[[str, Tensor], Tensor]
 
 class Shadow:
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = _weightless_copy(model)
+        self.model = weightless_copy(model)
+        _make_runnable(self.model)
         modules = dict(self.model.named_modules())
         self.linears = {name: module for name, module in modules.items() if output_dim(module) is not None}
         embeddings: dict[str, Any] = {
@@ -63,22 +64,19 @@ class Shadow:
         for module in experts:
             module.forward = _mix_in_place_of_experts
 
-    def run(self, on_linear: LinearHandler, also_in_eval: bool = False) -> None:
+    def tokens(self) -> Tensor:
+        tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0))
+        return (tokens.view(BATCH, LENGTH) + 3) % self.model.config.get_text_config().vocab_size
+
+    def run(
+        self, on_linear: LinearHandler, also_in_eval: bool = False, inputs: Mapping[str, Tensor] | None = None
+    ) -> None:
         """In train mode, and then in eval mode if asked: a model may take other branches in each."""
-        tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0)).view(
-            BATCH, LENGTH
-        )
-        tokens = (tokens + 3) % self.model.config.get_text_config().vocab_size
-        inputs = {"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {}
-        if "attention_mask" in inspect.signature(self.model.forward).parameters:
-            # With padding, attention takes the path that goes by the module's own head counts.
-            inputs["attention_mask"] = torch.ones_like(tokens)
-            inputs["attention_mask"][-1, -1] = 0
-        self.on_linear = on_linear
+        inputs, self.on_linear = inputs or self._usual_inputs(), on_linear
         try:
             for training in (True, False) if also_in_eval else (True,):
                 with torch.no_grad(), seeded(0, torch.device("cpu")):
-                    output = self.model.train(training)(input_ids=tokens, **inputs)
+                    output = self.model.train(training)(**inputs)
                     on_linear(OUTPUT, next(tensor for tensor in tensors_in(output) if tensor.ndim > 1))
         finally:
             self.model.train()
@@ -96,6 +94,16 @@ class Shadow:
             return fingerprint
         _, frequency, phase = self._noise_for(name, width or widths(self.linears[name])[1])
         return torch.addcmul(phase * 3, fingerprint.unsqueeze(-1), frequency.tanh() + 5).sin_()
+
+    def _usual_inputs(self) -> dict[str, Tensor]:
+        inputs = {"input_ids": (tokens := self.tokens())}
+        if self.model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens
+        if "attention_mask" in inspect.signature(self.model.forward).parameters:
+            # With padding, attention takes the path that goes by the module's own head counts.
+            inputs["attention_mask"] = torch.ones_like(tokens)
+            inputs["attention_mask"][-1, -1] = 0
+        return inputs
 
     def _call_linear(self, name: str, inputs: Tensor) -> Tensor:
         return self.on_linear(name, inputs)
@@ -128,18 +136,21 @@ class DirectReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def alike(actual: Tensor, expected: Tensor) -> bool:
+def alike(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
     """To rounding, which the shadow's layers amplify."""
     return actual.shape == expected.shape and bool(
-        (actual - expected).abs().max() <= 1e-3 * expected.abs().max()
+        (actual - expected).abs().max() <= tolerance * expected.abs().max()
     )
 
 
-def _weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
+def weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
     shared: dict[int, Any] = {id(origin_of(model)): None}
     shared |= {id(p): nn.Parameter(torch.empty(p.shape, device="meta")) for p in model.parameters()}
     shared |= {id(b): b.to("cpu", copy=True) for b in model.buffers() if not b.is_meta}
-    twin = copy.deepcopy(model, shared)
+    return copy.deepcopy(model, shared)
+
+
+def _make_runnable(twin: PreTrainedModel) -> None:
     materialize_buffers(twin, {}, seed=0)
     for config in (config for owner in (twin, *inner_models(twin)) for config in all_configs(owner.config)):
         config.use_cache = False
@@ -148,7 +159,6 @@ def _weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
         _silence_noise(config)
     for module in twin.modules():
         _silence_noise(module)
-    return twin
 
 
 def _silence_noise(owner: object) -> None:

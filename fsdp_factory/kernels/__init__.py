@@ -1,0 +1,1 @@
+"""Computations that each device does in its own way, beside a reference in plain torch."""

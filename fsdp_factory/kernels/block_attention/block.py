@@ -1,0 +1,66 @@
+"""What a block-attention kernel is given, and what it must offer."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries and some keys, each as [tokens, heads, features]. Every query sees at least one key.
+
+    Keys may have fewer heads than queries, and values fewer or more features.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scoring: Scoring
+    is_causal: bool = False
+    """Query i sees keys 0 to i. The block is then square, and has no mask."""
+    mask: Tensor | None = None
+    """[queries, keys], true where a query sees a key."""
+    seed: int = 0
+    """Gives dropout the same pattern in forward and backward."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return not (self.scoring.softcap or self.scoring.dropout)
+
+    def bias(self) -> Tensor | None:
+        if self.mask is None:
+            return None
+        return self.query.new_zeros(self.mask.shape).masked_fill_(~self.mask, -torch.inf)
+
+
+class Kernel(Protocol):
+    def accepts(self, block: Block) -> bool: ...
+
+    def forward(self, block: Block) -> tuple[Tensor, Tensor]:
+        """The output, and in fp32 the log of each softmax's denominator, as [queries, heads]."""
+
+    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+        """This block's part of the gradients. `output` and `log_total` are those over all blocks."""
+
+
+def for_torch(tensor: Tensor, features: int) -> Tensor:
+    """As torch's kernels take it: [1, heads, tokens, features], widened with zeros."""
+    if missing := features - tensor.shape[-1]:
+        tensor = F.pad(tensor, (0, missing))
+    return tensor.transpose(0, 1)[None]
+
+
+def from_torch(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)[..., : like.shape[-1]]

@@ -1,0 +1,68 @@
+"""Ranks that share a batch: they must be given the same one, and each answers for all of it."""
+
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch_internals import map_tensors, tensors_in
+from ..devices.ranks import together
+from ..errors import PlanError
+from .collectives import Peers
+from .mesh import Mesh
+from .wrapping import Forward, wrap_forward
+
+CHECKED_CALLS = 8
+"""A wrong sampler shows at once, and each check makes the host wait for the device."""
+
+
+def share_batches(model: nn.Module, mesh: Mesh) -> None:
+    if mesh.batch_peers.size > 1:
+        wrap_forward(model, _with_whole_input_gradients, mesh.batch_peers)
+        _check_first_batches(model, mesh)
+
+
+def _with_whole_input_gradients(peers: Peers, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def averaged(tensor: Tensor) -> Tensor:
+        """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda grad: peers.sum(grad) / peers.size)
+        return tensor
+
+    args, kwargs = map_tensors(averaged, (args, kwargs))
+    return forward(*args, **kwargs)
+
+
+def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
+    peers, calls = mesh.batch_peers, Counter[tuple[bool, bool]]()
+
+    def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
+        if calls[mode] < CHECKED_CALLS:
+            check(args, kwargs)
+            calls[mode] += 1
+        return forward(*args, **kwargs)
+
+    def check(args: Any, kwargs: dict[str, Any]) -> None:
+        digest = 0
+        for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
+            digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
+        digests = peers.gather(torch.tensor([digest], device=mesh.device), 0)
+        with together(mesh.device):
+            if (digests != digest).any():
+                first = mesh.dp_rank * peers.size
+                raise PlanError(
+                    f"ranks {first} to {first + peers.size - 1} work as one (tp_size={mesh.sizes.tp}, "
+                    f"cp_size={mesh.sizes.cp}) but got different batches. Choose rows by engine.dp_rank and "
+                    "engine.dp_size, as engine.dataloader does, and seed any randomness in making them by "
+                    "engine.dp_rank."
+                )
+
+    wrap_forward(model, checked)
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()

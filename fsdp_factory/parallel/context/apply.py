@@ -1,0 +1,142 @@
+"""Deciding, for each call of the model, whether its tokens become a stream."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+
+from ...errors import PlanError
+from ...models.labels import IGNORE_INDEX
+from ..mesh import Mesh
+from ..recompute import without_cache
+from ..shadow import weightless_copy
+from ..wrapping import Forward, by_name, wrap_forward
+from .backbone import attention_configs, prepare_backbone
+from .documents import Documents, openings, restarts
+from .exchange import exchange_for
+from .passage import Backbone, Passage, within
+from .positions import POSITIONS
+from .rehearsal import rehearse
+from .resolve import ContextLayout
+
+MASK = "attention_mask"
+
+
+class Streams:
+    """Must be built before any pass changes the model, which a packed batch may call to be rehearsed."""
+
+    def __init__(self, model: PreTrainedModel, layout: ContextLayout, mesh: Mesh) -> None:
+        self._model, self._plan, self._mesh = model, layout.plan, mesh
+        self._is_for_all_batches = layout.backbone is not None
+        self._backbone = layout.backbone
+        self._understudy: PreTrainedModel | Exception | None = None
+        if self._backbone is None:
+            try:
+                self._understudy = weightless_copy(model)
+            except Exception as error:  # no reason to refuse a model that may never see a packed batch
+                self._understudy = error
+
+    def attach(self) -> None:
+        if self._backbone:
+            prepare_backbone(self._model, self._backbone)
+        wrap_forward(self._model, self._run)
+
+    def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Refuses what a call would refuse, and returns the batch with the labels that count."""
+        documents = self._documents(batch)
+        return batch if documents is None else self._with_true_labels(batch, documents)
+
+    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = by_name(forward, args, kwargs)
+        if (documents := self._documents(inputs)) is None:
+            with within(None):
+                return forward(*args, **kwargs)
+        inputs = self._with_true_labels(inputs, documents)
+        inputs.pop("use_cache", None)
+        if inputs.get(MASK) is None:  # without one, transformers would look for documents in a peer's share
+            inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
+        backbone, kind = self._rehearsed(), str(self._plan.context_parallel_type)
+        exchange = exchange_for(kind, documents, self._mesh.context_peers, self._mesh.device)
+        with within(Passage(backbone, exchange, attention_configs(self._model, backbone))):
+            return forward(**without_cache(self._model, inputs))
+
+    def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
+        """None if the model's own attention is to run, on the whole batch, on every peer."""
+        mask, positions = inputs.get(MASK), inputs.get(POSITIONS)
+        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+        if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
+            return None
+        shape, is_split = (len(tokens), tokens.shape[1]), self._mesh.sizes.cp > 1
+        has_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+        is_packed = not has_own_mask and _is_packed(shape, mask, positions)
+        has_cache = any(isinstance(value, Cache) for value in inputs.values())
+        is_generating = has_cache or (inputs.get("use_cache") and not torch.is_grad_enabled())
+        if not is_packed and (is_generating or not self._is_for_all_batches):
+            return None
+
+        wants_weights = inputs.get("output_attentions") or self._model.config.output_attentions
+        obstacles = {
+            "a key-value cache": has_cache,
+            "an attention_mask that is not [rows, tokens]": has_own_mask
+            or (mask is not None and mask.shape != shape),
+            "output_attentions": wants_weights,
+        }
+        if obstacle := next((name for name, is_there in obstacles.items() if is_there), None):
+            if not (is_packed or is_split):
+                return None
+            subject = "packed documents" if is_packed else f"cp_size={self._mesh.sizes.cp}"
+            raise PlanError(f"{obstacle} cannot be used with {subject}. Leave it out.")
+        if positions is not None and not _fits(shape, positions):
+            raise PlanError(
+                f"position_ids of shape {list(positions.shape)} do not fit tokens of shape {list(shape)}."
+            )
+        self._rehearsed()
+        return Documents.of(shape, mask, positions)
+
+    def _rehearsed(self) -> Backbone:
+        if self._backbone:
+            return self._backbone
+        try:
+            if isinstance(self._understudy, Exception):
+                raise PlanError(f"it could not be copied for a rehearsal ({self._understudy})")
+            self._backbone, self._understudy = rehearse(self._understudy), None
+        except PlanError as error:
+            raise PlanError(
+                "position_ids restart at 0 within a row, which marks packed documents, and "
+                f"{type(self._model).__name__} cannot keep them apart: {error}. Give each document its own "
+                "padded row."
+            ) from error
+        prepare_backbone(self._model, self._backbone)
+        return self._backbone
+
+    def _with_true_labels(self, inputs: Mapping[str, Any], documents: Documents) -> dict[str, Any]:
+        """No document's first token is predicted from what happens to lie before it."""
+        inputs, positions = dict(inputs), inputs.get(POSITIONS)
+        if (
+            positions is None
+            or not (documents.is_packed or self._plan.is_pack)
+            or not self._model.can_generate()
+        ):
+            return inputs
+        is_first = openings(positions.cpu(), documents.is_real.view(documents.shape))
+        for name, is_blank in (("labels", is_first), ("shift_labels", F.pad(is_first[:, 1:], (0, 1)))):
+            if isinstance(labels := inputs.get(name), Tensor) and labels.shape == is_blank.shape:
+                inputs[name] = labels.masked_fill(is_blank.to(labels.device), IGNORE_INDEX)
+        return inputs
+
+
+def _fits(shape: tuple[int, int], positions: Tensor) -> bool:
+    return positions.shape[-2:] in (shape, (1, shape[1]))
+
+
+def _is_packed(shape: tuple[int, int], mask: Tensor | None, positions: Any) -> bool:
+    if not isinstance(positions, Tensor) or shape[1] < 2:
+        return False
+    positions = torch.atleast_2d(positions)
+    if not _fits(shape, positions):
+        return False
+    is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask[:, -shape[1] :].bool().cpu()
+    return is_real.shape == shape and bool(restarts(positions.cpu(), is_real).any())

@@ -1,0 +1,48 @@
+"""Which tokens of the stream each peer gets. Every share is in rising order, and none is empty."""
+
+import torch
+from torch import Tensor
+
+from .documents import Documents
+
+_GOOD_ENOUGH = 1.02
+"""The busiest peer's work over the mean. More pieces balance better, but make smaller tiles."""
+_PIECES_PER_PEER = (1, 2, 4, 8, 16, 32)
+
+
+def deal_in_order(documents: Documents, peers: int) -> list[Tensor]:
+    return list(documents.tokens.tensor_split(peers))
+
+
+def deal_by_work(documents: Documents, peers: int) -> list[Tensor]:
+    """Equally many tokens, and about equally many keys for them to see, wherever documents begin.
+
+    For a single document this comes to the usual zigzag: the first piece with the last, and so on.
+    """
+    keys = documents.causal().among(documents.tokens, documents.tokens[documents.is_real])
+    work = keys.stop - keys.start
+    deals = []
+    for rounds in _PIECES_PER_PEER:
+        if rounds * peers > len(documents):
+            break
+        deals.append(
+            deal := _deal_pieces([int(piece.sum()) for piece in work.tensor_split(rounds * peers)], peers)
+        )
+        if deal[0] * peers <= _GOOD_ENOUGH * int(work.sum()):
+            break
+    _, hands = min(deals, key=lambda deal: deal[0])
+    pieces = documents.tokens.tensor_split(sum(map(len, hands)))
+    return [torch.cat([pieces[index] for index in sorted(hand)]) for hand in hands]
+
+
+def _deal_pieces(work: list[int], peers: int) -> tuple[int, list[list[int]]]:
+    """In each round the heaviest piece goes to the least busy peer. Returns the busiest one's work too."""
+    heaviest_first = sorted(range(len(work)), key=work.__getitem__, reverse=True)
+    loads, hands = [0] * peers, [list[int]() for _ in range(peers)]
+    for start in range(0, len(work), peers):
+        for peer, piece in zip(
+            sorted(range(peers), key=loads.__getitem__), heaviest_first[start:], strict=False
+        ):
+            loads[peer] += work[piece]
+            hands[peer].append(piece)
+    return max(loads), hands

@@ -1,0 +1,52 @@
+"""From a context-parallel plan to a layout that has passed its rehearsal."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from ...config.plans import CPPlanConfig, ParallelEngineConfig
+from ...errors import PlanError
+from .passage import Backbone
+from .rehearsal import rehearse
+
+DEFAULT_TYPE = "ulysses"
+
+
+@dataclass(frozen=True)
+class ContextLayout:
+    plan: CPPlanConfig
+    backbone: Backbone | None = None
+    """None if the plan neither splits nor packs."""
+    warnings: tuple[str, ...] = ()
+
+
+def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel) -> ContextLayout:
+    size, own, plans = (
+        config.context_parallel_size,
+        config.context_parallel_type,
+        config.cp_plan.context_parallel_type,
+    )
+    if own and plans and own != plans:
+        raise PlanError(f"context_parallel_type={own!r}, but cp_plan has {plans!r}. Leave one of them out.")
+    plan = config.cp_plan.model_copy(update={"context_parallel_type": own or plans or DEFAULT_TYPE})
+    uses = {f"cp_size={size}": "cp_size=1"} if size > 1 else {}
+    if plan.is_pack:
+        uses["pack=True"] = "pack=False, and give each document its own padded row"
+    if not uses:
+        return ContextLayout(plan)
+    try:
+        backbone = rehearse(model)
+    except PlanError as error:
+        raise PlanError(
+            *(
+                f"{use} cannot be used with {type(model).__name__}: {error}. Use {fix}."
+                for use, fix in uses.items()
+            )
+        ) from error
+    warnings = [
+        f"cp_type='ulysses' cannot deal {heads} attention heads evenly to {size} ranks, so some will wait. "
+        "'ring' and 'kvallgather' do not go by heads."
+        for heads in sorted(count // config.tensor_parallel_size for count in backbone.heads)
+        if plan.context_parallel_type == "ulysses" and heads % size
+    ]
+    return ContextLayout(plan, backbone, tuple(warnings))
