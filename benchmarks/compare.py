@@ -4,34 +4,15 @@ Each measurement runs in fresh processes, the sides alternate, and both must rea
 """
 
 import argparse
-import json
 import math
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from cases import CASES
 from huggingface_hub import snapshot_download
-
-
-def measure(name: str, side: str, path: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "result.json")
-        launcher = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            f"--nproc-per-node={CASES[name].ranks}",
-        ]
-        worker = [str(Path(__file__).with_name("worker.py")), name, side, path, str(output)]
-        run = subprocess.run([*launcher, *worker], capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{side} failed:\n{run.stderr}")
-        return json.loads(output.read_text())
+from launch import on_ranks, spread
 
 
 def compare(name: str, rounds: int) -> list[dict[str, Any]]:
@@ -43,7 +24,7 @@ def compare(name: str, rounds: int) -> list[dict[str, Any]]:
     pairs = []
     for turn in range(rounds):
         sides = ("ours", "peer") if turn % 2 else ("peer", "ours")
-        pair = {side: measure(name, side, path) for side in sides}
+        pair = {side: on_ranks(CASES[name].ranks, "worker.py", name, side, path) for side in sides}
         ours, peer = pair["ours"]["checks"], pair["peer"]["checks"]
         tolerance = 1e-3 if pair["ours"]["device"] == "cpu" else 5e-2
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, peer, strict=True)):
@@ -54,10 +35,7 @@ def compare(name: str, rounds: int) -> list[dict[str, Any]]:
 
 def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
     ratios = [a / b for a, b in zip(ours, peer, strict=True)]
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return (
-        f"| {name} | {quantity} | {statistics.median(ours):.2f} | {statistics.median(peer):.2f} | {spread} |"
-    )
+    return f"| {name} | {quantity} | {statistics.median(ours):.2f} | {statistics.median(peer):.2f} | {spread(ratios)} |"
 
 
 def report(name: str, pairs: list[dict[str, Any]]) -> None:

@@ -3,9 +3,6 @@
 import json
 import statistics
 import sys
-import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +11,7 @@ import torch._dynamo  # both sides import it on first use; no side should pay fo
 import torch.distributed as dist
 import transformers
 from cases import CASES, Case
+from meters import PeakMemory, timed
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
@@ -22,33 +20,6 @@ from fsdp_factory.devices.ranks import join_ranks
 from fsdp_factory.parallel.shards import local
 
 WARM_UP_STEPS, TIMED_STEPS = 1, 3
-
-
-class PeakMemory:
-    """Growth since construction: of the allocator on an accelerator, else of private memory (RssAnon).
-
-    Mapped weight files are not private: the page cache holds them once for all ranks.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._base = self._peak = self._private_bytes()
-        if device.type == "cpu":
-            threading.Thread(target=self._sample, daemon=True).start()
-
-    def bytes(self) -> int:
-        if self._device.type != "cpu":
-            return torch.accelerator.max_memory_allocated()
-        return max(self._peak, self._private_bytes()) - self._base
-
-    def _sample(self) -> None:
-        while True:
-            self._peak = max(self._peak, self._private_bytes())
-            time.sleep(0.004)
-
-    @staticmethod
-    def _private_bytes() -> int:
-        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
 def load(case: Case, side: str, path: str, device: torch.device) -> Any:
@@ -77,16 +48,6 @@ def clip_by_mesh(parameters: list[torch.Tensor], max_norm: float) -> torch.Tenso
     norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
     torch._foreach_mul_([local(p.grad) for p in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
-
-
-def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
-    dist.barrier()
-    start = time.perf_counter()
-    result = work()
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    dist.barrier()
-    return result, time.perf_counter() - start
 
 
 def random_batch(case: Case, model: Any, device: torch.device) -> dict[str, torch.Tensor]:

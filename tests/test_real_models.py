@@ -38,6 +38,11 @@ def backward_of_exact_loss(model, batches):
     return loss.detach().float()
 
 
+def exact_norm(model):
+    """torch's fp32 norm loses digits on tensors this large."""
+    return torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm().float()
+
+
 def _loss_and_save(batches, out):
     model = ModelFactory.create({"model_name_or_path": GRANITE})
     model.save_pretrained(out)
@@ -98,13 +103,29 @@ def test_split_models_give_the_plain_loss_and_norm(tmp_path, name, world, parall
     results = on_fresh_ranks(world, _loss_norm_and_save, name, parallel, batches, tmp_path)
     model = plain(name)
     loss = backward_of_exact_loss(model, batches)
-    # torch's fp32 norm loses digits on tensors this large.
-    norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm().float()
     for result in results:
-        torch.testing.assert_close(result, (loss, norm), rtol=1e-4, atol=0)
+        torch.testing.assert_close(result, (loss, exact_norm(model)), rtol=1e-4, atol=0)
     model.zero_grad()
     torch.testing.assert_close(plain(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
     (tmp_path / "model.safetensors").unlink()
+
+
+def _under_each_type(batch):
+    results = []
+    for kind in ("ulysses", "ring", "kvallgather"):
+        engine = ParallelEngine.of(
+            ModelFactory.create({"model_name_or_path": SMOLLM}, {"cp_size": 2, "cp_type": kind})
+        )
+        results.append((engine.forward_backward([batch]), engine.clip_grad_norm_(1.0)))
+    return results
+
+
+def test_2048_tokens_give_the_plain_loss_and_norm_under_each_type():
+    ids = torch.randint(40000, (1, 2048), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": ids, "labels": ids}
+    results, model = on_fresh_ranks(2, _under_each_type, batch), plain(SMOLLM)
+    expected = backward_of_exact_loss(model, [[batch]]), exact_norm(model)
+    torch.testing.assert_close(results, [[expected] * 3] * 2, rtol=1e-4, atol=0)
 
 
 def test_an_unknown_hub_id_is_refused():

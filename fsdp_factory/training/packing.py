@@ -58,7 +58,7 @@ class PackingCollator:
         capacity = self.max_length or sum(lengths)
         if max(lengths) > capacity:
             raise PlanError(
-                f"a sample has {max(lengths)} tokens, and max_length is {capacity}. Truncate it, or raise that."
+                f"a sample has {max(lengths)} tokens, and max_length={capacity}. Truncate it, or raise that."
             )
         rows: list[list[int]] = []
         room: list[int] = []

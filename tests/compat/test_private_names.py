@@ -118,6 +118,16 @@ def test_construction_and_initialisation():
     assert model.model.norm.weight.eq(1).all()
 
 
+def test_attention_has_a_slot_and_masks_tell_their_kind(monkeypatch):
+    config, asked = zoo.build("llama").config, []
+    masks = transformers.masking_utils
+    monkeypatch.setitem(masks.AttentionMaskInterface._global_mapping, "spy", lambda **kw: asked.append(kw))
+    setattr(config, hf_models.ATTENTION_SLOT, "spy")
+    for create_mask in (masks.create_causal_mask, masks.create_bidirectional_mask):
+        create_mask(config, torch.ones(1, 3, 2), torch.ones(1, 3), cache=None)
+    assert ["allow_is_bidirectional_skip" in options for options in asked] == [False, True]
+
+
 def test_keys_route_there_and_back():
     model = zoo.build("mixtral")
     stored = hf_conversion.usual_form(model, model.state_dict())

@@ -34,6 +34,8 @@ def cover(spans: Spans, device: torch.device, offset: int = 0) -> Iterator[Tile]
     start, stop = spans
     sees_any = stop > start
     is_cut = (start.diff() > 1) | (stop.diff() > 1) | sees_any.diff()
+    is_apart = start[1:] >= stop[:-1]
+    is_cut[:-1] |= is_apart[:-1] & ~is_apart[1:]  # after documents of one token, which share a tile
     for first, end in pairwise(F.pad(is_cut, (1, 1), value=True).nonzero().squeeze(1).tolist()):
         if sees_any[first]:
             yield from _cover_run(Spans(start[first:end], stop[first:end]), device, offset + first)

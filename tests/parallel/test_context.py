@@ -1,0 +1,180 @@
+"""What a model does around its attention when tokens are split or packed, and what is refused."""
+
+import pytest
+import torch
+
+from fsdp_factory import ParallelEngine, ParallelEngineConfig, PlanError
+from fsdp_factory.parallel.layout import resolve_layout
+
+from ..support import zoo
+from ..support.custom import ShiftingMLP
+from ..support.packed import documents_of, packed_batches, reference_by_document
+from ..support.parity import (
+    assert_identical,
+    assert_parity,
+    create,
+    finish_step,
+    lean_step,
+    plain_step,
+    reference_step,
+    text_batches,
+)
+
+RING = {"cp_size": 2, "cp_type": "ring"}
+SPLIT_OR_PACKED = [{"context_parallel_size": 2}, {"cp_plan": {"is_pack": True}}]
+
+
+def refusal(model, plan):
+    with pytest.raises(PlanError) as error:
+        resolve_layout(ParallelEngineConfig(**plan), model, 2, "cpu")
+    return str(error.value)
+
+
+@pytest.mark.parametrize("plan", SPLIT_OR_PACKED)
+@pytest.mark.parametrize(
+    ("family", "culprit"),
+    [
+        ("mamba", "backbone.layers.0.mixer"),
+        ("bamba", "model.layers.0.mamba"),
+        ("lfm2", "model.layers.1.conv"),
+        ("qwen3_next", "model.layers.0.linear_attn"),
+        ("bloom", "transformer.h.0.self_attention"),
+        ("t5", "encoder-decoder"),
+    ],
+)
+def test_other_mixing_is_refused_by_layer(family, culprit, plan):
+    assert culprit in refusal(zoo.build(family), plan)
+
+
+@pytest.mark.parametrize("plan", SPLIT_OR_PACKED)
+def test_mixing_is_found_by_behaviour(plan):
+    model = zoo.build("llama")
+    model.model.layers[1].mlp = ShiftingMLP(model.config)
+    assert "model.layers.1.mlp (ShiftingMLP) mixes tokens" in refusal(model, plan)
+
+
+def test_a_size_that_does_not_fit():
+    assert "cp_size=3" in refusal(zoo.build("llama"), {"context_parallel_size": 3})
+
+
+def test_a_packed_batch_on_one_rank_is_refused_on_all(ranks, checkpoint):
+    batches = [text_batches(1, 1)[0], packed_batches(1, 1)[0]]
+    for message in ranks(2).refusals(PlanError, lean_step, checkpoint("lfm2"), batches):
+        assert "model.layers.1.conv" in message
+
+
+def _call(path, parallel, batch):
+    with torch.no_grad():
+        return create(path, parallel)(**batch)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({"output_attentions": True}, "output_attentions cannot be used with cp_size=2"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, "not [rows, tokens]"),
+        ({"position_ids": torch.tensor([[2, 3, 2, 3]])}, "Start each packed document at 0"),
+    ],
+)
+def test_calls_that_cannot_be_split(ranks, checkpoint, extra, cause):
+    batch = {"input_ids": torch.ones(1, 4, dtype=torch.long)} | extra
+    assert cause in ranks(2).refusals(PlanError, _call, checkpoint("llama"), RING, batch)[1]
+
+
+def test_peers_must_pass_one_batch(ranks, checkpoint):
+    assert "batch" in ranks(2).refusals(PlanError, _step_on_own_rows, checkpoint("llama"))[0]
+
+
+def _step_on_own_rows(path):
+    engine = ParallelEngine.of(create(path, RING))
+    engine.forward_backward(text_batches(3)[torch.distributed.get_rank()])
+
+
+@pytest.mark.parametrize("length", [1, 3, 13])
+def test_outputs_are_whole(ranks, checkpoint, length):
+    path = checkpoint("mixtral")
+    batch = {"input_ids": torch.arange(3, 3 + length)[None], "output_hidden_states": True}
+    expected = zoo.plain(path)(**batch, use_cache=False)
+    for output in ranks(4).run(_call, path, RING | {"cp_size": 4}, batch):
+        assert type(output) is type(expected)
+        torch.testing.assert_close(dict(output), dict(expected))
+
+
+@pytest.mark.parametrize("parallel", [{}, RING])
+@pytest.mark.parametrize("extra", [{"use_cache": True}, {"attention_mask": None}])
+def test_a_mask_of_ones_or_a_cache_setting_joins_no_documents(ranks, checkpoint, parallel, extra):
+    path = checkpoint("gemma2")
+    batch = {name: rows[:1] for name, rows in packed_batches(1, 1)[0][0].items()}
+    assert batch["attention_mask"].all()
+    expected = torch.cat([zoo.plain(path)(tokens[None]).logits for tokens, _ in documents_of(batch)], 1)
+    torch.testing.assert_close(ranks(2).run(_call, path, parallel, batch | extra)[1].logits, expected)
+
+
+def other_batch(family):
+    batch = text_batches(1, 1, length=14)[0][0]
+    if family == "llama_classifier":
+        batch["labels"] = torch.tensor([2, 0])
+    if family == "gemma3_vision":
+        is_image = (torch.arange(14) >= 5) & (torch.arange(14) < 9)
+        batch["input_ids"] = batch["input_ids"].masked_fill(is_image, 2)
+        batch["token_type_ids"] = is_image.long().repeat(2, 1)
+        batch["pixel_values"] = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    return batch
+
+
+@pytest.mark.parametrize("step", [lean_step, plain_step])
+@pytest.mark.parametrize("family", ["modernbert", "llama_classifier", "gemma3_vision"])
+def test_encoders_classifiers_and_images(ranks, checkpoint, family, step):
+    path, batches = checkpoint(family), [[other_batch(family)]]
+    assert_parity(ranks(2).run(step, path, batches, RING), reference_step(zoo.plain(path), batches))
+
+
+def _generate_then_train(path, batch):
+    model = create(path, RING)
+    tokens = model.generate(batch["input_ids"][:, -9:-5], max_new_tokens=4, do_sample=False)
+    model.activation_checkpointing_enable()
+    (loss := model(**batch).loss).backward()
+    return tokens, finish_step(ParallelEngine.of(model), loss)
+
+
+def test_generation_and_then_transformers_own_checkpointing(ranks, checkpoint):
+    path, batches = checkpoint("qwen3"), packed_batches(1, 1)
+    tokens, steps = zip(*ranks(2).run(_generate_then_train, path, batches[0][0]), strict=True)
+    prompt = batches[0][0]["input_ids"][:, -9:-5]
+    assert_identical(tokens[1], zoo.plain(path).generate(prompt, max_new_tokens=4, do_sample=False))
+    assert_parity(steps, reference_by_document(zoo.plain(path), batches))
+
+
+def _seeded_step(path, batches, parallel):
+    engine = ParallelEngine.of(create(path, parallel))
+    torch.manual_seed(5)
+    return finish_step(engine, engine.forward_backward(batches[0]))
+
+
+def test_recomputation_repeats_the_dropout(ranks, checkpoint, tmp_path):
+    model, batches = zoo.build("gpt2"), packed_batches(1)
+    exact = reference_by_document(model, batches)
+    model.config.attn_pdrop = model.config.resid_pdrop = 0.3
+    model.save_pretrained(tmp_path)
+    kept, redone = (
+        ranks(2).run(_seeded_step, tmp_path, batches, RING | {"recompute": r}) for r in (False, True)
+    )
+    assert_parity(redone, kept[0])
+    assert abs(kept[0].loss - exact.loss) > 1e-3
+
+
+def _as_a_trainer(path, batches, items):
+    model = create(path, RING)
+    engine = ParallelEngine.of(model)
+    loss = model(**batches[engine.dp_rank][0], num_items_in_batch=items).loss * engine.dp_size
+    loss.backward()
+    torch.distributed.all_reduce(total := loss.detach() / 4)
+    return finish_step(engine, total), engine.tokens_per_expert()
+
+
+def test_a_trainers_count_and_the_experts_count(ranks, checkpoint):
+    path, batches = checkpoint("mixtral"), text_batches(2, 1)
+    items = sum((own[0]["labels"][:, 1:] != -100).sum() for own in batches)
+    steps, counts = zip(*ranks(4).run(_as_a_trainer, path, batches, items), strict=True)
+    assert_parity(steps, reference_step(zoo.plain(path), batches))
+    assert [int(count.sum()) for count in counts[0].values()] == [2 * 22 * 2] * 2

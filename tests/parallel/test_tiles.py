@@ -1,0 +1,78 @@
+"""The schedule of attention, at lengths that the parity tests' rows do not reach."""
+
+import random
+
+import pytest
+import torch
+
+from fsdp_factory.parallel.context.dealing import deal_by_work
+from fsdp_factory.parallel.context.documents import Documents
+from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover
+
+
+def packed(lengths, mask=None):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    return Documents.of(tuple(positions.shape), mask, positions)
+
+
+def tiles_of(spans, queries, keys):
+    return list(cover(spans.among(queries, keys), torch.device("cpu")))
+
+
+def pairs_in(tile):
+    queries, keys = (side.stop - side.start for side in (tile.queries, tile.keys))
+    return queries * (keys + 1) // 2 if tile.is_causal else queries * keys
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tiles_cover_each_visible_pair_once(seed):
+    draw = random.Random(seed)
+    lengths = [draw.choice([1, 7, 300, 900]) for _ in range(draw.randint(1, 4))] + [40]
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    position = torch.cat([torch.arange(length) for length in lengths])
+    is_real = (torch.rand(len(position), generator=torch.Generator().manual_seed(seed)) > 0.01) | (
+        position == 0
+    )
+    documents, size = packed(lengths, is_real[None]), draw.choice([5, 280, 600])
+    distance = position[:, None] - position
+    spans, expected = [
+        (documents.causal(), distance >= 0),
+        (documents.causal(window=size), (distance >= 0) & (distance < size)),
+        (documents.causal(chunk=size), (distance >= 0) & (position[:, None] // size == position // size)),
+        (documents.bidirectional(size), distance.abs() <= size),
+    ][seed % 4]
+    expected &= document[:, None] == document
+    shares = deal_by_work(documents, draw.randint(1, 4))
+    assert torch.equal(torch.cat(shares).sort().values, documents.tokens)
+    for queries in shares:
+        for keys in (share[is_real[share]] for share in shares):
+            covered = torch.zeros(len(queries), len(keys))
+            for tile in tiles_of(spans, queries, keys):
+                area, mask = covered[tile.queries, tile.keys], tile.mask()
+                area += torch.ones_like(area).tril() if tile.is_causal else 1 if mask is None else mask
+            assert torch.equal(covered, expected[queries][:, keys].float())
+
+
+def test_a_packed_row_costs_the_squares_of_its_documents():
+    lengths = [9000, 30, 4000, 1, 7000]
+    documents = packed(lengths)
+    tiles = tiles_of(documents.causal(), documents.tokens, documents.tokens)
+    assert sum(map(pairs_in, tiles)) == sum(length * (length + 1) // 2 for length in lengths)
+    assert all(tile.mask() is None for tile in tiles)
+
+
+def test_a_window_costs_its_band_and_small_masks():
+    documents = packed([20000])
+    tiles = tiles_of(documents.causal(window=1024), documents.tokens, documents.tokens)
+    assert sum(map(pairs_in, tiles)) < 1.25 * 20000 * 1024
+    assert max(tile.mask().numel() for tile in tiles if tile.spans) <= 3 * MASKED_QUERIES**2
+
+
+@pytest.mark.parametrize("peers", [2, 3, 4, 8])
+@pytest.mark.parametrize("lengths", [[8191], [6000, 100, 1500, 591], [50] * 40 + [6000]])
+def test_peers_get_even_work(lengths, peers):
+    documents = packed(lengths)
+    shares, spans = deal_by_work(documents, peers), documents.causal()
+    work = [sum(pairs_in(tile) for keys in shares for tile in tiles_of(spans, own, keys)) for own in shares]
+    assert max(work) <= 1.1 * sum(work) / peers
+    assert max(map(len, shares)) <= 1.02 * len(documents) / peers
