@@ -39,6 +39,12 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "benchmarks/compare.py", *session.posargs)
 
 
+@nox.session(name="benchmark-long")
+def benchmark_long(session: nox.Session) -> None:
+    """Measure context parallelism and packing on long rows."""
+    session.run("python", "benchmarks/long_context.py", *session.posargs)
+
+
 @nox.session
 def install(session: nox.Session) -> None:
     """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""

@@ -35,7 +35,8 @@ def compare(name: str, rounds: int) -> list[dict[str, Any]]:
 
 def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
     ratios = [a / b for a, b in zip(ours, peer, strict=True)]
-    return f"| {name} | {quantity} | {statistics.median(ours):.2f} | {statistics.median(peer):.2f} | {spread(ratios)} |"
+    medians = " | ".join(f"{statistics.median(side):.2f}" for side in (ours, peer))
+    return f"| {name} | {quantity} | {medians} | {spread(ratios)} |"
 
 
 def report(name: str, pairs: list[dict[str, Any]]) -> None:

@@ -46,3 +46,13 @@ def test_the_moe_example_learns_and_counts(tmp_path):
     assert losses[-1] < losses[0] / 2
     assert "busiest expert" in run.stdout
     assert (tmp_path / "config.json").exists()
+
+
+@pytest.mark.real
+def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
+    (text := tmp_path / "text").write_text("The tide wheel turns all night, and seals sleep on the rock.")
+    flags = ["--files", text, text, "--output", tmp_path / "out"]
+    run = launch(ROOT / "examples/long_context.py", *flags, ranks=2)
+    assert run.returncode == 0, run.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+), \d+ tokens, 2 documents", run.stdout)]
+    assert losses[-1] < losses[0] / 2
