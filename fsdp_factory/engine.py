@@ -1,9 +1,11 @@
 """The passes in their order, and the handle that users hold."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,10 +19,17 @@ from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
 from .devices.ranks import join_ranks, require_agreement, together
 from .errors import PlanError
+from .models.adapters.export import choose_export
+from .models.adapters.files import PREFIX
+from .models.adapters.inject import check_adapter_configs
+from .models.adapters.weights import AdaptedWeights
+from .models.adapters.wrappers import bare, find_wrappers, inner_model, is_peft_model
 from .models.construct import drop_parameters
 from .models.loader import InitDevice, check_init_device
 from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
+from .outside import prepare_for_outside
+from .parallel.adapters import apply_expert_factors, linear_factors
 from .parallel.batch_norm import apply_batch_norm
 from .parallel.batches import share_batches
 from .parallel.context.apply import Streams
@@ -30,9 +39,13 @@ from .parallel.layout import Layout, resolve_layout
 from .parallel.mesh import Mesh
 from .parallel.randomness import seed_each_forward
 from .parallel.recompute import apply_recompute
+from .parallel.shadow import weightless_copy
 from .parallel.sharded import FullySharded
 from .parallel.shards import Shards
 from .parallel.tensor.apply import apply_tensor_parallel
+from .parallel.wrapping import Outermost
+from .resume import loading, saving
+from .resume.run import Companions, Run
 from .summary import summarize
 from .training import gradients
 from .training.data import ShardedDataLoader
@@ -41,6 +54,7 @@ from .training.objective import Objective
 from .training.packing import PackingCollator
 from .training.scaler import LossScaler
 from .training.step import Stepper
+from .training.trainers import admit_stock_trainer
 
 _ATTRIBUTE = "_fsdp_factory_engine"
 
@@ -53,6 +67,7 @@ class ParallelEngine:
     """
 
     model: PreTrainedModel
+    """Or the `PeftModel` around it."""
     config: ParallelEngineConfig
     """The plan, with nothing left open."""
     mesh: DeviceMesh
@@ -71,57 +86,70 @@ class ParallelEngine:
         device = join_ranks()
         with together(device):
             _check_model(model, init_device, weights_path)
-            layout = resolve_layout(
-                ParallelEngineConfig.model_validate(config), model, dist.get_world_size(), device.type
-            )
+            config = ParallelEngineConfig.model_validate(config)
+            layout = resolve_layout(config, inner_model(model), dist.get_world_size(), device.type)
         self._build(layout, model, device, init_device, weights_path)
 
     def _build(
         self,
         layout: Layout,
-        model: PreTrainedModel,
+        outer: Any,
         device: torch.device,
         init_device: InitDevice,
         weights_path: str | os.PathLike[str] | None,
     ) -> None:
-        with together(device):
-            weights: Weights
+        model, has_adapter = inner_model(outer), is_peft_model(outer)
+
+        def source() -> Weights:
             if weights_path is not None or init_device == "meta":
-                weights = NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
-            else:
-                weights = ExistingWeights(model, device)
+                return NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
+            return ExistingWeights(model, device)
+
+        with together(device):
+            weights = AdaptedWeights(model, source, device) if has_adapter else source()
             was_untied = layout.placements.keys() != dict(model.named_parameters()).keys()
             if was_untied:  # by a checkpoint that holds the weights apart
                 layout = resolve_layout(layout.config, model, layout.sizes.world, device.type)
-        require_agreement(layout.config.model_dump(mode="json") | {"seed": origin_of(model).seed})
+            unsharded = weightless_copy(model) if has_adapter else None
+        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        agreed = {"seed": origin_of(model).seed, "trainable parameters": trainable}
+        require_agreement(layout.config.model_dump(mode="json") | agreed)
         drop_parameters(model)
 
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
-            streams = Streams(model, layout.context, mesh)
+            outermost, factors = Outermost(model), linear_factors(model)
+            with bare(model):
+                streams = Streams(model, layout.context, mesh)
             objective = Objective(model, layout, mesh, streams)
-            self._usage = ExpertUsage(model, mesh)
-            sequences = apply_tensor_parallel(model, layout.tensor, mesh)
-            apply_expert_parallel(model, layout.experts, mesh)
+            apply_expert_factors(model)
+            with bare(model):
+                self._usage = ExpertUsage(model, mesh)
+                sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
+                apply_expert_parallel(model, layout.experts, mesh)
             streams.attach()
             apply_batch_norm(model, layout)
-            apply_recompute(model, layout, sequences)
+            with bare(model):
+                apply_recompute(model, layout, sequences)
             seed_each_forward(model, mesh)
             share_batches(model, mesh)
             sharded = FullySharded(model, layout, mesh)
             shards = Shards(model, layout, mesh)
+            outermost.seal()
         with together(device):
             weights.fill(shards.destinations())
 
-        self.model, self.config, self.mesh, self.device = model, layout.config, mesh.dense, device
+        self.model, self.config, self.mesh, self.device = outer, layout.config, mesh.dense, device
         self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
-        self._shards = shards
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
-        self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler)
-        model.save_pretrained = Saver(model, weights.keymap, shards.whole, device).save_pretrained
-        model.resize_token_embeddings = _refuse_resizing
+        self._shards, self._stepper = shards, Stepper(model, objective, sharded, shards, mesh, scaler)
+        self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
+        is_resized = origin_of(model).vocabulary_change is not None
+        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, is_resized)
+        outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
+        prepare_for_outside(outer, outermost, functools.partial(admit_stock_trainer, self.config, mesh))
         setattr(model, _ATTRIBUTE, self)
-        model.train()
+        outer.train()
         for warning in layout.warnings:
             log.warning(warning)
         log.info(summarize(model, layout, mesh, shards))
@@ -147,11 +175,45 @@ class ParallelEngine:
 
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
+        name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
         return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
 
     def tokens_per_expert(self) -> dict[str, Tensor]:
         """By module of experts, the tokens that each expert got in training since the last call."""
         return self._usage.take()
+
+    def save_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        optimizer: Any = None,
+        scheduler: Any = None,
+        dataloader: Any = None,
+        extra: object = None,
+        *,
+        keep_last: int | None = None,
+        asynchronous: bool = False,
+    ) -> Future[None] | None:
+        """Saves all that resuming needs, on this layout or another. A failure leaves earlier saves whole.
+
+        `keep_last` then removes the oldest of the folders that are named alike but for a number. With
+        `asynchronous`, it returns a future once the state is copied.
+        """
+        companions = Companions(optimizer, scheduler, dataloader)
+        return saving.save(self._run, Path(path).expanduser(), companions, extra, keep_last, asynchronous)
+
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        optimizer: Any = None,
+        scheduler: Any = None,
+        dataloader: Any = None,
+    ) -> Any:
+        """Loads a checkpoint, or the newest whole one in a run's folder, and returns its `extra`."""
+        checkpoint = loading.find(self._run, Path(path).expanduser(), with_optimizer=optimizer is not None)
+        restore = loading.Restore(self._run, checkpoint, Companions(optimizer, scheduler, dataloader))
+        if left_out := restore.left_out():
+            log.warning(f"The checkpoint's {' and '.join(left_out)} stay unused. To resume, pass them too.")
+        return restore.run()
 
     def dataloader(
         self,
@@ -172,7 +234,7 @@ class ParallelEngine:
             batch_size,
             dp_rank=self.dp_rank,
             dp_size=self.dp_size,
-            seed=origin_of(self.model).seed if seed is None else seed,
+            seed=origin_of(inner_model(self.model)).seed if seed is None else seed,
             shuffle=shuffle,
             drop_last=drop_last,
             collate_fn=collate_fn,
@@ -194,14 +256,22 @@ def engine_from_layout(
     return engine
 
 
-def _refuse_resizing(*args: object, **kwargs: object) -> NoReturn:
-    raise PlanError("a sharded model cannot be resized. Give vocab_size in the model arguments instead.")
+def internals_of(engine: ParallelEngine) -> tuple[Run, Stepper]:
+    """For the integrations, which drive a step's parts themselves."""
+    return engine._run, engine._stepper  # noqa: SLF001
 
 
-def _check_model(model: object, init_device: str, weights_path: object) -> None:
+def _check_model(outer: Any, init_device: str, weights_path: object) -> None:
     check_init_device(init_device)
+    model = inner_model(outer)
     if not isinstance(model, PreTrainedModel):
         raise PlanError(f"the model must be a transformers PreTrainedModel, not a {type(model).__name__}.")
+    if is_peft_model(outer):
+        check_adapter_configs(outer.peft_config.values())
+        if len(outer.peft_config) > 1:
+            raise PlanError(f"the model has {len(outer.peft_config)} adapters. Merge or delete all but one.")
+    elif find_wrappers(model):
+        raise PlanError("the model has adapters but no PeftModel around it. Add them with get_peft_model.")
     parameters = list(model.parameters())
     if hasattr(model, _ATTRIBUTE) or any(isinstance(parameter, DTensor) for parameter in parameters):
         raise PlanError("the model is already sharded. Build a new one for a new plan.")

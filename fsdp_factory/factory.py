@@ -14,6 +14,8 @@ from .config.files import load_arguments
 from .devices.ranks import join_ranks, together
 from .engine import engine_from_layout
 from .errors import PlanError
+from .models.adapters.inject import adapt
+from .models.adapters.wrappers import inner_model, is_peft_model
 from .models.loader import InitDevice, build_skeleton, obtain_weights
 from .parallel.defaults import plan_from_arguments
 from .parallel.layout import resolve_layout
@@ -30,6 +32,7 @@ class ModelFactory:
         """Returns the Hugging Face model itself: sharded in place, loaded, on its device, in train mode.
 
         Each argument is our class of that name, a dict, a dataclass or a Namespace. Call it on all ranks.
+        With a `peft_config`, the model comes in its `PeftModel`.
         """
         device = join_ranks()
         with together(device):
@@ -39,11 +42,17 @@ class ModelFactory:
             source = ModelSource(args.model)
             model = build_skeleton(args.model, source)
             plan = plan_from_arguments(model, args)
-            # A bad plan is refused before the weights are so much as downloaded.
-            layout = resolve_layout(plan, model, dist.get_world_size(), device.type)
-        with together(device):
             init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
-            weights_path = obtain_weights(model, args.model, source, init_device)
+            if init_device == "meta":
+                model = adapt(model, args.model)
+            # A bad plan is refused before the weights are so much as downloaded.
+            layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
+        with together(device):
+            weights_path = obtain_weights(inner_model(model), args.model, source, init_device)
+            if init_device == "cpu":  # adapters may start from the weights
+                model = adapt(model, args.model)
+                if is_peft_model(model):
+                    layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
         return engine_from_layout(layout, model, device, init_device, weights_path).model
 
     @staticmethod

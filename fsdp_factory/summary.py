@@ -17,6 +17,7 @@ from .parallel.tensor.resolve import TensorLayout
 def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards) -> str:
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
+    trainable = sum(math.prod(shards.shape(n)) for n, p in shards.parameters.items() if p.requires_grad)
     held = sum(local(parameter).nbytes for parameter in shards.parameters.values())
     units = [name for name in layout.units if name]
     rows = [
@@ -27,6 +28,10 @@ def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
+        (
+            "trainable",
+            trainable < count and f"{trainable:,} parameters; the rest are stored in {plan.param_dtype}",
+        ),
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
         ("recompute", layout.recomputed and _modules(list(layout.recomputed))),

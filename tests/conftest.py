@@ -1,7 +1,9 @@
 import functools
+import os
 
 import pytest
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 pytest.register_assert_rewrite("tests.support")
 
 from .support import zoo  # noqa: E402

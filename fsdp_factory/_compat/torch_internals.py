@@ -61,10 +61,14 @@ def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 
 def clear_unsharded_gradients(root: nn.Module) -> None:
     """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
-    for module in root.modules():
-        for parameter in _fsdp_parameters(module):
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+    for parameter in gathered_parameters(root):
+        parameter.grad = None
+
+
+def gathered_parameters(root: nn.Module) -> list[nn.Parameter]:
+    """What FSDP puts in the place of the shards. It makes each at the first gather, and keeps it."""
+    parameters = (parameter for module in root.modules() for parameter in _fsdp_parameters(module))
+    return [parameter._unsharded_param for parameter in parameters if hasattr(parameter, "_unsharded_param")]
 
 
 def gather_as_plain_tensors(unit: nn.Module) -> None:

@@ -38,6 +38,11 @@ def plan_export(keymap: KeyMap, dtype: torch.dtype | None) -> Iterator[ExportSte
         yield step(tuple(group.shapes), partial(_convert_back, keymap, group))
 
 
+def outputs_of(keymap: KeyMap) -> dict[str, Tensor]:
+    """All that an export in the source's dtypes would write, on meta."""
+    return {key: tensor for step in plan_export(keymap, None) for key, tensor in step.outputs.items()}
+
+
 def _take_apart(name: str, assembly: Assembly, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {part.key: tensors[name][part.box].reshape(part.shape) for part in assembly.parts}
 

@@ -1,9 +1,11 @@
 """`save_pretrained` for a sharded model: all ranks gather one tensor at a time, and rank 0 writes it."""
 
 import copy
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,7 +21,7 @@ from ..errors import PlanError
 from .export import ExportStep, plan_export
 from .hub import GENERATION_FILE
 from .keymap import KeyMap
-from .staging import staged
+from .staging import MODEL, FileNames, staged
 from .writer import WeightWriter
 
 Gather = Callable[[str, torch.dtype | None], Tensor]
@@ -34,9 +36,25 @@ _DEFAULTS_OF_TRANSFORMERS = {
 }
 
 
+@dataclass(frozen=True)
+class Export:
+    steps: Sequence[ExportStep]
+    gather: Gather
+    describe: Callable[[Path], None]
+    """Writes the configs."""
+    files: FileNames = MODEL
+
+
+def export_of(model: PreTrainedModel, keymap: KeyMap, gather: Gather, dtype: torch.dtype | None) -> Export:
+    describe = functools.partial(save_configs, model, dtype=dtype or keymap.main_dtype)
+    return Export(list(plan_export(keymap, dtype)), gather, describe)
+
+
 class Saver:
-    def __init__(self, model: PreTrainedModel, keymap: KeyMap, gather: Gather, device: torch.device) -> None:
-        self._model, self._keymap, self._gather, self._device = model, keymap, gather, device
+    """`choose(dtype, merge)` says what to write."""
+
+    def __init__(self, choose: Callable[[torch.dtype | None, bool], Export], device: torch.device) -> None:
+        self._choose, self._device = choose, device
 
     @torch.no_grad()
     def save_pretrained(
@@ -46,10 +64,12 @@ class Saver:
         *,
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = "5GB",
+        merge: bool = False,
         **options: object,
     ) -> None:
         """Writes ordinary Hugging Face files, with the source's keys and, unless `dtype` is given, dtypes.
 
+        Of a model with an adapter it writes the adapter, or with `merge` a plain model that includes it.
         Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
         """
         writer = None
@@ -57,25 +77,24 @@ class Saver:
             with together(self._device):
                 folder = Path(save_directory).expanduser()
                 _check_request(folder, options)
-                export_dtype = _parse_dtype(dtype)
-                steps = list(plan_export(self._keymap, export_dtype))
-                expected = {key: tensor for step in steps for key, tensor in step.outputs.items()}
-                if dist.get_rank() == 0:
-                    staging = publish.enter_context(staged(folder))
-                    _save_configs(self._model, staging, export_dtype or self._keymap.main_dtype)
-                    writer = WeightWriter(staging, expected, max_shard_size)
+                export = self._choose(_parse_dtype(dtype), merge)
+                expected = {key: tensor for step in export.steps for key, tensor in step.outputs.items()}
+                if not dist.is_initialized() or dist.get_rank() == 0:
+                    staging = publish.enter_context(staged(folder, export.files))
+                    export.describe(staging)
+                    writer = WeightWriter(staging, expected, export.files, max_shard_size)
             with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
-                for step in steps:
-                    self._write(step, writer)
+                for step in export.steps:
+                    self._write(step, export.gather, writer)
                     bar.update(sum(tensor.nbytes for tensor in step.outputs.values()))
             with together(self._device):
                 publish.close()
 
-    def _write(self, step: ExportStep, writer: WeightWriter | None) -> None:
+    def _write(self, step: ExportStep, gather: Gather, writer: WeightWriter | None) -> None:
         # Casting shards before the gather sends and holds fewer bytes.
         dtypes = {tensor.dtype for tensor in step.outputs.values()}
         dtype = dtypes.pop() if len(dtypes) == 1 else None
-        tensors = {name: self._gather(name, dtype) for name in step.names}
+        tensors = {name: gather(name, dtype) for name in step.names}
         with together(self._device):
             if writer:
                 for key, tensor in step.convert(tensors).items():
@@ -88,8 +107,8 @@ def _check_request(folder: Path, options: dict[str, object]) -> None:
     for name, value in options.items():
         if name not in _DEFAULTS_OF_TRANSFORMERS or value is not _DEFAULTS_OF_TRANSFORMERS[name]:
             raise PlanError(
-                f"save_pretrained of a sharded model takes dtype and max_shard_size, but not this {name}. "
-                "Save first, then convert or upload the folder."
+                "save_pretrained of a sharded model takes dtype, max_shard_size and merge, but not this "
+                f"{name}. Save first, then convert or upload the folder."
             )
 
 
@@ -102,12 +121,14 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     raise PlanError(f"dtype={dtype!r} cannot be saved. Use one of {', '.join(DTYPES)}.")
 
 
-def _save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+def save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype, untie: bool = False) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
+            if untie:
+                part.tie_word_embeddings = False
     save_remote_code(model, str(folder), config)
     config.save_pretrained(folder)
     if model.can_generate():

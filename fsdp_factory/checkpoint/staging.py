@@ -6,7 +6,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from ..errors import PlanError
 from .files import ENTRY_FILES
 from .hub import CONFIG_FILE
 
@@ -14,12 +16,27 @@ STAGING = ".unfinished-save"
 _SHARD_FILE = re.compile(r"(model|pytorch_model)-[0-9]{5,}-of-[0-9]{5,}\.(safetensors|bin)")
 
 
+class FileNames(NamedTuple):
+    config: str
+    entries: tuple[str, ...]
+    """Where readers look for weights. We write the first, unless the weights fill several files."""
+    can_be_several: bool
+
+
+MODEL = FileNames(CONFIG_FILE, ENTRY_FILES, True)
+ADAPTER = FileNames("adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"), False)
+
+
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, names: FileNames) -> Iterator[Path]:
     """Gives a place to write, whose files move into `folder` only if the block succeeds.
 
     Other files in the folder, such as a tokenizer's, stay.
     """
+    if names is MODEL and (folder / ADAPTER.config).exists():
+        raise PlanError(
+            f"{folder} holds an adapter, which transformers would load on top. Pick another folder."
+        )
     staging = folder / STAGING
     folder.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(staging, ignore_errors=True)  # left by a killed save
@@ -27,28 +44,28 @@ def staged(folder: Path) -> Iterator[Path]:
     try:
         yield staging
         for file in staging.iterdir():
-            _flush(file)
+            flush(file)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    _publish(staging, folder)
+    _publish(staging, folder, names)
 
 
-def _publish(staging: Path, folder: Path) -> None:
+def _publish(staging: Path, folder: Path, names: FileNames) -> None:
     """Readers start from the config and an entry file, so these go first and come back last."""
-    openers = (*ENTRY_FILES, CONFIG_FILE)
+    openers = (*names.entries, names.config)
     for name in reversed(openers):
         (folder / name).unlink(missing_ok=True)
     for file in list(folder.iterdir()):
-        if _SHARD_FILE.fullmatch(file.name):
+        if names.can_be_several and _SHARD_FILE.fullmatch(file.name):
             file.unlink()
-    for file in sorted(staging.iterdir(), key=lambda file: (file.name == CONFIG_FILE, file.name in openers)):
+    for file in sorted(staging.iterdir(), key=lambda file: (file.name == names.config, file.name in openers)):
         file.replace(folder / file.name)
     staging.rmdir()
-    _flush(folder)
+    flush(folder)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

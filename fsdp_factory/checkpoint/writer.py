@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from .files import INDEX_FILE
+from .staging import FileNames
 
 _DTYPE_CODES = {
     torch.float64: "F64",
@@ -29,12 +31,14 @@ _DTYPE_CODES = {
 class WeightWriter:
     """Lays out all files from shapes and dtypes, then takes the tensors in any order."""
 
-    def __init__(self, folder: Path, expected: Mapping[str, Tensor], max_shard_size: int | str) -> None:
+    def __init__(
+        self, folder: Path, expected: Mapping[str, Tensor], names: FileNames, max_shard_size: int | str
+    ) -> None:
         split = split_state_dict_into_shards_factory(
             dict(expected),
             get_storage_size=lambda tensor: tensor.nbytes,
-            filename_pattern="model{suffix}.safetensors",
-            max_shard_size=max_shard_size,
+            filename_pattern=names.entries[0].replace(".", "{suffix}."),
+            max_shard_size=max_shard_size if names.can_be_several else sys.maxsize,
         )
         self._expected = expected
         self._places: dict[str, tuple[Path, int]] = {}

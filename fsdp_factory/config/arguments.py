@@ -11,7 +11,17 @@ from pydantic import BaseModel, Field, SecretStr
 from .. import log
 from ..errors import PlanError, Problems
 from . import mindspeed
-from .fields import ContextType, Count, Dispatcher, DTypeName, Location, Patterns, ShardPlacement, Size
+from .fields import (
+    ContextType,
+    Count,
+    Dispatcher,
+    DTypeName,
+    Location,
+    Patterns,
+    PeftSettings,
+    ShardPlacement,
+    Size,
+)
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
@@ -75,6 +85,10 @@ class ModelArguments(_Section):
     """As in transformers: `sdpa`, `eager`, `flash_attention_2`."""
     pack: bool = False
     """Check at once that the model can keep packed documents apart, and have `engine.dataloader` pack."""
+    peft_config: PeftSettings | None = None
+    """A PEFT config, its dict (LoRA unless it has a `peft_type`), or the folder of a saved adapter."""
+    freeze_modules: Patterns | None = None
+    """Modules that are not trained, and so are stored in `param_dtype`."""
     trust_remote_code: bool = False
     """Run model code that comes with the checkpoint."""
     model_revision: str = "main"

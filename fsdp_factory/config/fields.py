@@ -29,6 +29,10 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _peft_settings(value: Any) -> Any:
+    return value.to_dict() if hasattr(value, "peft_type") else _path_as_text(value)
+
+
 def _well_formed(pattern: str) -> str:
     return ModulePattern(pattern).text
 
@@ -39,6 +43,7 @@ DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dt
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]
 Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]
+PeftSettings = Annotated[dict[str, Any] | str, BeforeValidator(_peft_settings)]
 Dispatcher = Literal["eager", "fused", "mc2"]
 ContextType = Literal["ulysses", "ring", "kvallgather"]
 ShardPlacement = Literal["shard_by_dim_0", "shard_by_dim_1"]

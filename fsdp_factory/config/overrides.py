@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import PlanError
 
 _FORM = "Write overrides as ['--parallel.fsdp_size', '2']."
-_CONFIG = ["model", "config_overrides"]
+_FREE_FORM = (["model", "config_overrides"], ["model", "peft_config"])
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -18,8 +18,8 @@ def apply_overrides(sections: dict[str, Any], overrides: Iterable[object]) -> No
         path = flag.split(".")
         if len(path) < 2 or not all(path):
             raise PlanError(f"the override --{flag} lacks its section or field. {_FORM}")
-        # Argument fields convert text themselves; a model's config has no schema to do that.
-        values = [_literal(word) for word in words] if path[:2] == _CONFIG else words
+        # Argument fields convert text themselves; a model's or an adapter's config has no schema to do that.
+        values = [_literal(word) for word in words] if path[:2] in _FREE_FORM else words
         node = sections
         for name in path[:-1]:
             if node.get(name) is None:

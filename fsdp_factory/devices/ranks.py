@@ -35,7 +35,7 @@ def _leave() -> None:
 
 
 @contextmanager
-def together(device: torch.device) -> Iterator[None]:
+def together(device: torch.device, group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the block raises on any rank, it raises on all, with the real cause.
 
     Every rank must enter it, and no rank may leave a collective inside it unanswered.
@@ -43,9 +43,9 @@ def together(device: torch.device) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _exchange(error, device)
+        _exchange(error, device, group)
         raise
-    if failure := _exchange(None, device):
+    if failure := _exchange(None, device, group):
         raise failure
 
 
@@ -62,14 +62,25 @@ def require_agreement(settings: Mapping[str, object]) -> None:
                 )
 
 
-def _exchange(error: Exception | None, device: torch.device) -> Exception | None:
+def from_first_rank(value: Any) -> Any:
+    values = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(values, src=0)
+    return values[0]
+
+
+def _exchange(
+    error: Exception | None, device: torch.device, group: dist.ProcessGroup | None
+) -> Exception | None:
+    if not dist.is_initialized():
+        return None
     failures = torch.tensor(int(error is not None), dtype=torch.int32, device=device)
-    dist.all_reduce(failures)
+    dist.all_reduce(failures, group=group)
     if not failures.item():
         return None
     # Exceptions do not all survive pickling, so their words travel in their place.
     reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, None if error is None else (type(error).__name__, str(error)))
+    dist.all_gather_object(reports, None if error is None else (type(error).__name__, str(error)), group)
     rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
     if kind == PlanError.__name__:
         return PlanError(f"on rank {rank}: {message}")

@@ -40,11 +40,14 @@ def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) ->
     yield from buffers.items()
 
 
+def derive_seed(seed: int, purpose: object) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8])
+
+
 @contextmanager
 def _seeded(seed: int, scope: str) -> Iterator[None]:
-    digest = hashlib.sha256(f"{seed}/{scope}".encode()).digest()
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        torch.default_generator.manual_seed(derive_seed(seed, scope))
         yield
 
 

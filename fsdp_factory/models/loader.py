@@ -13,6 +13,7 @@ from ..checkpoint.hub import GENERATION_FILE, ModelSource
 from ..checkpoint.quantized import check_quantization
 from ..config.arguments import Arguments, ModelArguments
 from ..errors import PlanError
+from .adapters.inject import adapt
 from .classes import checkpoint_class, requested_class
 from .configuration import apply_changes, read_config, read_settings
 from .construct import construct_on_meta
@@ -39,11 +40,18 @@ class ModelLoader:
     def create_model(self, model_cls: type | None = None) -> tuple[PreTrainedModel, str | None]:
         """Returns the model, and the folder of the weights that are still to be read, if any.
 
-        On `cpu` the model is whole and loaded, in fp32. On `meta` it has no weights yet.
+        On `cpu` the model is whole and loaded, in fp32. On `meta` it has no weights yet. With a
+        `peft_config` it is a `PeftModel`.
         """
         source = ModelSource(self.model_args)
         model = build_skeleton(self.model_args, source, model_cls)
-        return model, obtain_weights(model, self.model_args, source, self.init_device)
+        path = obtain_weights(model, self.model_args, source, self.init_device)
+        outer = adapt(model, self.model_args)
+        if self.init_device == "cpu":
+            for name, tensor in origin_of(model).adapter_values.items():
+                tensor_at(model, name).detach().copy_(tensor)
+            origin_of(model).adapter_values = {}
+        return outer, path
 
 
 def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -> PreTrainedModel:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoint.keymap import KeyMap
 from ..config.arguments import DEFAULT_SEED
@@ -21,6 +21,8 @@ class Origin:
     """The checkpoint's `quantization_config`, which the model no longer has."""
     keymap: KeyMap | None = None
     """Set once weights are read, for export."""
+    adapter_values: dict[str, Tensor] = field(default_factory=dict)
+    """From a saved adapter, until the engine has read them."""
     notes: list[str] = field(default_factory=list)
     """What loading has to tell the user."""
 

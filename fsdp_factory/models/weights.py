@@ -65,10 +65,17 @@ class ExistingWeights:
         self._tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
 
     def fill(self, destinations: Mapping[str, Destination]) -> None:
-        for name in list(self._tensors):
-            tensor = self._tensors.pop(name).to(self._device).contiguous()
-            dist.broadcast(tensor, src=0)
-            copy_pieces(destinations[name], tensor)
+        fill_from_first_rank(self._tensors, destinations, self._device)
+
+
+def fill_from_first_rank(
+    tensors: dict[str, Tensor], destinations: Mapping[str, Destination], device: torch.device
+) -> None:
+    """Empties `tensors` as it goes."""
+    for name in list(tensors):
+        tensor = tensors.pop(name).to(device).contiguous()
+        dist.broadcast(tensor, src=0)
+        copy_pieces(destinations[name], tensor)
 
 
 def _own_keymap(model: PreTrainedModel) -> KeyMap:

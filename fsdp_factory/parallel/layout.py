@@ -10,13 +10,15 @@ from ..config.plans import ParallelEngineConfig, ShardOptions
 from ..config.sizes import Grid, Sizes, resolve_sizes
 from ..devices.selection import DTYPES
 from ..errors import Problems
+from ..models.adapters.wrappers import adapted_names, bare
 from ..models.configuration import all_configs
 from ..models.head import Head, examine_head
 from ..models.structure import ancestors, enclosing, parameter_aliases
+from .adapters import check_adapters, dealt_factors, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .expert.resolve import ExpertLayout, resolve_expert_layout
-from .placement import Placement
+from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
 from .units import Unit, form_units
@@ -24,7 +26,10 @@ from .units import Unit, form_units
 
 @dataclass(frozen=True)
 class Layout:
-    """Everything that the passes apply. Modules and parameters go by their names in the model."""
+    """Everything that the passes apply. Modules and parameters go by their names in the model.
+
+    `tensor`, `experts` and `context` are for the model without its adapters.
+    """
 
     config: ParallelEngineConfig
     """The plan, with nothing left open."""
@@ -53,28 +58,36 @@ def resolve_layout(
     with problems.collect():
         sizes = resolve_sizes(world_size, config)
     head = examine_head(model)
-    config = with_defaults(config, model, head, device_type)
-    chosen = {
-        name: options
-        for pattern, options in (config.fsdp_plan.apply_modules or {}).items()
-        for name in select_callable(model, "fsdp_modules", pattern, problems)
-    }
-    recomputed = _recomputed(config, model, problems)
     if world_size > 1:
         _refuse_layerdrop(model, problems)
-    ignored = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
-    replicated = _replicated(model, {name for names in ignored.values() for name in names})
-    experts = ExpertLayout(config.ep_plan)
-    with problems.collect():
-        experts = resolve_expert_layout(config, model, world_size, replicated)
-    replicated = tuple(dict.fromkeys((*replicated, *experts.common)))
-    with problems.collect():
-        tensor = resolve_tensor_layout(config, model, world_size, {*replicated, *experts.placements})
-    with problems.collect():
-        context = resolve_context_layout(config, model)
+    check_adapters(config, model, problems)
+    reserved, renamed = unsplittable(model), adapted_names(model)
+    with bare(model):
+        config = with_defaults(config, model, head, device_type)
+        chosen = {
+            name: options
+            for pattern, options in (config.fsdp_plan.apply_modules or {}).items()
+            for name in select_callable(model, "fsdp_modules", pattern, problems)
+        }
+        recomputed = _recomputed(config, model, problems)
+        matches = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
+        unmatched = [f"ignored_modules: {no_match(model, p)}" for p, names in matches.items() if not names]
+        ignored = {name for names in matches.values() for name in names}
+        whole, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
+        with problems.collect():
+            experts = resolve_expert_layout(config, model, world_size, whole)
+        reserved |= {*whole, *experts.common, *experts.placements}
+        with problems.collect():
+            tensor = resolve_tensor_layout(config, model, world_size, reserved)
+        with problems.collect():
+            context = resolve_context_layout(config, model)
     problems.raise_if_any()
-    unmatched = (f"ignored_modules: {no_match(model, p)}" for p, names in ignored.items() if not names)
 
+    replicated = tuple(
+        dict.fromkeys((*_replicated(model, ignored), *map(renamed.__getitem__, experts.common)))
+    )
+    splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
+    dealt = {renamed[name]: own for name, own in experts.placements.items()} | dealt_factors(model, experts)
     return Layout(
         config=_completed(config, sizes, tensor, experts, context),
         sizes=sizes,
@@ -84,8 +97,7 @@ def resolve_layout(
         context=context,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
-        placements=_dense_placements(model, sizes.dense, chosen, tensor, set(replicated))
-        | experts.placements,
+        placements=_dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | dealt,
         recomputed=recomputed,
         warnings=(*unmatched, *context.warnings),
     )
@@ -123,7 +135,7 @@ def _dense_placements(
     model: PreTrainedModel,
     grid: Grid,
     chosen: Mapping[str, ShardOptions],
-    tensor: TensorLayout,
+    splits: Mapping[str, Split],
     replicated: Collection[str],
 ) -> dict[str, Placement]:
     placements = {}
@@ -132,7 +144,7 @@ def _dense_placements(
         placements[name] = Placement.of(
             tuple(parameter.shape),
             grid.unsharded() if name in replicated else grid,
-            tensor.splits.get(name),
+            splits.get(name),
             prefer_second_dim=options.shard_placement_fn == "shard_by_dim_1",
         )
     return placements

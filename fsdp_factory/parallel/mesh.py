@@ -54,6 +54,12 @@ class Mesh:
     def shard_peers(self, grid: Grid) -> Peers:
         return Peers(self.of(grid).get_group(int(grid.replicas > 1)))
 
+    def data_peers(self) -> Peers:
+        """One rank for each batch. All ranks must ask together."""
+        return (
+            self._middle_axis(self.dp_size, self.sizes.ranks_per_batch) if self.dp_size > 1 else Peers(None)
+        )
+
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         """For values on which the ranks that share a batch agree."""
         total = tensor.detach().clone()

@@ -39,6 +39,9 @@ class ReplicatedParameters:
         self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
         self._reduction_is_queued = False
 
+    def stand_ins(self) -> list[nn.Parameter]:
+        return [replica.working for replica in self._replicas]
+
     def attach(self) -> None:
         """Puts the stored parameters in the model, allocated but not filled."""
         if self._replicas:

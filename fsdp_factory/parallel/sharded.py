@@ -1,7 +1,8 @@
 """The life of a sharded model: built, prefetching, and kept sound between calls."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from .._compat.torch_internals import clear_unsharded_gradients
 from ..config.patterns import generalize
 from ..errors import PlanError
 from ..models.structure import contains
+from ..scoped import overridden
 from .fsdp import allocate, shard_units
+from .guards import ParameterGuard
 from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
@@ -35,7 +38,12 @@ class FullySharded:
         self._has_run = False
         wrap_forward(model, self._recovering)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
+        model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
         model.register_forward_hook(self._after_forward)
+        if model.can_generate():
+            model.generate = functools.wraps(model.generate)(
+                functools.partial(self._generate, model.generate)
+            )
         for module in model.modules():
             if isinstance(module, nn.Embedding):  # where any part of a text model starts
                 module.register_forward_pre_hook(_refuse_if_sharded)
@@ -90,6 +98,19 @@ class FullySharded:
         except BaseException:
             self.recover()
             raise
+
+    def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
+        model, outputs = self._units[ROOT], list[Any]()
+
+        def as_forward() -> None:
+            stack.close()
+            outputs.append(self._recovering(generate, *args, **kwargs))
+
+        with ExitStack() as stack, torch.no_grad():
+            stack.enter_context(overridden(model, "forward", as_forward))
+            nn.Module.__call__(model)
+        return outputs[0]
 
     def _before_first_forward(self, *_: Any) -> None:
         self._first_call.remove()

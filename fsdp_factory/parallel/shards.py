@@ -1,11 +1,13 @@
 """This rank's pieces of the model's tensors, and the way back to whole ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..boxes import whole
-from ..checkpoint.read import Destination
+from ..checkpoint.read import Destination, copy_pieces
 from ..errors import PlanError, did_you_mean
 from ..models.structure import parameter_aliases, tensor_at
 from .collectives import padded
@@ -27,16 +29,23 @@ class Shards:
         self.parameters = dict(model.named_parameters())
         self._pieces = {name: placement.pieces(mesh.rank) for name, placement in layout.placements.items()}
         self._first_name = {alias: name for name, tied in parameter_aliases(model).items() for alias in tied}
+        model.register_load_state_dict_pre_hook(self.shard_whole_tensors)
 
     def destinations(self) -> dict[str, Destination]:
         destinations: dict[str, Destination] = {
             name: [(whole(buffer.shape), buffer)]
             for name, buffer in self._model.named_buffers(remove_duplicate=False)
         }
-        for name, parameter in self.parameters.items():
-            held = local(parameter).detach()
-            destinations[name] = [(piece.in_whole, held[piece.in_local]) for piece in self._pieces[name]]
-        return destinations
+        return destinations | {name: self.pieces(name, tensor) for name, tensor in self.parameters.items()}
+
+    def pieces(self, name: str, tensor: Tensor, first_copies: bool = False) -> Destination:
+        """Of a parameter, or of a tensor that is sharded as it is. First copies hold each element once."""
+        held = local(tensor).detach()
+        wanted = (piece for piece in self._pieces[name] if piece.is_first_copy or not first_copies)
+        return [(piece.in_whole, held[piece.in_local]) for piece in wanted]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._placements[name].shape
 
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
@@ -44,11 +53,10 @@ class Shards:
     def gradients_counted_here(self) -> list[Tensor]:
         """Over all ranks, these hold each element of the whole gradient once."""
         return [
-            local(parameter.grad)[piece.in_local]
+            piece
             for name, parameter in self.parameters.items()
             if parameter.grad is not None
-            for piece in self._pieces[name]
-            if piece.is_first_copy
+            for _, piece in self.pieces(name, parameter.grad, first_copies=True)
         ]
 
     def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
@@ -62,6 +70,18 @@ class Shards:
         name = self._resolve(name)
         grad = self.parameters[name].grad
         return None if grad is None else self._gather(local(grad), self._placements[name])
+
+    def shard_whole_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""
+        for alias, name in self._first_name.items():
+            given = state.get(prefix + alias)
+            if given is not None and not isinstance(given, DTensor):
+                if given.shape != self.shape(name):
+                    raise PlanError(
+                        f"{alias} needs the shape {list(self.shape(name))}, not {list(given.shape)}."
+                    )
+                state[prefix + alias] = torch.empty_like(self.parameters[name])
+                copy_pieces(self.pieces(name, state[prefix + alias]), given)
 
     def _resolve(self, name: str) -> str:
         if name not in self._first_name:

@@ -1,14 +1,16 @@
 """A data loader whose order depends on the seed and the epoch alone, never on the layout."""
 
-import hashlib
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ..errors import PlanError
+from ..models.initialize import derive_seed
 from .fillers import Fillers
 
 STATE_VERSION = 1
@@ -29,19 +31,22 @@ class ShardedDataLoader:
         dp_rank: int,
         dp_size: int,
         seed: int,
-        shuffle: bool,
+        shuffle: bool | Callable[[int], Tensor],
         drop_last: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
-        fillers: Fillers,
+        fillers: Fillers | None,
         loader_options: Mapping[str, Any],
     ) -> None:
+        """`shuffle` may give each epoch's order. With no `fillers`, the last step repeats samples."""
         _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._dp_rank, self._dp_size = dp_rank, dp_size
         self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
         self._cursor = self._start = 0
+        self._size = len(self._order(0))
+        """A trainer's sampler may draw more or fewer samples than the dataset has."""
         self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, fillers)
-        if not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
+        if fillers and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
             self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
         # Its own generator, or starting a pass would draw from the one that dropout uses.
         self._loader = DataLoader(
@@ -59,13 +64,17 @@ class ShardedDataLoader:
     def __iter__(self) -> Iterator[Any]:
         self._cursor, self._start = self._start, 0
         for batch in self._loader:
-            self._cursor = min(self._cursor + self.batch_size * self._dp_size, len(self.dataset))
+            self._cursor = min(self._cursor + self.batch_size * self._dp_size, self._size)
             yield batch
         self.epoch, self._cursor = self.epoch + 1, 0
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch, self._cursor, self._start = epoch, 0, 0
+
+    def batches_left(self) -> int:
+        """In this epoch."""
+        return len(self._step_starts(self._cursor))
 
     def state_dict(self) -> dict[str, int]:
         """The same on every rank, and valid for any other number of ranks or batch size."""
@@ -86,19 +95,25 @@ class ShardedDataLoader:
         self.epoch, self._cursor, self._start = state["epoch"], state["cursor"], state["cursor"]
 
     def _order_settings(self) -> dict[str, int]:
-        return {"seed": self._seed, "shuffle": self._shuffle, "samples": len(self.dataset)}
+        shuffle = zlib.crc32(self._order(0).numpy().data) if callable(self._shuffle) else self._shuffle
+        return {"seed": self._seed, "samples": len(self.dataset), "shuffle": shuffle}
+
+    def _order(self, epoch: int) -> Tensor:
+        if callable(self._shuffle):
+            return self._shuffle(epoch)
+        generator, size = torch.Generator().manual_seed(derive_seed(self._seed, epoch)), len(self.dataset)
+        return torch.randperm(size, generator=generator) if self._shuffle else torch.arange(size)
 
     def _step_starts(self, cursor: int) -> range:
         step = self.batch_size * self._dp_size
-        return range(cursor, len(self.dataset) - (step - 1 if self._drop_last else 0), step)
+        return range(cursor, self._size - (step - 1 if self._drop_last else 0), step)
 
     def _rows(self) -> Iterator[list[int]]:
-        digest = hashlib.sha256(f"{self._seed}/{self.epoch}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
-        size = len(self.dataset)
-        order = torch.randperm(size, generator=generator) if self._shuffle else torch.arange(size)
+        order = self._order(self.epoch)
         for start in self._step_starts(self._cursor):
             step = order[start : start + self.batch_size * self._dp_size]
+            if self._batches.fillers is None:
+                step = torch.cat([step, order[torch.arange(-len(step) % self._dp_size) % len(order)]])
             yield step.tensor_split(self._dp_size)[self._dp_rank].tolist()
 
 
@@ -119,10 +134,10 @@ class _Batches(Dataset[Any]):
     dataset: Any
     batch_size: int
     collate: Callable[[list[Any]], Any]
-    fillers: Fillers
+    fillers: Fillers | None
 
     def __getitem__(self, rows: list[int]) -> Any:
-        if len(rows) == self.batch_size:
+        if len(rows) == self.batch_size or self.fillers is None:
             return self._collated(rows)
         # Copies of a row that is there anyway do not change how far the batch is padded.
         batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))

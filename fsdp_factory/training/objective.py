@@ -1,6 +1,7 @@
 """Making the model's `.loss` the loss of the global batch."""
 
 import functools
+import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from .. import log
 from .._compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
+from .._compat.trainers import FUSED_HEAD, TRL_BALANCE_MODULE
 from ..errors import PlanError
 from ..models.deferred import DeferredLogits, deferring
 from ..models.labels import IGNORE_INDEX
@@ -28,11 +30,12 @@ from .batches import check_labels, count_candidates
 from .chunked import chunked_cross_entropy
 from .means import PooledMeans
 from .pool import Pool
+from .whole_head import WholeHead
 
 
 @dataclass(frozen=True)
 class _MicroBatch:
-    pool: Pool
+    pool: Pool | None
     backward_scale: float
 
 
@@ -45,6 +48,7 @@ class Objective:
         is_split = self._output_layer in layout.tensor.gathered
         self._vocabulary_peers = mesh.peers(layout.sizes.dense) if is_split else Peers(None)
         self._balance_module = balance.find_balance_loss(model)
+        self._whole_head = WholeHead(model, layout, mesh)
         self._micro_batch: _MicroBatch | None = None
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
         """Which of `count_candidates` this kind of model most likely divides by."""
@@ -57,8 +61,8 @@ class Objective:
         return self._streams.admit(batch)
 
     @contextmanager
-    def lean(self, pool: Pool, backward_scale: float) -> Iterator[None]:
-        """For one micro-batch's two passes: `.loss` is the local loss, and logits stay uncomputed."""
+    def lean(self, pool: Pool | None, backward_scale: float) -> Iterator[None]:
+        """For one micro-batch's two passes: logits stay uncomputed. With a pool, `.loss` is local."""
         with ExitStack() as stack:
             stack.enter_context(overridden(self, "_micro_batch", _MicroBatch(pool, backward_scale)))
             if self._output_layer:
@@ -70,7 +74,8 @@ class Objective:
         if self._micro_batch:
             if (passage := current_passage()) and self._output_layer and has_stock_causal_loss(self._model):
                 passage.ends_whole = False
-            return self._local(self._micro_batch.pool, forward, kwargs)
+            if self._micro_batch.pool:
+                return self._local(self._micro_batch.pool, forward, kwargs)
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
@@ -99,23 +104,29 @@ class Objective:
                 )
             if not (is_stock and self._output_layer):
                 stack.enter_context(means)
-            if self._balance_module:
+            balance_module = self._balance_module
+            if is_trls := kwargs.get(FUSED_HEAD):
+                stack.enter_context(overridden(model, "get_output_embeddings", self._whole_head))
+                balance_module = importlib.import_module(TRL_BALANCE_MODULE)
+            if balance_module:
                 pooled = functools.partial(balance.pooled_balance_loss, mesh=self._mesh)
-                stack.enter_context(overridden(self._balance_module, balance.FUNCTION_NAME, pooled))
+                stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, pooled))
             output = forward(**kwargs)
         loss = loss_of(output)
         if loss is None or pool.parts == 1:
             return output
-        self._refuse_unpooled_balance(output)
+        if not balance_module:
+            self._refuse_unpooled_balance(output)
         if pool.counts or kwargs.get("num_items_in_batch") is not None:
             return output
         if loss is means.last_sum:
             return _with_loss(output, loss * pool.parts)
-        log.warning_once(
-            f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
-            "It is weighted as a mean over the batch's labels, or over its rows if it has none. "
-            "If it is anything else, the loss and gradients differ from those of one process."
-        )
+        if not is_trls:
+            log.warning_once(
+                f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
+                "It is weighted as a mean over the batch's labels, or over its rows if it has none. "
+                "If it is anything else, the loss and gradients differ from those of one process."
+            )
         count = count_candidates(kwargs)[self.usual_count]
         return _with_loss(output, (loss if count else loss.nan_to_num()) * count * pool.weight(count))
 
@@ -153,7 +164,7 @@ class Objective:
 
     def _refuse_unpooled_balance(self, output: Any) -> None:
         has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
-        if has_balance_loss and self._mesh.dp_size > 1 and not self._balance_module:
+        if has_balance_loss and self._mesh.dp_size > 1:
             raise PlanError(
                 f"{type(self._model).__name__} has a router loss of its own kind, which cannot be pooled "
                 "over ranks. Set config_overrides={'output_router_logits': False}."

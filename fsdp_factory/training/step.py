@@ -1,6 +1,7 @@
 """One optimizer step's forward and backward passes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,10 +53,16 @@ class Stepper:
             gradients.take(self._shards)
             gradients.add_back(self._shards, earlier)
             raise
-        self.overflowed = self._unscale()
+        self.unscale()
         if not self.overflowed:
             gradients.add_back(self._shards, earlier)
         return loss
+
+    @contextmanager
+    def lean(self) -> Iterator[None]:
+        """For a trainer that makes both passes itself, and looks at nothing but the loss."""
+        with self._sharded.backward_follows(), self._objective.lean(None, self.loss_scale):
+            yield
 
     def _admit(self, micro_batches: Iterable[Batch]) -> tuple[list[Batch], Tensor]:
         """Checks the batches on all ranks before any starts a pass. Returns the global candidate counts."""
@@ -117,7 +124,7 @@ class Stepper:
         self, batches: list[Batch], total_of_term: Callable[[int], Tensor] | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the global loss, and the global number of targets in each of its terms."""
-        scale = (self._scaler.scale if self._scaler else 1.0) / len(batches)
+        scale = self.loss_scale / len(batches)
         records = []
         for batch in batches:
             pool = Pool(self._mesh, total_of_term, len(batches))
@@ -133,16 +140,19 @@ class Stepper:
         totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
         return totals[0], totals[1:]
 
-    def _unscale(self) -> bool:
-        """Returns whether the gradients overflowed, in which case every rank has dropped them."""
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale if self._scaler else 1.0
+
+    def unscale(self) -> None:
+        """If the gradients overflowed, every rank drops them."""
         if self._scaler is None:
-            return False
+            return
         multiply_all_(self._shards.gradients(), torch.tensor(1 / self._scaler.scale))
-        overflowed = not gradients.global_norm(self._shards, self._mesh.device).isfinite()
-        if overflowed:
+        self.overflowed = not gradients.global_norm(self._shards, self._mesh.device).isfinite()
+        if self.overflowed:
             gradients.take(self._shards)
-        self._scaler.update(overflowed)
-        return overflowed
+        self._scaler.update(self.overflowed)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Real ranks over gloo that stay alive for the whole run. Tests send them functions."""
 
 import multiprocessing
+import os
 import pickle
 import tempfile
 import time
@@ -15,7 +16,9 @@ DEADLINE_SECONDS = 300
 
 # Forking from a server that has done the imports makes a rank cheap to start.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fsdp_factory.factory", "tests.support.parity", "tests.support.custom"])
+_context.set_forkserver_preload(
+    ["fsdp_factory.factory", "tests.support.parity", "tests.support.custom", "tests.support.trainers"]
+)
 
 
 @dataclass
@@ -89,6 +92,9 @@ class Ranks:
 
 def _serve(rank, size, address, pipe):
     torch.set_num_threads(1)
+    # As torchrun tells it, for accelerate.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="localhost", OMP_NUM_THREADS="1")
     # Fresh memory reads as NaN, so that a tensor that nothing filled cannot look right by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True

@@ -1,5 +1,6 @@
 """Running a module's experts on tokens that are sorted by expert, for every layout of its weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from ...models.layers import projection_names
 
 _ALIGNMENT = 16
 """Bytes to which grouped products need their rows aligned."""
+LOW_RANK = "_fsdp_factory_low_rank"
+"""The attribute under which experts find PEFT's wrapper for each of their matrices."""
 
 
 @dataclass(frozen=True)
@@ -58,23 +61,32 @@ def run_experts(
     """`counts` has the number of rows of each expert that this rank holds, and `sizes` has it on the host."""
     first, last = projection_names(experts)
 
+    def product(inputs: Tensor, weight: Tensor) -> Tensor:
+        inputs = inputs.to(weight.dtype)
+        is_aligned = all(size * weight.itemsize % _ALIGNMENT == 0 for size in weight.shape[1:])
+        if grouped and len(inputs) and is_aligned:
+            return F.grouped_mm(inputs, weight, offs=counts.cumsum(0, dtype=torch.int32))
+        # An expert with no rows still takes part, so that it gets a gradient of zeros.
+        return torch.cat([own @ matrix for own, matrix in zip(inputs.split(sizes), weight, strict=True)])
+
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
         weight = getattr(experts, name)
-        inputs, weight = inputs.to(weight.dtype), weight if experts.is_transposed else weight.mT
-        if (
-            grouped
-            and len(inputs)
-            and all(size * weight.itemsize % _ALIGNMENT == 0 for size in weight.shape[1:])
-        ):
-            outputs = F.grouped_mm(inputs, weight, offs=counts.cumsum(0, dtype=torch.int32))
-        else:
-            # An expert with no rows still takes part, so that it gets a gradient of zeros.
-            outputs = torch.cat(
-                [own @ matrix for own, matrix in zip(inputs.split(sizes), weight, strict=True)]
-            )
+        outputs = product(inputs, weight if experts.is_transposed else weight.mT)
+        for down, up, scale in _active_factors(experts, name, len(sizes)):
+            outputs = outputs.add(product(product(inputs, down), up), alpha=scale)
         if not experts.has_bias:
             return outputs
         bias = getattr(experts, f"{name}_bias").repeat_interleave(counts, 0, output_size=len(inputs))
         return outputs.add(bias, alpha=bias_factor)
 
     return layer(last, activate_experts(experts, layer(first, rows, 1.0)), float(with_last_bias))
+
+
+def _active_factors(experts: Any, name: str, count: int) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """LoRA's factors as [experts, inputs, rank] and [experts, rank, outputs], with their scale."""
+    wrapper = vars(experts).get(LOW_RANK, {}).get(name)
+    for adapter in wrapper.active_adapters if wrapper and not wrapper.disable_adapters else ():
+        if adapter in wrapper.lora_A:
+            down = wrapper.lora_A[adapter].weight.unflatten(0, (count, -1)).mT
+            up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, count)).permute(2, 1, 0).contiguous()
+            yield down, up, wrapper.scaling[adapter]

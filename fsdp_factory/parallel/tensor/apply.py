@@ -1,9 +1,10 @@
 """Giving the layers of a split model their collectives. They compute on plain tensors throughout."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -14,7 +15,7 @@ from ..collectives import Peers
 from ..expert.slicing import apply_split_experts
 from ..mesh import Mesh
 from ..placement import chunks
-from ..randomness import LocalRandomness
+from ..randomness import LocalRandomness, draw_seed, seeded
 from ..wrapping import Forward, wrap_forward
 from .attributes import local_attributes
 from .regions import Region
@@ -23,15 +24,24 @@ from .sequence import SequenceSplit
 from .vocabulary import apply_split_embedding
 
 
-def apply_tensor_parallel(model: PreTrainedModel, layout: TensorLayout, mesh: Mesh) -> list[SequenceSplit]:
-    """Runs before the parameters are sliced, while their shapes still tell the whole widths."""
+def apply_tensor_parallel(
+    model: PreTrainedModel, layout: TensorLayout, mesh: Mesh, adapters: Mapping[str, Any]
+) -> list[SequenceSplit]:
+    """Runs before the parameters are sliced, while their shapes still tell the whole widths.
+
+    `adapters` has LoRA's wrappers, by the layer whose split their factors follow.
+    """
     if mesh.sizes.tp == 1:
         return []
     peers = mesh.peers(mesh.sizes.dense)
     sequences = [SequenceSplit(model, stack, peers, mesh.device) for stack in layout.stacks]
     for region in layout.regions:
         sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
-        _apply_region(model, region, peers, sequence, LocalRandomness(peers.rank, mesh.device))
+        _apply_region(model, region, peers, LocalRandomness(peers.rank, mesh.device))
+        _connect(model, region, peers, sequence, adapters)
+        for dropout in adapters[region.row].lora_dropout.values() if region.row in adapters else ():
+            if isinstance(dropout, nn.Dropout):
+                wrap_forward(dropout, _on_own_features, peers.rank, mesh.device)
     for name in layout.gathered:
         layer = model.get_submodule(name)
         _, width = widths(layer)
@@ -49,13 +59,11 @@ def _apply_region(
     model: nn.Module,
     region: Region,
     peers: Peers,
-    sequence: SequenceSplit | None,
     randomness: LocalRandomness,
 ) -> None:
     for module, name, value in list(local_attributes(model, region, peers.rank, peers.size)):
         vars(module)[name] = value
     row = model.get_submodule(region.row)
-    row.forward = functools.partial(_summed, row, sequence.reduction_for(region) if sequence else peers.sum)
     model.get_submodule(region.module).register_forward_pre_hook(randomness.forget)
     row.register_forward_pre_hook(randomness.leave)
     for name, split in region.columns.items():
@@ -63,6 +71,32 @@ def _apply_region(
         column.register_forward_pre_hook(randomness.enter)
         if split:
             _set_outputs(column, split.size(peers.rank))
+
+
+def _connect(
+    model: nn.Module,
+    region: Region,
+    peers: Peers,
+    sequence: SequenceSplit | None,
+    adapters: Mapping[str, Any],
+) -> None:
+    """LoRA's second factor is one more of the region's columns, and its first one more row."""
+
+    def with_factors(name: str, factor: str) -> list[nn.Module]:
+        return [
+            model.get_submodule(name),
+            *(getattr(adapters[name], factor).values() if name in adapters else ()),
+        ]
+
+    columns = [layer for name in region.columns for layer in with_factors(name, "lora_B")]
+    reduce = sequence.reduction_for(region, columns) if sequence else peers.sum
+    for row in with_factors(region.row, "lora_A"):
+        row.forward = functools.partial(_summed, row, reduce)
+
+
+def _on_own_features(way: int, device: torch.device, forward: Forward, inputs: Tensor) -> Tensor:
+    with seeded(draw_seed() + way, device):
+        return forward(inputs)
 
 
 def _set_outputs(layer: nn.Module, width: int) -> None:

@@ -1,7 +1,7 @@
 """Sequence parallelism at run time. `stacks.py` says where it applies."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ class SequenceSplit:
     """Each peer holds an equal share of the sequence, padded if need be, between the mixers of one stack."""
 
     def __init__(self, model: PreTrainedModel, stack: Stack, peers: Peers, device: torch.device) -> None:
-        self._model, self._stack, self._peers, self._device = model, stack, peers, device
+        self._stack, self._peers, self._device = stack, peers, device
         self._randomness = LocalRandomness(peers.rank, device)
         self._is_wanted = True
         self.passage: _Passage | None = None
@@ -47,11 +47,11 @@ class SequenceSplit:
     def covers(self, region: Region) -> bool:
         return bool(enclosing(region.row, self._stack.blocks))
 
-    def reduction_for(self, region: Region) -> Callable[[Tensor], Tensor]:
+    def reduction_for(self, region: Region, columns: Iterable[nn.Module]) -> Callable[[Tensor], Tensor]:
         """What the region's last layer does with the peers' partial outputs."""
         if region.module in self._stack.blocks:
-            for name in region.columns:
-                wrap_forward(self._model.get_submodule(name), self._on_all_tokens)
+            for column in columns:
+                wrap_forward(column, self._on_all_tokens)
             return functools.partial(self._scatter, -2)
         if region.row in self._stack.mixers.values():
             return functools.partial(self._scatter, SEQUENCE_DIM)

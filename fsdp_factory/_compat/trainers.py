@@ -1,0 +1,56 @@
+"""Private names of transformers' Trainer and of TRL. Importing this imports neither."""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+from ..scoped import overridden
+
+SHARDED_FLAG = "is_distributed_loading_by_transformers"
+"""What a Trainer asks its model when it is built. If true, it neither moves nor wraps the model."""
+FUSED_HEAD = "fused_lm_head"
+"""The argument with which TRL's trainers call the forward that they have put on the model."""
+TRL_BALANCE_MODULE = "transformers.models.mixtral.modeling_mixtral"
+"""Where that forward takes the balance loss from, whatever the model."""
+TRAINER_LOSS = "transformers.trainer.Trainer.compute_loss"
+SFT_LOSS = "trl.trainer.sft_trainer.SFTTrainer.compute_loss"
+
+
+def asking_trainer() -> Any:
+    """The Trainer whose constructor is reading `SHARDED_FLAG`, perhaps through PEFT's wrappers."""
+    if (module := sys.modules.get("transformers.trainer")) is None:
+        return None
+    constructor = inspect.unwrap(module.Trainer.__init__).__code__
+    frames = (frame for frame, _ in islice(traceback.walk_stack(inspect.currentframe()), 8))
+    return next((frame.f_locals["self"] for frame in frames if frame.f_code is constructor), None)
+
+
+def reduce_every_batch(trainer: Any) -> None:
+    """It would keep whole gradients on each rank between micro-batches."""
+    trainer._defer_fsdp_gradient_reduction = nullcontext
+
+
+def use_one_device(args: Any) -> None:
+    """A single process that sees several GPUs would use `DataParallel`."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+@contextmanager
+def hashing_shards() -> Iterator[None]:
+    """TRL names its cache of reference scores by rank 0's hash of the weights, and cannot read a DTensor."""
+
+    def of_shards(hash_module: Any, module: Any) -> str:
+        state = {name: getattr(t, "_local_tensor", t) for name, t in module.state_dict().items()}
+        return hash_module(SimpleNamespace(state_dict=lambda: state))
+
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("trl.trainer.") and (original := vars(module).get("hash_module")):
+                stack.enter_context(overridden(module, "hash_module", functools.partial(of_shards, original)))
+        yield

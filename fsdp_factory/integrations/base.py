@@ -1,0 +1,46 @@
+"""What the parts of the mixin share."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .._compat.trainers import SFT_LOSS, TRAINER_LOSS
+from ..engine import ParallelEngine, internals_of
+from ..resume.run import Run
+from ..training.fillers import Fillers
+from ..training.step import Stepper
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+
+class TrainerPart(_Trainer):
+    @property
+    def _engine(self) -> ParallelEngine:
+        return ParallelEngine.of(self.model)
+
+    @property
+    def _sharded_run(self) -> Run:
+        return internals_of(self._engine)[0]
+
+    @property
+    def _stepper(self) -> Stepper:
+        return internals_of(self._engine)[1]
+
+    @property
+    def _loss_owner(self) -> str | None:
+        """The method that computes the loss, or None if a user's function does."""
+        method = self.compute_loss
+        return None if self.compute_loss_func else f"{method.__module__}.{method.__qualname__}"
+
+    def _fillers_for(self, batch: Any) -> Fillers | None:
+        """None unless this trainer's loss is known to pass over rows that have no label."""
+        is_counted = self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices
+        is_models_own = self._loss_owner == TRAINER_LOSS and self.label_smoother is None
+        if not (is_models_own or (is_counted and self._loss_owner in (TRAINER_LOSS, SFT_LOSS))):
+            return None
+        fillers = Fillers.of(self.model)
+        if getattr(self, "aux_loss_enabled", False):  # TRL asks for the routers' logits in each call
+            fillers = replace(fillers, balances_routers=True)
+        return fillers if fillers.targets(batch) else None

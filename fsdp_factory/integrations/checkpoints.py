@@ -1,0 +1,159 @@
+"""A trainer's step checkpoints, and its place in the data when it resumes on another layout."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+
+from ..devices.ranks import together
+from ..errors import PlanError
+from ..resume import loading, random_state
+from ..resume.record import VALUES
+from ..resume.run import Companions
+from ..resume.store import Checkpoint
+from ..resume.values import read_values
+from ..training.data import ShardedDataLoader
+from .base import TrainerPart
+
+
+@dataclass
+class _Resumption:
+    checkpoint: Checkpoint
+    extra: dict[str, Any]
+    epoch: int = 0
+    batches_done: int = 0
+    """Of that epoch, counted at the present batch size."""
+    batches_left: int | None = None
+    random: dict[str, Any] | None = None
+
+
+class TrainerCheckpoints(TrainerPart):
+    _resumption: _Resumption | None = None
+    _train_loader: ShardedDataLoader | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not resume_from_checkpoint:
+            self._resumption = None
+            return super().train(None, *args, **kwargs)
+        path = self.args.output_dir if resume_from_checkpoint is True else resume_from_checkpoint
+        checkpoint = loading.find(self._sharded_run, Path(path).expanduser(), with_optimizer=True)
+        with together(self._engine.device):
+            extra = read_values(checkpoint, VALUES)["extra"]
+            if not isinstance(extra, dict) or "trainer_state" not in extra:
+                raise PlanError(
+                    f"no trainer wrote {checkpoint.folder}. Use engine.load_checkpoint for its weights."
+                )
+            if self.is_world_process_zero():
+                _restore_text(checkpoint.folder / TRAINER_STATE_NAME, extra["trainer_state"])
+        self._resumption = _Resumption(checkpoint, extra)
+        return super().train(str(checkpoint.folder), *args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """The Trainer takes its place from the step number, which holds only while the global batch does."""
+        epochs, per_epoch, *rest, max_steps = super().set_initial_training_values(args, dataloader)
+        self._train_loader = dataloader if isinstance(dataloader, ShardedDataLoader) else None
+        if (resumption := self._resumption) is None or args.ignore_data_skip:
+            return epochs, per_epoch, *rest, max_steps
+        if self._train_loader is None or resumption.extra["data"] is None:
+            if resumption.extra["batching"] != self._batching():
+                raise PlanError(
+                    "this data loader can only skip batches, and the checkpoint's were of "
+                    f"{resumption.extra['batching']}. Use those again, or set ignore_data_skip=True."
+                )
+            return epochs, per_epoch, *rest, max_steps
+        loader, accumulation = self._train_loader, args.gradient_accumulation_steps
+        loader.load_state_dict(resumption.extra["data"])
+        if not loader.batches_left():
+            loader.set_epoch(loader.epoch + 1)
+        resumption.epoch, resumption.batches_left = loader.epoch, loader.batches_left()
+        steps_done = per_epoch - math.ceil(resumption.batches_left / accumulation)
+        resumption.batches_done = steps_done * accumulation
+        surplus = resumption.extra["step"] - (loader.epoch * per_epoch + steps_done)
+        if args.max_steps > 0:
+            return math.ceil((max_steps - surplus) / per_epoch), per_epoch, *rest, max_steps
+        return epochs, per_epoch, *rest, max_steps + surplus
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        place = super()._init_training_state(*args, **kwargs)
+        if (resumption := self._resumption) is None or resumption.batches_left is None:
+            return place
+        return resumption.epoch, resumption.batches_done
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._resumption and self._resumption.batches_left is not None:
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _run_epoch(self, **options: Any) -> None:
+        if (resumption := self._resumption) and resumption.random:
+            if resumption.batches_left is not None:
+                options["steps_in_epoch"] = resumption.batches_done + resumption.batches_left
+            random_state.restore(resumption.random, self._engine.device)  # an evaluation may have drawn since
+        super()._run_epoch(**options)
+        self._resumption = None
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        assert self._resumption is not None
+        companions = Companions(self.optimizer, self.lr_scheduler)
+        loading.Restore(self._sharded_run, self._resumption.checkpoint, companions).run()
+        self._resumption.random = random_state.capture(self._engine.device)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """After skipping batches, which draws random numbers."""
+        if (resumption := self._resumption) and resumption.random and resumption.batches_left is None:
+            random_state.restore(resumption.random, self._engine.device)
+
+    def _load_best_model(self) -> None:
+        checkpoint = loading.find(
+            self._sharded_run, Path(self.state.best_model_checkpoint), with_optimizer=False
+        )
+        loading.Restore(self._sharded_run, checkpoint, Companions()).run()
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """The Trainer writes its own files first. Ours make the folder whole, and then old ones go."""
+        args, run_folder = self.args, self._get_output_dir(trial=trial)
+        folder = Path(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            args.save_total_limit = limit
+        if not args.save_only_model or args.load_best_model_at_end:
+            with together(self._engine.device):
+                text = (
+                    (folder / TRAINER_STATE_NAME).read_text("utf-8") if self.is_world_process_zero() else ""
+                )
+            extra = {
+                "trainer_state": text,
+                "step": self.state.global_step,
+                "data": self._train_loader.state_dict() if self._train_loader else None,
+                "batching": self._batching(),
+            }
+            optimizer, scheduler = (
+                (None, None) if args.save_only_model else (self.optimizer, self.lr_scheduler)
+            )
+            self._engine.save_checkpoint(folder, optimizer, scheduler, extra=extra)
+        if args.should_save:
+            rotate_checkpoints(run_folder, limit, self.state.best_model_checkpoint, use_mtime=True)
+
+    def _batching(self) -> dict[str, int]:
+        return {
+            "dp_size": self._engine.dp_size,
+            "per_device_train_batch_size": self.args.per_device_train_batch_size,
+            "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
+        }
+
+    def _in_our_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """For the Trainer's own files of what our checkpoint holds."""
+
+    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _in_our_checkpoint
+    _load_from_checkpoint = _load_scaler = _in_our_checkpoint
+
+
+def _restore_text(file: Path, text: str) -> None:
+    """The Trainer writes its state in place, so a kill during a second save of the step may have cut it."""
+    if not file.is_file() or file.read_bytes() != text.encode():
+        file.write_text(text, "utf-8")

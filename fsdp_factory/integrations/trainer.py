@@ -1,0 +1,82 @@
+"""`transformers.Trainer` and its subclasses, on any layout."""
+
+import functools
+import math
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer
+
+from .._compat.trainers import SHARDED_FLAG, TRAINER_LOSS, hashing_shards, reduce_every_batch
+from ..errors import PlanError
+from ..training.trainers import check_trainer
+from .accelerator import DataRanksAccelerator
+from .checkpoints import TrainerCheckpoints
+from .data import TrainerData
+
+
+class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
+    """Goes before the trainer's class: `class Mine(ParallelTrainerMixin, SFTTrainer)`."""
+
+    follows_any_layout = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(ParallelTrainerMixin)]:
+            raise PlanError(
+                f"in the bases of {cls.__name__}, ParallelTrainerMixin must come before the trainer."
+            )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with hashing_shards():
+            super().__init__(*args, **kwargs)
+        setattr(self, SHARDED_FLAG, True)
+        reduce_every_batch(self)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.model is None:
+            raise PlanError("model_init cannot be used. Pass the model that ModelFactory.create returns.")
+        mesh, args = self._sharded_run.mesh, self.args
+        problems = check_trainer(self, mesh)
+        if args.train_sampling_strategy == "batch_rebalance":
+            problems.append("train_sampling_strategy='batch_rebalance' goes by rank. Use 'group_by_length'.")
+        if args.accelerator_config.split_batches:
+            problems.append(
+                "split_batches cannot be used. per_device_train_batch_size is for each data rank."
+            )
+        if args.neftune_noise_alpha and mesh.sizes.cp > 1:
+            problems.append("neftune_noise_alpha scales by the length of a rank's share. Use cp_size=1.")
+        problems.raise_if_any()
+        super().create_accelerator_and_postprocess()
+        DataRanksAccelerator.adopt(self.accelerator, mesh, self._stepper)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        needs_no_logits = self._loss_owner == TRAINER_LOSS and self.label_smoother is None
+        with self._stepper.lean() if needs_no_logits else nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._sharded_run.mesh.sizes.ranks_per_batch
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return super().floating_point_ops(inputs) // self._sharded_run.mesh.sizes.ranks_per_batch
+
+    def _clip_grad_norm(self, model: Any) -> Tensor:
+        self._stepper.unscale()
+        return self._engine.clip_grad_norm_(
+            self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
+        )
+
+    def _get_grad_norm(self, model: Any, grad_norm: Tensor | None = None) -> Tensor:
+        return self._clip_grad_norm(model) if grad_norm is None else grad_norm
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """It is there, or is offloaded on purpose."""
+
+
+class ParallelTrainer(ParallelTrainerMixin, Trainer):
+    """A drop-in `Trainer` for a model from `ModelFactory.create`."""

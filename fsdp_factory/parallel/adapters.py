@@ -1,0 +1,136 @@
+"""Splitting adapters along with the layers that they add to.
+
+Of LoRA's two factors, the one on the split side of a layer is split in the same way, and the other is whole.
+Under any other adapter, the layer itself stays whole.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..config.plans import ParallelEngineConfig
+from ..errors import Problems
+from ..models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
+from ..models.layers import is_experts, output_dim, projection_names
+from ..models.structure import contains, find_blocks
+from .collectives import Peers
+from .expert.compute import LOW_RANK
+from .expert.resolve import ExpertLayout
+from .expert.slicing import apply_split_experts
+from .placement import Placement, Split
+from .tensor.resolve import TensorLayout
+
+
+def check_adapters(config: ParallelEngineConfig, model: nn.Module, problems: Problems) -> None:
+    wrappers = find_wrappers(model)
+    with bare(model):
+        blocks = find_blocks(model)
+    splits_blocks = config.tensor_parallel_size > 1 or config.expert_parallel_size > 1
+    for name, wrapper in wrappers.items():
+        layer = layer_in(wrapper)
+        if is_auxiliary(wrapper):
+            is_composite = is_experts(layer) or any(True for _ in layer.children())
+            if any(contains(name, block) and name != block for block in blocks) or (
+                splits_blocks and is_composite and any(contains(block, name) for block in blocks)
+            ):
+                problems.append(
+                    f"modules_to_save copies {name} as a whole. Name the layers inside it instead."
+                )
+        elif is_experts(layer):
+            problems.extend(
+                f"target_parameters cannot adapt {name}.{link.parameter_name}. Name the experts' matrices."
+                for _, link in _chain(name, wrapper)
+                if link.parameter_name not in projection_names(layer)
+            )
+
+
+def unsplittable(model: nn.Module) -> set[str]:
+    """Parameters of the bare model whose adapters need them whole."""
+    return {
+        name
+        for path, wrapper in find_wrappers(model).items()
+        if not (_is_low_rank_linear(wrapper) or _is_on_experts(wrapper))
+        for name, _ in layer_in(wrapper).named_parameters(prefix=path)
+    }
+
+
+def linear_factors(model: nn.Module) -> dict[str, Any]:
+    """By layer, the wrappers whose factors follow its split."""
+    return {name: wrapper for name, wrapper in find_wrappers(model).items() if _is_low_rank_linear(wrapper)}
+
+
+def factor_splits(model: nn.Module, tensor: TensorLayout) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+
+    def follow(path: str, factors: nn.Module, split: Split | None, dim: int) -> None:
+        if split:
+            splits.update({name: replace(split, dim=dim) for name, _ in factors.named_parameters(path)})
+
+    linears = linear_factors(model)
+    for region in tensor.regions:
+        for name in linears.keys() & region.columns:
+            follow(f"{name}.lora_B", linears[name].lora_B, region.columns[name], 0)
+        if (row := region.row) in linears:
+            follow(f"{row}.lora_A", linears[row].lora_A, tensor.splits[f"{row}.weight"], 1)
+    for name, path, link in _on_experts(model):
+        split = tensor.splits.get(f"{name}.{link.parameter_name}")
+        if link.parameter_name == projection_names(layer_in(link))[0]:
+            follow(f"{path}.lora_B", link.lora_B, split, 0)
+        else:
+            follow(f"{path}.lora_A", link.lora_A, split, 1)
+    return splits
+
+
+def dealt_factors(model: nn.Module, experts: ExpertLayout) -> dict[str, Placement]:
+    """PEFT stacks the experts' factors as [expert x rank, inputs] and [outputs, rank x expert]."""
+    placements = {}
+    for name, path, link in _on_experts(model):
+        if grid := experts.grids.get(name):
+            count, own = link.num_experts, link.num_experts // grid.ways
+            for factor, first in link.lora_A.named_parameters(f"{path}.lora_A"):
+                placements[factor] = Placement(tuple(first.shape), grid, Split.even(0, len(first), grid.ways))
+            for factor, second in link.lora_B.named_parameters(f"{path}.lora_B"):
+                runs = tuple(
+                    tuple(range(start, start + own) for start in range(way * own, second.shape[1], count))
+                    for way in range(grid.ways)
+                )
+                placements[factor] = Placement(tuple(second.shape), grid, Split(1, runs))
+    return placements
+
+
+def apply_expert_factors(model: nn.Module) -> None:
+    """Runs before the passes that split experts. PEFT would add its product to all their weights first."""
+    by_experts: dict[nn.Module, dict[str, Any]] = {}
+    for _, _, link in _on_experts(model):
+        by_experts.setdefault(layer_in(link), {})[link.parameter_name] = link
+        link.forward = link.base_layer.__call__
+    for experts, links in by_experts.items():
+        vars(experts)[LOW_RANK] = links
+        apply_split_experts(experts, Peers(None))
+
+
+def _is_low_rank_linear(wrapper: Any) -> bool:
+    from peft.tuners.lora import Linear
+
+    return type(wrapper) is Linear and not wrapper.lora_variant and output_dim(wrapper.base_layer) is not None
+
+
+def _is_on_experts(wrapper: Any) -> bool:
+    return not is_auxiliary(wrapper) and is_experts(layer_in(wrapper))
+
+
+def _on_experts(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """The experts' name in the bare model, with each of their wrappers and its own name."""
+    wrappers: Mapping[str, Any] = find_wrappers(model)
+    for name, wrapper in wrappers.items():
+        if _is_on_experts(wrapper):
+            yield from ((name, *link) for link in _chain(name, wrapper))
+
+
+def _chain(path: str, wrapper: Any) -> Iterator[tuple[str, Any]]:
+    """PEFT wraps a module once for each parameter that it adapts."""
+    while not is_experts(wrapper):
+        yield path, wrapper
+        path, wrapper = f"{path}.base_layer", wrapper.base_layer

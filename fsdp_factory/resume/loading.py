@@ -1,0 +1,153 @@
+"""Loading a run. Everything is verified and compared before anything is changed."""
+
+import copy
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import log
+from ..devices.ranks import from_first_rank, require_agreement, together
+from ..errors import PlanError, abridge
+from ..models.adapters.wrappers import inner_model
+from ..training import gradients
+from ..training.data import ShardedDataLoader
+from . import random_state, store
+from .optimizer import OptimizerRestore, regrouped
+from .record import MODEL, OPTIMIZER, VALUES, Record, rank_file
+from .run import Companions, Run
+from .saving import finish_saving
+from .store import Checkpoint
+from .tensors import StoredTensors
+from .values import read_values
+
+
+def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Checkpoint:
+    """The ranks, if there are any, share the work of verifying."""
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    with together(device):
+        found = store.candidates(path) if rank == 0 else []
+    found = from_first_rank(found)
+
+    def verified(checkpoint: Checkpoint) -> Checkpoint:
+        names = [n for n in checkpoint.manifest.files if with_optimizer or not n.startswith(f"{OPTIMIZER}/")]
+        with together(device):
+            checkpoint.verify(names[rank::world])
+        return checkpoint
+
+    for checkpoint in found[:-1]:
+        try:
+            return verified(checkpoint)
+        except PlanError as error:
+            log.warning(f"Passing over it, since {error}")
+    return verified(found[-1])
+
+
+def find(run: Run, path: Path, with_optimizer: bool) -> Checkpoint:
+    finish_saving()
+    require_agreement({"path": str(path), "optimizer": with_optimizer})
+    return newest_whole(path, run.mesh.device, with_optimizer)
+
+
+class Restore:
+    """Construction checks that the checkpoint fits, on all ranks."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint, companions: Companions) -> None:
+        self._run, self._companions, self._folder = run, companions, checkpoint.folder
+        with together(run.mesh.device):
+            record = Record.read(checkpoint)
+            self._weights = StoredTensors(checkpoint, MODEL)
+            self._check_model(record, self._weights.outlines)
+            self._values = read_values(checkpoint, VALUES)
+            own = read_values(checkpoint, rank_file(self._predecessor(record)))
+            self._check_companions(record, own.keys())
+            self._values |= own
+            self._optimizer = None
+            if companions.optimizer is not None:
+                stored = StoredTensors(checkpoint, OPTIMIZER)
+                self._optimizer = OptimizerRestore(
+                    companions.optimizer, self._values["optimizer"], stored, run.shards
+                )
+            if isinstance(companions.dataloader, ShardedDataLoader):
+                copy.copy(companions.dataloader).load_state_dict(self._values["dataloader"])
+
+    def left_out(self) -> list[str]:
+        return [
+            name
+            for name, is_given in self._companions.given().items()
+            if name in self._values and not is_given
+        ]
+
+    def run(self) -> Any:
+        """Returns `extra`."""
+        run, values, (_, scheduler, dataloader) = self._run, self._values, self._companions
+        with together(run.mesh.device):
+            run.sharded.reshard()
+            gradients.take(run.shards)
+            destinations = run.shards.destinations()
+            self._weights.read_into({name: destinations[name] for name in self._weights.outlines})
+            if self._optimizer:
+                self._optimizer.run()
+            if scheduler is not None:
+                state = values["scheduler"]["state"]
+                scheduler.load_state_dict(
+                    regrouped(state, self._optimizer.origins) if self._optimizer else state
+                )
+            if dataloader is not None:
+                dataloader.load_state_dict(values["dataloader"])
+            if run.scaler and values["loss_scaler"]:
+                vars(run.scaler).update(values["loss_scaler"])
+            random_state.restore(values["random"], run.mesh.device)
+        log.info(f"Loaded the checkpoint at {self._folder}.")
+        return values["extra"]
+
+    def _predecessor(self, record: Record) -> int:
+        """Whose own state this rank takes over. On a new layout, ranks that share a batch get the same."""
+        mesh = self._run.mesh
+        if (record.world_size, record.dp_size) == (mesh.sizes.world, mesh.dp_size):
+            return mesh.rank
+        return mesh.dp_rank % record.dp_size * (record.world_size // record.dp_size)
+
+    def _check_model(self, record: Record, stored: Mapping[str, Tensor]) -> None:
+        run = self._run
+        shapes = {name: run.shards.shape(name) for name in run.shards.parameters}
+        shapes |= {name: tuple(buffer.shape) for name, buffer in run.buffers().items()}
+        shapes = {
+            name: shape for name, shape in shapes.items() if all(shape)
+        }  # nothing is stored of the rest
+        faults = {
+            "lacks": shapes.keys() - stored.keys(),
+            "also has": stored.keys() - shapes.keys(),
+            "has another shape for": {n for n in shapes.keys() & stored if shapes[n] != stored[n].shape},
+        }
+        found = [f"{fault} {abridge(sorted(names), 2)}" for fault, names in faults.items() if names]
+        if record.model_class != (name := type(inner_model(run.model)).__name__):
+            found = [f"is of a {record.model_class}, and this is a {name}"]
+        if found:
+            raise PlanError(
+                f"the checkpoint at {self._folder} is another model's: it {'; '.join(found)}. Create the "
+                "model with the model arguments that it had."
+            )
+
+    def _check_companions(self, record: Record, by_rank: Collection[str]) -> None:
+        _, scheduler, dataloader = self._companions
+        for name, is_given in self._companions.given().items():
+            if is_given and name not in (*self._values, *by_rank):
+                raise PlanError(
+                    f"the checkpoint at {self._folder} was saved without a {name}. Leave {name} out."
+                )
+        if scheduler is not None and (kind := self._values["scheduler"]["class"]) != type(scheduler).__name__:
+            raise PlanError(f"the checkpoint's scheduler is {kind}, and this one {type(scheduler).__name__}.")
+        is_ours = isinstance(dataloader, ShardedDataLoader)
+        if dataloader is not None and ("dataloader" in by_rank) == is_ours:
+            raise PlanError(
+                "the checkpoint's position is that of another kind of data loader. Build it as it was."
+            )
+        if dataloader is not None and not is_ours and record.dp_size != self._run.mesh.dp_size:
+            raise PlanError(
+                f"a {type(dataloader).__name__} has a position for each of {record.dp_size} data ranks, and "
+                f"there are now {self._run.mesh.dp_size}. engine.dataloader resumes on any number."
+            )
