@@ -57,6 +57,8 @@ def main() -> None:
     model = ModelFactory.create(*args)
     engine = ParallelEngine.of(model)
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
+    if flags.length > (limit := getattr(model.config, "max_position_embeddings", flags.length)):
+        sys.exit(f"--length {flags.length} is more than the model's {limit} positions.")
     rows = packed_rows(flags.files, tokenizer, flags.length)
     loader = engine.dataloader(rows, batch_size=1, collate_fn=PackingCollator())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)

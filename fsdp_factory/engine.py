@@ -228,7 +228,7 @@ class ParallelEngine:
     ) -> ShardedDataLoader:
         """This data rank's batches. Further options, such as `num_workers`, go to torch's `DataLoader`."""
         if collate_fn is None and self.config.cp_plan.is_pack:
-            collate_fn = PackingCollator()
+            collate_fn = PackingCollator(causal=self.model.can_generate())
         return ShardedDataLoader(
             dataset,
             batch_size,

@@ -79,7 +79,7 @@ def test_dora_needs_the_weights_first(ranks, checkpoint):
     "config",
     [
         peft.IA3Config(init_ia3_weights=False),
-        peft.LoHaConfig(target_modules=["q_proj"], init_weights=False),
+        peft.LoHaConfig(target_modules=["v_proj"], alpha=64, init_weights=False),
         peft.LoKrConfig(target_modules=["o_proj"], init_weights=False),
     ],
     ids=lambda config: config.peft_type.value,

@@ -41,6 +41,8 @@ def test_generation_and_then_a_step(ranks, checkpoint, family, world, parallel, 
     path, batches = checkpoint(family), text_batches(2)
     results = ranks(world).run(_generate_then_train, path, parallel, peft_config, batches)
     model = plain_model(path, peft_config)
+    expected = reference_step(model, batches)
+    model.config.output_router_logits = False  # with which plain transformers cannot generate
     for dp_rank, tokens, _ in results:
         assert_identical(tokens, [generate(model, dp_rank, beams) for beams in (1, 2)])
-    assert_parity([step for *_, step in results], reference_step(model, batches))
+    assert_parity([step for *_, step in results], expected)

@@ -72,3 +72,8 @@ def normalize_experts(experts: Any, rows: torch.Tensor, expert_of_row: torch.Ten
 
 def attention_of(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
+
+
+def checkpoint_function(layer: Any) -> Any:
+    """torch's `checkpoint`, with the options that `activation_checkpointing_enable` was given."""
+    return layer._gradient_checkpointing_func

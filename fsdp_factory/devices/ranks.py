@@ -80,7 +80,8 @@ def _exchange(
         return None
     # Exceptions do not all survive pickling, so their words travel in their place.
     reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, None if error is None else (type(error).__name__, str(error)), group)
+    own_kind = PlanError if isinstance(error, PlanError) else type(error)
+    dist.all_gather_object(reports, None if error is None else (own_kind.__name__, str(error)), group)
     rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
     if kind == PlanError.__name__:
         return PlanError(f"on rank {rank}: {message}")

@@ -41,7 +41,8 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
 
     def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
-        if calls[mode] < CHECKED_CALLS:
+        # Training under context parallelism waits for the device at each call anyway.
+        if calls[mode] < CHECKED_CALLS or (mesh.sizes.cp > 1 and torch.is_grad_enabled()):
             check(args, kwargs)
             calls[mode] += 1
         return forward(*args, **kwargs)

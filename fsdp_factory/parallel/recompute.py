@@ -1,14 +1,17 @@
 """Recomputing activations in backward. No wrapper module, so parameter names stay as they are."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
 from .. import log
+from .._compat.hf_models import checkpoint_function
+from ..models.structure import contains
 from ..scoped import overridden
 from .context.passage import current_passage, within
 from .layout import Layout
@@ -17,14 +20,41 @@ from .wrapping import Forward, wrap_forward
 
 
 def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit]) -> None:
-    if not layout.recomputed:
-        return
-    for name in layout.recomputed:
-        wrap_forward(model.get_submodule(name), _recomputing, sequences)
-    model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
+    for name, module in model.named_modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            is_ours = any(contains(outer, name) for outer in layout.recomputed)
+            wrap_forward(module, _as_transformers_asks, module, is_ours, sequences)
+        if name in layout.recomputed:
+            wrap_forward(module, _recomputing, functools.partial(checkpoint, use_reentrant=False), sequences)
+    if layout.recomputed:
+        model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 
-def _recomputing(sequences: Sequence[SequenceSplit], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _as_transformers_asks(
+    layer: Any,
+    is_ours: bool,
+    sequences: Sequence[SequenceSplit],
+    forward: Forward,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Its own checkpointing, which trainers switch on, would recompute outside the call's splits."""
+    if not (layer.gradient_checkpointing and layer.training):
+        return forward(*args, **kwargs)
+
+    def plainly(*args: Any, **kwargs: Any) -> Any:
+        with overridden(layer, "gradient_checkpointing", False):
+            return forward(*args, **kwargs)
+
+    if is_ours:
+        return plainly(*args, **kwargs)
+    return _recomputing(checkpoint_function(layer), sequences, plainly, *args, **kwargs)
+
+
+def _recomputing(
+    run_twice: Forward, sequences: Sequence[SequenceSplit], forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
@@ -40,7 +70,7 @@ def _recomputing(sequences: Sequence[SequenceSplit], forward: Forward, /, *args:
                 stack.enter_context(overridden(sequence, "passage", passage))
             return forward(*args, **kwargs)
 
-    return checkpoint(run_as_now, *args, use_reentrant=False)
+    return run_twice(run_as_now, *args)
 
 
 def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -27,6 +27,8 @@ def pooled_balance_loss(
     """Has the value of the global loss, and a gradient whose mean over the data ranks is the global one."""
     if not isinstance(gate_logits, tuple):
         return 0
+    if attention_mask is not None:  # in generation it also covers the cached tokens
+        attention_mask = attention_mask[:, -(len(gate_logits[0]) // len(attention_mask)) :]
     return _balance_loss(
         gate_logits, num_experts, top_k, attention_mask, mesh.sum_over_data_ranks, mesh.dp_size
     )

@@ -25,6 +25,8 @@ class PackingCollator:
     max_length: int | None = None
     """The most tokens in a row. With None, all samples share one row and nothing is padded."""
     pad_token_id: int = 0
+    causal: bool = True
+    """False for a head that labels each token itself, so that a document's first keeps its label."""
 
     def __post_init__(self) -> None:
         if self.max_length is not None and (type(self.max_length) is not int or self.max_length < 1):
@@ -35,7 +37,11 @@ class PackingCollator:
             )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        documents = [document for document in map(_as_document, samples) if len(document["input_ids"])]
+        documents = [
+            document
+            for sample in samples
+            if len((document := _as_document(sample, self.causal))["input_ids"])
+        ]
         if not documents:
             raise PlanError("there is nothing to pack: no sample has a token.")
         if odd := next(
@@ -72,13 +78,17 @@ class PackingCollator:
         return sorted(map(sorted, rows))
 
 
-def _as_document(sample: Mapping[str, Any]) -> Document:
+def _as_document(sample: Mapping[str, Any], is_causal: bool) -> Document:
     fields = (
         {name: _as_vector(value) for name, value in sample.items()} if isinstance(sample, Mapping) else {}
     )
     if (tokens := fields.get("input_ids")) is None:
         raise PlanError(
             "a sample to pack needs input_ids, as a flat list of tokens. Tokenise the texts first."
+        )
+    if images := [name for name in sample if name.startswith(("pixel_values", "input_features"))]:
+        raise PlanError(
+            f"{images[0]} cannot be packed. Pack the tokens in a collate_fn that adds it to the batch."
         )
     document = {
         name: vector for name, vector in fields.items() if vector is not None and len(vector) == len(tokens)
@@ -91,7 +101,7 @@ def _as_document(sample: Mapping[str, Any]) -> Document:
     positions = document.setdefault("position_ids", torch.arange(len(tokens))).long()
     if len(positions) and positions[0]:
         raise PlanError(f"a sample's position_ids start at {int(positions[0])}. A document starts at 0.")
-    labels = document.get("labels", tokens).long().masked_fill(positions == 0, IGNORE_INDEX)
+    labels = document.get("labels", tokens).long().masked_fill((positions == 0) & is_causal, IGNORE_INDEX)
     return document | {"position_ids": positions, "labels": labels, "attention_mask": torch.ones_like(tokens)}
 
 

@@ -1,10 +1,14 @@
 """Pins what we assume of each private name in `_compat`, so that an upgrade fails here first."""
 
+import inspect
+
 import torch
 import transformers
+import trl
 from torch import nn
 
-from fsdp_factory._compat import hf_conversion, hf_models, torch_internals
+from fsdp_factory._compat import hf_conversion, hf_models, torch_internals, trainers
+from fsdp_factory.integrations import ParallelTrainerMixin
 
 from ..support import zoo
 from ..support.parity import create
@@ -126,6 +130,36 @@ def test_attention_has_a_slot_and_masks_tell_their_kind(monkeypatch):
     for create_mask in (masks.create_causal_mask, masks.create_bidirectional_mask):
         create_mask(config, torch.ones(1, 3, 2), torch.ones(1, 3), cache=None)
     assert ["allow_is_bidirectional_skip" in options for options in asked] == [False, True]
+
+
+def test_the_mixin_overrides_what_the_trainer_has():
+    ours = {
+        "_engine",
+        "_sharded_run",
+        "_stepper",
+        "_loss_owner",
+        "_fillers_for",
+        "_batching",
+        "_in_our_checkpoint",
+    }
+    methods = {
+        name
+        for part in ParallelTrainerMixin.__mro__[:-1]
+        for name, value in vars(part).items()
+        if callable(value) or isinstance(value, property)
+    }
+    assert {name for name in methods if not hasattr(transformers.Trainer, name)} == ours
+    assert not any(hasattr(trl.SFTTrainer, name) for name in ours)
+
+
+def test_what_trainers_call_their_parts():
+    assert hasattr(transformers.PreTrainedModel, trainers.SHARDED_FLAG)
+    assert hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")
+    losses = (cls.compute_loss for cls in (transformers.Trainer, trl.SFTTrainer))
+    assert [f"{f.__module__}.{f.__qualname__}" for f in losses] == [trainers.TRAINER_LOSS, trainers.SFT_LOSS]
+    source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)
+    for word in (trainers.FUSED_HEAD, trainers.TRL_BALANCE_MODULE, "self.get_output_embeddings()"):
+        assert word in source
 
 
 def test_keys_route_there_and_back():

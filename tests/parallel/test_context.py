@@ -10,7 +10,6 @@ from ..support import zoo
 from ..support.custom import ShiftingMLP
 from ..support.packed import documents_of, packed_batches, reference_by_document
 from ..support.parity import (
-    assert_identical,
     assert_parity,
     create,
     finish_step,
@@ -74,6 +73,11 @@ def _call(path, parallel, batch):
         ({"output_attentions": True}, "output_attentions cannot be used with cp_size=2"),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, "not [rows, tokens]"),
         ({"position_ids": torch.tensor([[2, 3, 2, 3]])}, "Start each packed document at 0"),
+        ({"attention_mask": torch.ones(1, 3)}, "has the shape [1, 3], and the tokens [1, 4]"),
+        ({"attention_mask": torch.tensor([[1, 1, 2, 2]])}, "attention_mask marks packed documents"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q marks packed documents"),
+        ({"seq_idx": torch.tensor([[0, 0, 1, 1]])}, "seq_idx marks packed documents"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "image_grid_thw": torch.ones(1, 3)}, "several axes"),
     ],
 )
 def test_calls_that_cannot_be_split(ranks, checkpoint, extra, cause):
@@ -87,6 +91,7 @@ def test_peers_must_pass_one_batch(ranks, checkpoint):
 
 def _step_on_own_rows(path):
     engine = ParallelEngine.of(create(path, RING))
+    engine.forward_backward(text_batches(1, 9)[0])
     engine.forward_backward(text_batches(3)[torch.distributed.get_rank()])
 
 
@@ -110,6 +115,13 @@ def test_a_mask_of_ones_or_a_cache_setting_joins_no_documents(ranks, checkpoint,
     torch.testing.assert_close(ranks(2).run(_call, path, parallel, batch | extra)[1].logits, expected)
 
 
+def test_layers_that_share_keys(ranks, checkpoint):
+    path, batches = checkpoint("gemma4"), packed_batches(1)
+    assert_parity(
+        ranks(2).run(lean_step, path, batches, RING), reference_by_document(zoo.plain(path), batches)
+    )
+
+
 def other_batch(family):
     batch = text_batches(1, 1, length=14)[0][0]
     if family == "llama_classifier":
@@ -129,19 +141,22 @@ def test_encoders_classifiers_and_images(ranks, checkpoint, family, step):
     assert_parity(ranks(2).run(step, path, batches, RING), reference_step(zoo.plain(path), batches))
 
 
-def _generate_then_train(path, batch):
-    model = create(path, RING)
-    tokens = model.generate(batch["input_ids"][:, -9:-5], max_new_tokens=4, do_sample=False)
+def _with_transformers_checkpointing(path, parallel, batch):
+    model, calls = create(path, parallel), []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(None))
     model.activation_checkpointing_enable()
     (loss := model(**batch).loss).backward()
-    return tokens, finish_step(ParallelEngine.of(model), loss)
+    return len(calls), finish_step(ParallelEngine.of(model), loss)
 
 
-def test_generation_and_then_transformers_own_checkpointing(ranks, checkpoint):
+@pytest.mark.parametrize(
+    "parallel", [{}, RING, RING | {"recompute": True}, {"tp_size": 2, "sequence_parallel": True}]
+)
+def test_transformers_own_checkpointing_recomputes_once(ranks, checkpoint, parallel):
     path, batches = checkpoint("qwen3"), packed_batches(1, 1)
-    tokens, steps = zip(*ranks(2).run(_generate_then_train, path, batches[0][0]), strict=True)
-    prompt = batches[0][0]["input_ids"][:, -9:-5]
-    assert_identical(tokens[1], zoo.plain(path).generate(prompt, max_new_tokens=4, do_sample=False))
+    results = ranks(2).run(_with_transformers_checkpointing, path, parallel, batches[0][0])
+    calls, steps = zip(*results, strict=True)
+    assert calls == (2, 2)
     assert_parity(steps, reference_by_document(zoo.plain(path), batches))
 
 

@@ -221,17 +221,10 @@ def _evaluate_by_rank_after_training(path):
     model.eval()(input_ids=torch.tensor([[3 + dist.get_rank()]]))
 
 
-def _checkpoint_as_transformers_does(path):
-    model = create(path, SP)
-    model.activation_checkpointing_enable()
-    model(input_ids=torch.tensor([[3, 4]]))
-
-
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
         (_evaluate_by_rank_after_training, "different batches"),
-        (_checkpoint_as_transformers_does, "recompute=True"),
     ],
 )
 def test_misuse_is_refused(ranks, checkpoint, misuse, words):

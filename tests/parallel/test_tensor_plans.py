@@ -5,11 +5,10 @@ import torch
 
 from fsdp_factory import (
     ModelLoader,
-    OptimizationArguments,
-    ParallelArguments,
     ParallelEngineConfig,
     PlanError,
 )
+from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
 
@@ -22,7 +21,7 @@ ATTENTION = {"tp_colwise": ["*.q_proj", "*.k_proj", "*.v_proj"], "tp_rowwise": [
 def layout(checkpoint):
     def resolve(family, world=4, **parallel):
         model, _ = ModelLoader({"model_name_or_path": checkpoint(family)}, "meta").create_model()
-        plan = plan_from_arguments(model, ParallelArguments(**parallel), OptimizationArguments())
+        plan = plan_from_arguments(model, Arguments.parse({"model_name_or_path": family}, parallel))
         resolved = resolve_layout(plan, model, world, "cpu")
         assert resolve_layout(resolved.config, model, world, "cpu") == resolved, "a stored plan must repeat"
         return resolved

@@ -1,5 +1,6 @@
 """Real ranks over gloo that stay alive for the whole run. Tests send them functions."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -48,6 +49,10 @@ class Ranks:
             assert isinstance(result, Failure), "a rank did not raise"
             assert issubclass(result.kind, kind), result.trace
         return [result.message for result in results]
+
+    def run_until_killed(self, function, *args):
+        with contextlib.suppress(EOFError, ConnectionResetError):
+            raise AssertionError(f"the ranks were not killed: {self.outcomes(function, *args)}")
 
     def outcomes(self, function, *args, **kwargs):
         if not self._processes:

@@ -66,6 +66,13 @@ def samples(kind, count, seed=0):
     return datasets.Dataset.from_list([sample() for _ in range(count)])
 
 
+def on_disk(dataset, folder):
+    if torch.distributed.get_rank() == 0:
+        dataset.save_to_disk(folder)
+    torch.distributed.barrier()
+    return datasets.load_from_disk(folder)
+
+
 def plain_model(path, peft_config=None):
     model = zoo.plain(path)
     torch.manual_seed(42)
@@ -80,6 +87,8 @@ def build(kind, path, out, parallel=None, *, stock=False, peft_config=None, coun
     size = rows if is_plain else rows // ParallelEngine.of(model).dp_size
     sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
     options = {"train_dataset": samples(kind, count), "eval_dataset": samples(kind, 9 if count % 2 else 8, 1)}
+    if settings.get("precompute_ref_log_probs"):  # TRL's ranks share them beside the dataset's files
+        options = {name: on_disk(data, out / f"{name}-{is_plain}") for name, data in options.items()}
     if kind == "trainer":
         options["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer())
     if kind == "dpo":

@@ -121,6 +121,17 @@ OTHERS = {
         | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "mlp_only_layers": [0, 1]}
         | {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
     ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        _DENSE
+        | {
+            "num_kv_shared_layers": 1,
+            "head_dim": 8,
+            "global_head_dim": 8,
+            "layer_types": ["full_attention"] * 2,
+        }
+        | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 4},
+    ),
     "gemma3_vision": (
         "Gemma3ForConditionalGeneration",
         {

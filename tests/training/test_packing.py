@@ -22,6 +22,10 @@ def test_samples_are_laid_end_to_end():
     }
 
 
+def test_a_head_that_does_not_shift_keeps_first_labels():
+    assert PackingCollator(causal=False)([{"input_ids": [5, 6]}] * 2)["labels"].tolist() == [[5, 6, 5, 6]]
+
+
 def test_rows_are_filled_and_no_sample_is_cut():
     batch = PackingCollator(6, pad_token_id=9)([{"input_ids": [n] * n} for n in (4, 3, 2, 2)])
     assert batch["input_ids"].tolist() == [[4, 4, 4, 4, 2, 2], [3, 3, 3, 2, 2, 9]]
@@ -36,6 +40,7 @@ def test_rows_are_filled_and_no_sample_is_cut():
         ([{"input_ids": [1, 2], "labels": [1]}], "its labels do not have one entry for each"),
         ([{"input_ids": [1, 2], "position_ids": [3, 4]}], "start at 3"),
         ([{"input_ids": [1, 2], "weights": [1, 1]}, {"input_ids": [1]}], "only some samples have weights"),
+        ([{"input_ids": [1], "pixel_values": torch.ones(3, 2, 2)}], "pixel_values cannot be packed"),
         ([{"input_ids": []}], "nothing to pack"),
     ],
 )

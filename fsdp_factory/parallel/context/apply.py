@@ -72,6 +72,10 @@ class Streams:
         shape, is_split = (len(tokens), tokens.shape[1]), self._mesh.sizes.cp > 1
         has_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
         is_packed = not has_own_mask and _is_packed(shape, mask, positions)
+        if not is_packed:
+            _refuse_other_marks(
+                inputs, shape, mask if self._is_for_all_batches and not has_own_mask else None
+            )
         has_cache = any(isinstance(value, Cache) for value in inputs.values())
         is_generating = has_cache or (inputs.get("use_cache") and not torch.is_grad_enabled())
         if not is_packed and (is_generating or not self._is_for_all_batches):
@@ -80,8 +84,7 @@ class Streams:
         wants_weights = inputs.get("output_attentions") or self._model.config.output_attentions
         obstacles = {
             "a key-value cache": has_cache,
-            "an attention_mask that is not [rows, tokens]": has_own_mask
-            or (mask is not None and mask.shape != shape),
+            "an attention_mask that is not [rows, tokens]": has_own_mask,
             "output_attentions": wants_weights,
         }
         if obstacle := next((name for name, is_there in obstacles.items() if is_there), None):
@@ -89,10 +92,11 @@ class Streams:
                 return None
             subject = "packed documents" if is_packed else f"cp_size={self._mesh.sizes.cp}"
             raise PlanError(f"{obstacle} cannot be used with {subject}. Leave it out.")
-        if positions is not None and not _fits(shape, positions):
-            raise PlanError(
-                f"position_ids of shape {list(positions.shape)} do not fit tokens of shape {list(shape)}."
-            )
+        for name, tensor in ((MASK, mask), (POSITIONS, positions)):
+            if tensor is not None and not (tensor.shape == shape if name == MASK else _fits(shape, tensor)):
+                raise PlanError(f"{name} has the shape {list(tensor.shape)}, and the tokens {list(shape)}.")
+        if is_packed:
+            _refuse_flat_positions_of_images(inputs)
         self._rehearsed()
         return Documents.of(shape, mask, positions)
 
@@ -126,6 +130,28 @@ class Streams:
             if isinstance(labels := inputs.get(name), Tensor) and labels.shape == is_blank.shape:
                 inputs[name] = labels.masked_fill(is_blank.to(labels.device), IGNORE_INDEX)
         return inputs
+
+
+def _refuse_other_marks(inputs: Mapping[str, Any], shape: tuple[int, int], mask: Tensor | None) -> None:
+    """Other collators' ways to mark documents, which attention would pass over."""
+    ends, numbers = inputs.get("cu_seq_lens_q"), inputs.get("seq_idx")
+    marks = {
+        "cu_seq_lens_q": isinstance(ends, Tensor) and len(ends) - 1 > shape[0],
+        "seq_idx": isinstance(numbers, Tensor) and inputs.get(POSITIONS) is None and numbers.diff().any(),
+        MASK: mask is not None and mask.max() > 1,
+    }
+    if name := next((name for name, is_there in marks.items() if is_there), None):
+        raise PlanError(
+            f"{name} marks packed documents, but only position_ids that restart at 0 keep them apart."
+        )
+
+
+def _refuse_flat_positions_of_images(inputs: Mapping[str, Any]) -> None:
+    if inputs[POSITIONS].ndim < 3 and any(n.endswith("grid_thw") and inputs[n] is not None for n in inputs):
+        raise PlanError(
+            "this model gives images positions on several axes, and these position_ids have one. Join each "
+            "document's from the model's get_rope_index, as [axes, rows, tokens]."
+        )
 
 
 def _fits(shape: tuple[int, int], positions: Tensor) -> bool:

@@ -96,7 +96,7 @@ def _joined(exchange: Exchange, tensor: Tensor) -> Tensor:
 
 
 def _resuming(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers' own checkpointing calls a block again in backward, with the mask that it had."""
+    """A model that does its own checkpointing calls a block again in backward, with the mask that it had."""
     if current_passage() is None:
         for leaf in leaves_in((args, kwargs)):
             if isinstance(leaf, Visibility):

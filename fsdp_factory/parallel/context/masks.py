@@ -25,6 +25,12 @@ class Visibility:
     def __init__(self, passage: Passage, spans: Spans) -> None:
         self.passage, self._spans = passage, spans
 
+    def __getitem__(self, index: Any) -> "Visibility":
+        """A model may slice its mask to the tokens whose logits are kept, which by default are all."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise PlanError("the model cuts its attention mask, as it may for logits_to_keep")
+        return self
+
     @cached_property
     def visits(self) -> list[Visit]:
         return self.passage.exchange.schedule(self._spans)

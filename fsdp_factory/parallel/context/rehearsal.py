@@ -27,6 +27,7 @@ from .backbone import attention_configs, find_backbone, prepare_backbone
 from .blockwise import Operands, Visit
 from .documents import Documents, Spans
 from .exchange import Exchange, Ring
+from .masks import Visibility
 from .passage import Backbone, CallSite, Passage, calling_frame, within
 from .positions import POSITIONS, depends_on_length
 
@@ -122,6 +123,8 @@ class _Stage:
             raise PlanError(f"{self._named(self._run.suspect or '')} {fault}") from None
         except Exception as error:
             cause = error if isinstance(error, PlanError) else _described(error)
+            if Visibility.__name__ in str(cause):
+                cause = "it computes with the attention mask itself"
             place = self._named(self.running[-1] if self.running else "")
             raise PlanError(
                 f"{place} does not leave its tokens to transformers' attention interface ({cause})"

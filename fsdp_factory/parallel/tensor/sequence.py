@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..._compat.torch_internals import is_in_backward
 from ...errors import PlanError
 from ...models.structure import enclosing
 from ..collectives import Peers
@@ -64,9 +65,9 @@ class SequenceSplit:
         self._is_wanted = torch.is_grad_enabled() and not wants_states
 
     def _split(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if getattr(block, "gradient_checkpointing", False):
+        if is_in_backward():
             raise PlanError(
-                "transformers' own checkpointing would recompute a sequence with a later call's length. "
+                "this model's own checkpointing would recompute a sequence with a later call's length. "
                 "With sequence_parallel=True, use recompute=True in its place."
             )
         hidden = hidden_in(args, kwargs)

@@ -1,0 +1,266 @@
+"""Trainers on real ranks, against the stock trainer in one process."""
+
+import functools
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory.integrations import ParallelTrainer, ParallelTrainerMixin
+from fsdp_factory.models.deferred import DeferredLogits
+
+from .support import trainers, zoo
+from .support.parity import assert_identical, assert_tensors_close, create
+from .support.trainers import build, history, train, weights
+
+LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
+LAYOUTS = {
+    "one": (1, {}),
+    "fsdp2": (2, {}),
+    "fsdp4": (4, {}),
+    "tp2": (4, {"tp_size": 2, "sequence_parallel": True}),
+    "cp2": (4, {"cp_size": 2, "cp_type": "ring"}),
+    "ep2": (2, {"ep_size": 2}),
+    "tp2 x cp2 x ep4": (4, {"tp_size": 2, "cp_size": 2, "ep_size": 4}),
+}
+EVALUATED = {"eval_on_start": True, "eval_strategy": "epoch"}
+
+
+def assert_same_run(actual, expected, keys=("loss", "grad_norm", "eval_loss")):
+    for key in keys:
+        torch.testing.assert_close(
+            actual[0][key], expected[0][key], rtol=2e-5, atol=0, msg=lambda m, k=key: k + m
+        )
+    assert_tensors_close(actual[1], expected[1])
+
+
+@pytest.fixture
+def check(ranks, checkpoint, tmp_path):
+    def run(kind, family, layout, keys=("loss", "grad_norm", "eval_loss"), **options):
+        (world, parallel), path = LAYOUTS[layout], checkpoint(family)
+        (expected,) = ranks(1).run(train, kind, path, tmp_path, **options)
+        assert len(expected[0]["loss"]) > 1
+        for actual in ranks(world).run(train, kind, path, tmp_path, parallel, **options):
+            assert_same_run(actual, expected, keys)
+
+    return run
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", "fsdp4"),
+        ("phi", "tp2"),
+        ("gemma2", "cp2"),
+        ("mixtral", "ep2"),
+        ("qwen3_moe", "tp2 x cp2 x ep4"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["trainer", "sft"])
+def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing):
+    """19 samples leave a last step in which some ranks have none."""
+    check(kind, family, layout, label_smoothing_factor=smoothing, **EVALUATED)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "layout", "options"),
+    [
+        ("sft", "qwen3", "fsdp2", {"peft_config": LORA}),
+        ("sft", "llama", "tp2", {"peft_config": LORA, "loss_type": "dft"}),
+        ("trainer", "mixtral", "tp2 x cp2 x ep4", {"peft_config": LORA, "activation_checkpointing": True}),
+        ("trainer", "llama", "one", {"num_train_epochs": 2, "max_grad_norm": 0.0}),
+        ("sft", "qwen3", "cp2", {"packing": True, "max_length": 12, "count": 40}),
+        ("dpo", "qwen3", "fsdp2", {"count": 16}),
+        ("dpo", "qwen3", "tp2", {"count": 18, "sync_ref_model": True, "ref_model_sync_steps": 1}),
+        ("dpo", "llama", "cp2", {"count": 16, "precompute_ref_log_probs": True}),
+    ],
+)
+def test_further_settings(check, kind, family, layout, options):
+    check(kind, family, layout, **EVALUATED | options)
+
+
+@pytest.mark.parametrize("peft_config", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+@pytest.mark.parametrize("kind", ["trainer", "sft"])
+def test_stock_trainers_train_an_fsdp_model(check, kind, family, peft_config):
+    # TRL's evaluation loss is a mean of each rank's mean, as under DDP.
+    keys = ("loss", "grad_norm", "eval_loss" if kind == "trainer" else "num_tokens")
+    check(kind, family, "fsdp2", keys, stock=True, count=16, peft_config=peft_config, **EVALUATED)
+
+
+def _train_and_save(*args, **options):
+    trainer = build(*args, **options)
+    trainer.train()
+    trainer.save_model()
+    return weights(trainer.model)
+
+
+def test_a_stock_trainer_saves_plain_files(ranks, checkpoint, tmp_path):
+    options = {"stock": True, "save_strategy": "epoch", "save_only_model": True}
+    trained = ranks(2).run(_train_and_save, "sft", checkpoint("llama"), tmp_path, {}, **options)[0]
+    for folder in (tmp_path, tmp_path / "checkpoint-3"):
+        assert_identical(weights(zoo.plain(folder)), trained)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "options", "cause"),
+    [
+        (
+            {"tp_size": 2},
+            {"stock": True},
+            "wrongly with tp_size=2. Use fsdp_factory.integrations.ParallelTrainer",
+        ),
+        ({"cp_size": 2}, {"stock": True, "peft_config": LORA}, "ParallelTrainerMixin, SFTTrainer"),
+        ({"ep_size": 2}, {"stock": True}, "ep_size=2"),
+        ({}, {"stock": True, "save_strategy": "steps"}, "only rank 0's part of the optimizer"),
+        ({}, {"optim": "adafactor"}, "needs whole weights"),
+        ({}, {"auto_find_batch_size": True}, "auto_find_batch_size=True cannot be used"),
+    ],
+)
+def test_what_would_go_wrong_is_refused(ranks, checkpoint, tmp_path, parallel, options, cause):
+    messages = ranks(2).refusals(
+        PlanError, build, "sft", checkpoint("mixtral"), tmp_path, parallel, **options
+    )
+    assert cause in messages[1]
+
+
+def test_the_mixin_comes_first():
+    with pytest.raises(PlanError, match="must come before"):
+        type("Late", (transformers.Trainer, ParallelTrainerMixin), {})
+
+
+def _logits_of_a_step(path, out, parallel, **options):
+    trainer, seen = build("trainer", path, out, parallel, max_steps=1, **options), []
+    trainer.model.register_forward_hook(lambda *call: seen.append(call[-1].logits))
+    trainer.train()
+    return [isinstance(logits, DeferredLogits) and logits.computed is None for logits in seen]
+
+
+def test_the_trainer_computes_no_full_logits(ranks, checkpoint, tmp_path):
+    assert ranks(2).run(_logits_of_a_step, checkpoint("gemma2"), tmp_path, {"cp_size": 2})[0] == [True, True]
+
+
+def _predict(*args):
+    trainer = build(*args)
+    output = trainer.predict(trainer.eval_dataset)
+    return output.predictions, output.label_ids
+
+
+@pytest.mark.parametrize("layout", ["tp2", "cp2"])
+def test_predict_has_each_sample_once(ranks, checkpoint, tmp_path, layout):
+    ((logits, labels),) = ranks(1).run(_predict, "trainer", checkpoint("llama"), tmp_path)
+    actual = ranks(4).run(_predict, "trainer", checkpoint("llama"), tmp_path, LAYOUTS[layout][1])[3]
+    assert len(actual[0]) == 9
+    np.testing.assert_array_equal(actual[1][actual[1] != -100], labels[labels != -100])
+    np.testing.assert_allclose(actual[0][actual[1] != -100], logits[labels != -100], atol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"bf16": True}, {}], ids=["autocast", "fp16"])
+@pytest.mark.parametrize("kind", ["trainer", "sft"])
+def test_half_precision_stays_near(ranks, checkpoint, tmp_path, kind, settings):
+    path, parallel = checkpoint("qwen3"), {"tp_size": 2, "param_dtype": "bf16" if settings else "fp16"}
+    ((expected, _),) = ranks(1).run(train, kind, path, tmp_path)
+    actual, _ = ranks(2).run(train, kind, path, tmp_path, parallel, **settings)[0]
+    for key in ("loss", "grad_norm"):
+        torch.testing.assert_close(actual[key], expected[key], rtol=5e-2 if settings else 5e-3, atol=0)
+
+
+RESUMABLE = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "optim": "adamw_torch"}
+RESUMABLE |= {"learning_rate": 1e-2, "adam_epsilon": 1e-2, "weight_decay": 0.1}
+
+
+def _run_seeing_samples(resume, *args, **options):
+    trainer, seen = build(*args, **options), []
+
+    def note(_, args, inputs):
+        if trainer.model.training and torch.is_grad_enabled():
+            seen.extend(tuple(row[row > 0].tolist()) for row in inputs["labels"] if (row > 0).any())
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train(resume)
+    return history(trainer), weights(trainer.model), seen
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "first", "second", "options"),
+    [
+        ("trainer", "llama", "fsdp2", "one", {}),
+        ("trainer", "llama", "fsdp2", "fsdp4", {"optim": "adamw_torch_fused", "count": 16}),
+        ("trainer", "phi3", "tp2", "cp2", {"optim": "adamw_torch_fused"}),
+        ("sft", "mixtral", "fsdp2", "tp2 x cp2 x ep4", {"peft_config": LORA}),
+        ("trainer", "mixtral", "ep2", "tp2", {}),
+    ],
+)
+def test_resuming_on_another_layout(ranks, checkpoint, tmp_path, kind, family, first, second, options):
+    def run(layout, resume):
+        world, parallel = LAYOUTS[layout]
+        arguments = (resume, kind, checkpoint(family), tmp_path, parallel)
+        return ranks(world).run(_run_seeing_samples, *arguments, **RESUMABLE | options)[0]
+
+    expected = run(first, None)
+    assert_same_run(run(second, str(tmp_path / "checkpoint-2")), expected)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "sft"])
+def test_resuming_is_bit_for_bit_with_dropout_after_a_cut_save(ranks, checkpoint, tmp_path, kind):
+    path = shutil.copytree(checkpoint("gpt2"), tmp_path / "model")
+    config = json.loads((path / "config.json").read_text()) | {"resid_pdrop": 0.2}
+    (path / "config.json").write_text(json.dumps(config))
+    run = functools.partial(ranks(2).run, _run_seeing_samples, **RESUMABLE | {"eval_on_start": True})
+    expected = run(None, kind, path, tmp_path, {})[0]
+    (tmp_path / "checkpoint-4/checkpoint.json").unlink()
+    (tmp_path / "checkpoint-2/trainer_state.json").write_text("{")
+    actual = run(True, kind, path, tmp_path, {})[0]
+    assert_identical((actual[0]["loss"], actual[1]), (expected[0]["loss"], expected[1]))
+    assert actual[2] == expected[2][-len(actual[2]) :] != expected[2]
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_another_global_batch_repeats_and_skips_no_sample(ranks, checkpoint, tmp_path, rows):
+    options = RESUMABLE | {"max_steps": -1, "num_train_epochs": 2, "count": 29}
+    run = functools.partial(ranks(2).run, _run_seeing_samples, **options)
+    first = run(None, "trainer", checkpoint("llama"), tmp_path, {})
+    second = run(str(tmp_path / "checkpoint-2"), "trainer", checkpoint("llama"), tmp_path, {}, rows=rows)
+    seen = [row for *_, own in first for row in own[:8]] + [row for *_, own in second for row in own]
+    assert sorted(seen) == sorted(2 * [tuple(row) for row in trainers.samples("trainer", 29)["labels"]])
+
+
+def _best_of(path, out, parallel, **options):
+    trainer = build("trainer", path, out, parallel, **options)
+    trainer.train()
+    return trainer.evaluate()["eval_loss"], history(trainer)["eval_loss"][:-1]
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_best_model_is_loaded_and_kept(ranks, checkpoint, tmp_path, save_only_model):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "save_total_limit": 2}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_only_model": save_only_model}
+    final, losses = ranks(2).run(_best_of, checkpoint("mixtral"), tmp_path, {"ep_size": 2}, **options)[1]
+    assert torch.tensor(final) == losses.max() > losses[-1]
+    kept = {folder.name for folder in tmp_path.glob("checkpoint-*")}
+    assert kept == {f"checkpoint-{losses.argmax() + 1}", "checkpoint-3"}
+
+
+def _train_on_a_stream(path, out, resume, size):
+    model = create(path, {"tp_size": 2})
+    settings = trainers.SETTINGS | RESUMABLE | {"per_device_train_batch_size": size}
+    trainer = ParallelTrainer(
+        model,
+        transformers.TrainingArguments(str(out), **settings),
+        transformers.DataCollatorForSeq2Seq(trainers.tokenizer()),
+        trainers.samples("trainer", 41).to_iterable_dataset(),
+    )
+    trainer.train(resume)
+    return weights(ParallelEngine.of(model).model)
+
+
+def test_a_stream_resumes_with_the_same_batches_only(ranks, checkpoint, tmp_path):
+    arguments, middle = (_train_on_a_stream, checkpoint("llama"), tmp_path), str(tmp_path / "checkpoint-2")
+    expected = ranks(4).run(*arguments, None, 2)
+    assert_identical(ranks(4).run(*arguments, middle, 2), expected)
+    assert "can only skip batches" in ranks(4).refusals(PlanError, *arguments, middle, 1)[0]
