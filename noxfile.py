@@ -45,6 +45,12 @@ def benchmark_long(session: nox.Session) -> None:
     session.run("python", "benchmarks/long_context.py", *session.posargs)
 
 
+@nox.session(name="benchmark-save")
+def benchmark_save(session: nox.Session) -> None:
+    """Measure saving, loading and exporting a checkpoint."""
+    session.run("python", "benchmarks/checkpoints.py", *session.posargs)
+
+
 @nox.session
 def install(session: nox.Session) -> None:
     """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""
@@ -58,6 +64,7 @@ def install(session: nox.Session) -> None:
                 python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", source, silent=True
             )
             session.run(python, *TWO_RANKS, ROOT / "examples/finetune.py", "--epochs=1", "--output=out")
+            session.run(python.with_name("fsdp-factory"), "export", "--help", silent=True)
             outputs.append(Path("out/model.safetensors").read_bytes())
         if outputs[0] != outputs[1]:
             session.error("the wheel and the last commit trained different weights")

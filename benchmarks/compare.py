@@ -5,14 +5,13 @@ Each measurement runs in fresh processes, the sides alternate, and both must rea
 
 import argparse
 import math
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 from cases import CASES
 from huggingface_hub import snapshot_download
-from launch import on_ranks, spread
+from launch import HEADER, on_ranks, row
 
 
 def compare(name: str, rounds: int) -> list[dict[str, Any]]:
@@ -33,12 +32,6 @@ def compare(name: str, rounds: int) -> list[dict[str, Any]]:
     return pairs
 
 
-def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, peer, strict=True)]
-    medians = " | ".join(f"{statistics.median(side):.2f}" for side in (ours, peer))
-    return f"| {name} | {quantity} | {medians} | {spread(ratios)} |"
-
-
 def report(name: str, pairs: list[dict[str, Any]]) -> None:
     quantities = {"seconds": lambda r: r["seconds"], "peak GB a rank": lambda r: r["peak_bytes"] / 1e9}
     if CASES[name].kind == "load":
@@ -53,7 +46,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print("| case | median of | ours | peer | ours / peer (range) |\n|---|---|---|---|---|", flush=True)
+    print(HEADER, flush=True)
     for name in args.cases:
         report(name, compare(name, args.rounds))
 

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+HEADER = "| case | median of | ours | peer | ours / peer (range) |\n|---|---|---|---|---|"
+
 
 def on_ranks(ranks: int, script: str, *arguments: object, **environment: str) -> Any:
     """Returns the JSON that the script writes to the path that it gets as its last argument."""
@@ -33,3 +35,9 @@ def on_ranks(ranks: int, script: str, *arguments: object, **environment: str) ->
 
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
+    ratios = [a / b for a, b in zip(ours, peer, strict=True)]
+    medians = " | ".join(f"{statistics.median(side):.2f}" for side in (ours, peer))
+    return f"| {name} | {quantity} | {medians} | {spread(ratios)} |"

@@ -20,16 +20,18 @@ class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._base = self._peak = _status("RssAnon")
+        self._is_read = False
         if device.type == "cpu":
             threading.Thread(target=self._sample, daemon=True).start()
 
     def bytes(self) -> int:
+        self._is_read = True
         if self._device.type != "cpu":
             return torch.accelerator.max_memory_allocated()
         return max(self._peak, _status("RssAnon")) - self._base
 
     def _sample(self) -> None:
-        while True:
+        while not self._is_read:
             self._peak = max(self._peak, _status("RssAnon"))
             time.sleep(0.004)
 

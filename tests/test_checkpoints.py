@@ -23,7 +23,7 @@ from .support import zoo
 from .support.loop import Loop, resumed, straight
 from .support.parity import assert_identical, assert_tensors_close, create
 
-LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
+LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
 LAYOUTS = {
     "1": (1, {}),
     "fsdp2": (2, {}),

@@ -56,3 +56,18 @@ def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
     assert run.returncode == 0, run.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+), \d+ tokens, 2 documents", run.stdout)]
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.real
+def test_the_lora_example_goes_on_after_an_interruption(tmp_path):
+    def losses(*flags, ranks=None):
+        run = launch(ROOT / "examples/sft_lora.py", "--output", tmp_path, "--steps", 5, *flags, ranks=ranks)
+        assert run.returncode == 0, run.stderr
+        return [float(loss) for loss in re.findall(r"'loss': '?([0-9.]+)", run.stdout)]
+
+    before, after = losses("--stop-after", 3, ranks=2), losses()
+    assert (len(before), len(after)) == (3, 3)
+    assert after[0] == pytest.approx(before[2], rel=2e-3)  # step 3 again, to the four digits that are logged
+    assert after[-1] < before[0]
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+    assert (tmp_path / "merged/model.safetensors").exists()

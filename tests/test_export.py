@@ -68,7 +68,7 @@ def test_the_command_with_a_class_of_ones_own(ranks, tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
     files = [load_file(file) for file in (tmp_path / "out").glob("model-*.safetensors")]
     assert len(files) > 1
-    expected = {name: (parameter.detach() * 1.5).half() for name, parameter in model.named_parameters()}
+    expected = {name: (tensor * 1.5).half() for name, tensor in model.state_dict().items()}
     assert_identical({key: tensor for file in files for key, tensor in file.items()}, expected)
 
 
@@ -81,5 +81,7 @@ def test_refusals_write_nothing(ranks, checkpoint, tmp_path):
 
 
 def test_help_imports_no_torch():
-    code = "import sys, fsdp_factory.cli as cli\ntry: cli.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
+    code = (
+        "import sys, fsdp_factory.cli as c\ntry: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
+    )
     assert b"export" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout

@@ -32,8 +32,8 @@ def test_every_kind_of_head_has_parity(ranks, checkpoint, family, step, micro_ba
         for batch in own:
             if family == "bert_pretraining":
                 batch["next_sentence_label"] = torch.randint(2, (2,))
-            elif family in ("bert_classifier", "bert_regressor"):
-                batch["labels"] = torch.randint(3, (2,)) if family == "bert_classifier" else torch.randn(2)
+            elif family in ("bert_classifier", "llama_classifier", "bert_regressor"):
+                batch["labels"] = torch.randint(3, (2,)) if "classifier" in family else torch.randn(2)
                 batch |= {name: value[: 2 if rank else 1] for name, value in batch.items()}
     path = checkpoint(family)
     assert_parity(ranks(3).run(step, path, batches), reference_step(zoo.plain(path), batches))
