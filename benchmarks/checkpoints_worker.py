@@ -80,7 +80,7 @@ def measure_save(cls: Any, folder: Path) -> dict[str, float]:
     for name, asynchronous in (("save", False), ("asynchronous save", True)):
         memory, start = PeakMemory(HOST), time.perf_counter()
         future, seconds = timed(lambda a=asynchronous: side.save(folder / f"saved-{a}", a), engine.device)
-        if future:
+        if asynchronous:
             results[f"{name}: seconds of stall"] = seconds
             future.result()
         results[f"{name}: seconds"] = time.perf_counter() - start

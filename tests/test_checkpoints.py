@@ -20,6 +20,7 @@ from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.resume import saving, store
 
 from .support import zoo
+from .support.launch import launch
 from .support.loop import Loop, resumed, straight
 from .support.parity import assert_identical, assert_tensors_close, create
 
@@ -283,3 +284,14 @@ def test_torchs_own_tools_read_the_weights(ranks, checkpoint, tmp_path):
 
 def _save_untrained(path, folder):
     ParallelEngine.of(create(path, {"tp_size": 4})).save_checkpoint(folder)
+
+
+def test_a_script_may_end_while_it_saves(checkpoint, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys, fsdp_factory as f\n"
+        "model = f.ModelFactory.create({'model_name_or_path': sys.argv[1]})\n"
+        "f.ParallelEngine.of(model).save_checkpoint(sys.argv[2], asynchronous=True)\n"
+    )
+    run = launch(script, checkpoint("llama"), tmp_path / "last", ranks=2)
+    assert run.returncode == 0, run.stderr
+    assert (tmp_path / "last" / store.MANIFEST).exists()

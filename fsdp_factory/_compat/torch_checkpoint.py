@@ -10,7 +10,7 @@ METADATA_FILE = ".metadata"
 
 _HARMLESS = {
     "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("ChunkStorageMetadata", "TensorStorageMetadata"),
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -21,10 +21,6 @@ _HARMLESS = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib") and name.endswith(
-            "Path"
-        ):  # where it was written, which nothing reads
-            return lambda *_: None
         if name not in _HARMLESS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which is never run")
         return super().find_class(module, name)

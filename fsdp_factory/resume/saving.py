@@ -1,6 +1,7 @@
 """Saving a run: the state is taken on the training thread, and may be written on another."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -165,9 +166,22 @@ def _digests(state: Path, snapshot: _Snapshot, rank: int) -> dict[str, store.Dig
     files = [*map(state.joinpath, snapshot.files), *state.glob(f"*/{files_of(rank)}")]
     if rank == 0:
         files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).iterdir())]
-    for file in files:
-        flush(file)
-    return {file.relative_to(state).as_posix(): store.Digest.of(file) for file in files}
+    # One of these waits for the disk and the other for the CPU. At exit no executor takes new work.
+    failures: list[OSError] = []
+    (flusher := threading.Thread(target=_flush_all, args=(files, failures))).start()
+    digests = {file.relative_to(state).as_posix(): store.Digest.of(file) for file in files}
+    flusher.join()
+    if failures:
+        raise failures[0]
+    return digests
+
+
+def _flush_all(files: list[Path], failures: list[OSError]) -> None:
+    try:
+        for file in files:
+            flush(file)
+    except OSError as error:
+        failures.append(error)
 
 
 def _report(future: Future[None]) -> None:

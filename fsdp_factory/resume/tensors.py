@@ -42,7 +42,9 @@ class Part:
 
 
 def write_tensors(folder: Path, parts: Mapping[str, Part], group: dist.ProcessGroup) -> None:
-    writer = _Writer(folder, per_thread_copy_ahead=0)  # copying ahead would use the training stream
+    """Leaves the files unflushed."""
+    # Copying ahead would use the training stream.
+    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(parts), process_group=group)
     except dcp.CheckpointException as failure:
@@ -51,6 +53,9 @@ def write_tensors(folder: Path, parts: Mapping[str, Part], group: dist.ProcessGr
 
 
 class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """It would record the folder's path."""
+
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         try:
             return super().write_data(plan, planner)
