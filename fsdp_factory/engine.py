@@ -35,6 +35,7 @@ from .parallel.batches import share_batches
 from .parallel.context.apply import Streams
 from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
+from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
 from .parallel.mesh import Mesh
 from .parallel.randomness import seed_each_forward
@@ -133,6 +134,7 @@ class ParallelEngine:
                 apply_recompute(model, layout, sequences)
             seed_each_forward(model, mesh)
             share_batches(model, mesh)
+            generate_in_step(model, mesh)
             sharded = FullySharded(model, layout, mesh)
             shards = Shards(model, layout, mesh)
             outermost.seal()
@@ -144,8 +146,7 @@ class ParallelEngine:
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
         self._shards, self._stepper = shards, Stepper(model, objective, sharded, shards, mesh, scaler)
         self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
-        is_resized = origin_of(model).vocabulary_change is not None
-        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, is_resized)
+        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, None)
         outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
         prepare_for_outside(outer, outermost, functools.partial(admit_stock_trainer, self.config, mesh))
         setattr(model, _ATTRIBUTE, self)

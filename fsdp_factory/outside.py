@@ -11,7 +11,10 @@ from .models.adapters.wrappers import inner_model, is_peft_model
 from .parallel.wrapping import Outermost
 
 _ATTRIBUTE = "_fsdp_factory_outside"
-_UNMERGEABLE = "a sharded model cannot take its adapter in. Use model.save_pretrained(folder, merge=True)."
+_UNMERGEABLE = (
+    "a sharded model keeps its adapter apart. Use model.save_pretrained(folder, merge=True) for a merged "
+    "model, or model.disable_adapter() to run without it."
+)
 _ONE_ADAPTER = (
     "a sharded model cannot get another adapter. Give its config or folder as peft_config in the model "
     "arguments. For a reference model, create a second one with freeze_modules=['*']."

@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 
 from fsdp_factory import ModelFactory, ModelLoader, ParallelEngine, ParallelEngineConfig, PlanError
 
@@ -171,6 +172,34 @@ def test_adapters_save_for_plain_peft_load_back_and_merge(
         torch.testing.assert_close(model(**batch).logits[is_real], expected[is_real], rtol=1e-4, atol=1e-5)
     loaded, _ = ModelLoader({"model_name_or_path": path, "peft_config": tmp_path / "adapter"}).create_model()
     assert_identical(loaded.state_dict(), adapted.state_dict())
+
+
+def _save_with_a_new_head(path, out):
+    model = create(path, peft_config={"target_modules": ["query"]}, task="sequence-classification")
+    norm = model.get_base_model().bert.embeddings.LayerNorm.requires_grad_(True)
+    with torch.no_grad():
+        norm.weight.mul_(2)
+    model.save_pretrained(out / "first")
+    create(path, peft_config=out / "first", task="sequence-classification", seed=1).save_pretrained(
+        out / "second"
+    )
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([[5, 6, 7]])).logits
+
+
+def test_an_adapter_keeps_what_its_source_lacks(ranks, checkpoint, tmp_path):
+    logits = ranks(2).run(_save_with_a_new_head, checkpoint("bert"), tmp_path)[0]
+    base = zoo.plain(checkpoint("bert"), transformers.BertForSequenceClassification)
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "second")
+    torch.testing.assert_close(model(input_ids=torch.tensor([[5, 6, 7]])).logits, logits)
+
+
+def test_adapters_that_share_memory_are_refused(ranks, checkpoint):
+    config = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
+    assert (
+        "ensure_weight_tying=False"
+        in ranks(2).refusals(PlanError, create, checkpoint("llama"), peft_config=config)[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Saving and resuming in a plain loop."""
 
+import contextlib
 import errno
+import io
 import json
 import os
 import pickle
@@ -18,6 +20,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.resume import saving, store
+from fsdp_factory.resume.channel import current_channel
 
 from .support import zoo
 from .support.launch import launch
@@ -95,7 +98,7 @@ def _save_steps(path, folder, steps, **options):
     for step in steps:
         loop.step()
         loop.save(folder / f"step-{step}", extra=step, **options)
-    saving.finish_saving()
+    current_channel().finish()
 
 
 def _load(path, folder, **model_args):
@@ -106,10 +109,12 @@ def _load(path, folder, **model_args):
 def test_keep_last_touches_only_this_runs_checkpoints(ranks, checkpoint, tmp_path, asynchronous):
     pool, path = ranks(2), checkpoint("llama")
     pool.run(_save_steps, path, tmp_path, [50, "best"])
+    (tmp_path / "step-1").symlink_to("step-best")
     (tmp_path / "step-50/notes.txt").write_text("mine")
     (tmp_path / "step-7/state-0123456789abcdef").mkdir(parents=True)
     pool.run(_save_steps, path, tmp_path, [8, 9, 10], keep_last=2, asynchronous=asynchronous)
-    assert {folder.name for folder in tmp_path.iterdir()} == {"step-9", "step-10", "step-50", "step-best"}
+    assert {folder.name for folder in tmp_path.iterdir()} == {f"step-{n}" for n in (1, 9, 10, 50, "best")}
+    assert (tmp_path / "step-best" / store.MANIFEST).exists()
     assert [file.name for file in (tmp_path / "step-50").iterdir()] == ["notes.txt"]
     assert pool.run(_load, path, tmp_path) == [10, 10]
 
@@ -172,6 +177,15 @@ def test_a_foreign_checkpoint_is_refused(ranks, checkpoint, two_steps, family, c
     assert cause in ranks(2).run(_refused_and_unchanged, checkpoint(family), two_steps, **changes)[1]
 
 
+def test_an_adapter_of_another_scale_is_refused(ranks, checkpoint, tmp_path):
+    ranks(2).run(straight, checkpoint("llama"), {}, tmp_path, peft_config=LORA)
+    config = LORA | {"lora_alpha": 4}
+    assert (
+        "lora_alpha=2"
+        in ranks(2).run(_refused_and_unchanged, checkpoint("llama"), tmp_path, peft_config=config)[0]
+    )
+
+
 def rewrite(folder, name, data):
     """As someone would who knows the format."""
     manifest = json.loads((folder / store.MANIFEST).read_text())
@@ -213,7 +227,7 @@ def _save_badly(path, folder, fault):
     if fault == "factored":
         parameter = next(loop.engine.model.parameters())
         loop.optimizer.state[parameter]["row_var"] = torch.ones(3, 1)
-    options = {"extra": {"extra": np.float32(1)}, "unnumbered": {"keep_last": 1}}.get(fault, {})
+    options = {"extra": {"extra": random.Random()}, "unnumbered": {"keep_last": 1}}.get(fault, {})
     loop.save(folder / (f"rank-{dist.get_rank()}" if fault == "paths" else "last"), **options)
 
 
@@ -254,6 +268,32 @@ def test_a_full_disk_on_one_rank_leaves_the_previous_save(ranks, checkpoint, run
         2,
     ]
     assert sorted(run.rglob("*")) == before
+
+
+def _handle_a_failed_save(path, folder):
+    loop = Loop(path, {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "commit", lambda *_: 1 / 0)
+        assert "division" in str(loop.save(folder, asynchronous=True).exception())
+    loop.save(folder, extra={"rate": np.float32(0.5)})
+    return loop.load(folder)
+
+
+def test_an_error_that_was_handled_is_not_raised_again(ranks, checkpoint, tmp_path):
+    assert ranks(2).run(_handle_a_failed_save, checkpoint("llama"), tmp_path) == [{"rate": 0.5}] * 2
+
+
+def _load_with_another_activation(path, folder):
+    with contextlib.redirect_stderr(io.StringIO()) as output:
+        Loop(path, {}, config_overrides={"hidden_act": "relu"}).load(folder)
+    return output.getvalue()
+
+
+def test_a_changed_config_is_pointed_out(ranks, checkpoint, two_steps):
+    assert (
+        "in hidden_act ('relu', was 'silu')."
+        in ranks(2).run(_load_with_another_activation, checkpoint("llama"), two_steps)[0]
+    )
 
 
 def _train_while_saving(path, folder):

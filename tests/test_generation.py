@@ -5,24 +5,25 @@ import torch
 
 from fsdp_factory import ParallelEngine
 
+from .support import zoo
 from .support.parity import assert_identical, assert_parity, create, finish_step, reference_step, text_batches
 from .support.trainers import plain_model
 
 LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
 
 
-def generate(model, dp_rank, beams):
+def generate(model, dp_rank, **options):
     prompt = torch.arange(5, 13 + 6 * dp_rank).view(2, -1)
     mask = torch.ones_like(prompt)
     mask[0, :2] = 0
-    options = {"max_new_tokens": 8 if dp_rank == 0 else 1, "num_beams": beams, "do_sample": False}
+    options["max_new_tokens"] = 8 if dp_rank == 0 else 1
     return model.generate(input_ids=prompt, attention_mask=mask, **options)
 
 
 def _generate_then_train(path, parallel, peft_config, batches):
     model = create(path, parallel, peft_config=peft_config)
     engine = ParallelEngine.of(model)
-    tokens = [generate(model, engine.dp_rank, beams) for beams in (1, 2)]
+    tokens = [generate(model, engine.dp_rank, num_beams=beams) for beams in (1, 2)]
     return engine.dp_rank, tokens, finish_step(engine, engine.forward_backward(batches[engine.dp_rank]))
 
 
@@ -44,5 +45,44 @@ def test_generation_and_then_a_step(ranks, checkpoint, family, world, parallel, 
     expected = reference_step(model, batches)
     model.config.output_router_logits = False  # with which plain transformers cannot generate
     for dp_rank, tokens, _ in results:
-        assert_identical(tokens, [generate(model, dp_rank, beams) for beams in (1, 2)])
+        assert_identical(tokens, [generate(model, dp_rank, num_beams=beams) for beams in (1, 2)])
     assert_parity([step for *_, step in results], expected)
+
+
+def _seeded(model, dp_rank, options):
+    torch.manual_seed(3)
+    return generate(model.eval(), dp_rank, **options)
+
+
+def _on_two_data_ranks(path, options):
+    model = create(path, {"tp_size": 2})
+    return _seeded(model, ParallelEngine.of(model).dp_rank, options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True},
+        {"guidance_scale": 1.5},
+        {"prefill_chunk_size": 2},
+        {"cache_implementation": "static"},
+        {"use_cache": False},
+    ],
+    ids=str,
+)
+def test_other_ways_to_generate(ranks, checkpoint, options):
+    expected = [_seeded(zoo.plain(checkpoint("llama")), rank // 2, options) for rank in range(4)]
+    assert_identical(ranks(4).run(_on_two_data_ranks, checkpoint("llama"), options), expected)
+
+
+def _fail_on_one_rank(path):
+    model, rank = create(path), torch.distributed.get_rank()
+    with pytest.raises((ValueError, RuntimeError), match="max_new_tokens"):
+        model.generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=-rank or 3)
+    return generate(model, rank)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_one_ranks_error_reaches_all_and_harms_nothing(ranks, checkpoint, family):
+    expected = [generate(zoo.plain(checkpoint(family)), rank) for rank in range(2)]
+    assert_identical(ranks(2).run(_fail_on_one_rank, checkpoint(family)), expected)

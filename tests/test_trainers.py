@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 
-from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.integrations import ParallelTrainer, ParallelTrainerMixin
+from fsdp_factory import PlanError
+from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.deferred import DeferredLogits
 
 from .support import trainers, zoo
-from .support.parity import assert_identical, assert_tensors_close, create
+from .support.parity import assert_identical, assert_tensors_close
 from .support.trainers import build, history, train, weights
 
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
@@ -75,6 +75,9 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
         ("trainer", "mixtral", "tp2 x cp2 x ep4", {"peft_config": LORA, "activation_checkpointing": True}),
         ("trainer", "llama", "one", {"num_train_epochs": 2, "max_grad_norm": 0.0}),
         ("sft", "qwen3", "cp2", {"packing": True, "max_length": 12, "count": 40}),
+        ("sft", "llama", "fsdp4", {"padding_free": True, "max_length": None}),
+        ("sft", "llama", "fsdp2", {"padding_free": True, "max_length": None}),
+        ("trainer", "llama", "tp2", {"streamed": True, "max_steps": 4}),
         ("dpo", "qwen3", "fsdp2", {"count": 16}),
         ("dpo", "qwen3", "tp2", {"count": 18, "sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("dpo", "llama", "cp2", {"count": 16, "precompute_ref_log_probs": True}),
@@ -145,16 +148,24 @@ def test_the_trainer_computes_no_full_logits(ranks, checkpoint, tmp_path):
     assert ranks(2).run(_logits_of_a_step, checkpoint("gemma2"), tmp_path, {"cp_size": 2})[0] == [True, True]
 
 
-def _predict(*args):
-    trainer = build(*args)
+def _predict(*args, **options):
+    trainer = build(*args, max_steps=1, **options)
     output = trainer.predict(trainer.eval_dataset)
     return output.predictions, output.label_ids
 
 
-@pytest.mark.parametrize("layout", ["tp2", "cp2"])
-def test_predict_has_each_sample_once(ranks, checkpoint, tmp_path, layout):
+def test_generated_predictions_have_each_sample_once(ranks, checkpoint, tmp_path):
+    (expected,) = ranks(1).run(_predict, "seq2seq", checkpoint("t5"), tmp_path)
+    actual = ranks(4).run(_predict, "seq2seq", checkpoint("t5"), tmp_path, {"tp_size": 2})[3]
+    np.testing.assert_array_equal(actual[0], expected[0])
+
+
+@pytest.mark.parametrize(("layout", "streamed"), [("tp2", False), ("cp2", True)])
+def test_predict_has_each_sample_once(ranks, checkpoint, tmp_path, layout, streamed):
     ((logits, labels),) = ranks(1).run(_predict, "trainer", checkpoint("llama"), tmp_path)
-    actual = ranks(4).run(_predict, "trainer", checkpoint("llama"), tmp_path, LAYOUTS[layout][1])[3]
+    actual = ranks(4).run(
+        _predict, "trainer", checkpoint("llama"), tmp_path, LAYOUTS[layout][1], streamed=streamed
+    )[3]
     assert len(actual[0]) == 9
     np.testing.assert_array_equal(actual[1][actual[1] != -100], labels[labels != -100])
     np.testing.assert_allclose(actual[0][actual[1] != -100], logits[labels != -100], atol=1e-5)
@@ -246,21 +257,13 @@ def test_the_best_model_is_loaded_and_kept(ranks, checkpoint, tmp_path, save_onl
     assert kept == {f"checkpoint-{losses.argmax() + 1}", "checkpoint-3"}
 
 
-def _train_on_a_stream(path, out, resume, size):
-    model = create(path, {"tp_size": 2})
-    settings = trainers.SETTINGS | RESUMABLE | {"per_device_train_batch_size": size}
-    trainer = ParallelTrainer(
-        model,
-        transformers.TrainingArguments(str(out), **settings),
-        transformers.DataCollatorForSeq2Seq(trainers.tokenizer()),
-        trainers.samples("trainer", 41).to_iterable_dataset(),
+def test_a_stream_resumes_on_any_layout_with_the_same_global_batch(ranks, checkpoint, tmp_path):
+    def arguments(resume, parallel):
+        return _run_seeing_samples, resume, "trainer", checkpoint("llama"), tmp_path, parallel
+
+    options, middle = RESUMABLE | {"streamed": True, "count": 41}, str(tmp_path / "checkpoint-2")
+    expected = ranks(4).run(*arguments(None, {"tp_size": 2}), **options)[0]
+    assert_same_run(ranks(4).run(*arguments(middle, {}), **options)[0], expected)
+    assert (
+        "can only skip batches" in ranks(4).refusals(PlanError, *arguments(middle, {}), rows=8, **options)[0]
     )
-    trainer.train(resume)
-    return weights(ParallelEngine.of(model).model)
-
-
-def test_a_stream_resumes_with_the_same_batches_only(ranks, checkpoint, tmp_path):
-    arguments, middle = (_train_on_a_stream, checkpoint("llama"), tmp_path), str(tmp_path / "checkpoint-2")
-    expected = ranks(4).run(*arguments, None, 2)
-    assert_identical(ranks(4).run(*arguments, middle, 2), expected)
-    assert "can only skip batches" in ranks(4).refusals(PlanError, *arguments, middle, 1)[0]

@@ -28,9 +28,13 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Returns `value` itself if no tensor in it changes."""
+    return map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Returns `value` itself if nothing in it changes."""
     leaves, structure = _pytree.tree_flatten(value)
-    converted = [convert(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    converted = [convert(leaf) for leaf in leaves]
     return (
         value if all(map(operator.is_, leaves, converted)) else _pytree.tree_unflatten(converted, structure)
     )

@@ -107,8 +107,8 @@ def _check_request(folder: Path, options: dict[str, object]) -> None:
     for name, value in options.items():
         if name not in _DEFAULTS_OF_TRANSFORMERS or value is not _DEFAULTS_OF_TRANSFORMERS[name]:
             raise PlanError(
-                "save_pretrained of a sharded model takes dtype, max_shard_size and merge, but not this "
-                f"{name}. Save first, then convert or upload the folder."
+                f"save_pretrained of a sharded model cannot take {name}={value!r:.40}. Its options are "
+                "dtype, max_shard_size and merge; convert or upload the folder afterwards."
             )
 
 

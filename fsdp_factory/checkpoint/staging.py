@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import log
 from ..errors import PlanError
 from .files import ENTRY_FILES
 from .hub import CONFIG_FILE
@@ -37,6 +38,8 @@ def staged(folder: Path, names: FileNames) -> Iterator[Path]:
         raise PlanError(
             f"{folder} holds an adapter, which transformers would load on top. Pick another folder."
         )
+    if names is ADAPTER and (folder / MODEL.config).exists():
+        log.warning(f"{folder} also holds a model, on top of which transformers will load this adapter.")
     staging = folder / STAGING
     folder.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(staging, ignore_errors=True)  # left by a killed save

@@ -1,7 +1,7 @@
 """What the parts of the mixin share."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._compat.trainers import SFT_LOSS, TRAINER_LOSS
 from ..engine import ParallelEngine, internals_of
@@ -34,13 +34,15 @@ class TrainerPart(_Trainer):
         method = self.compute_loss
         return None if self.compute_loss_func else f"{method.__module__}.{method.__qualname__}"
 
-    def _fillers_for(self, batch: Any) -> Fillers | None:
+    @property
+    def _fillers(self) -> Fillers | None:
         """None unless this trainer's loss is known to pass over rows that have no label."""
         is_counted = self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices
         is_models_own = self._loss_owner == TRAINER_LOSS and self.label_smoother is None
         if not (is_models_own or (is_counted and self._loss_owner in (TRAINER_LOSS, SFT_LOSS))):
             return None
         fillers = Fillers.of(self.model)
-        if getattr(self, "aux_loss_enabled", False):  # TRL asks for the routers' logits in each call
-            fillers = replace(fillers, balances_routers=True)
-        return fillers if fillers.targets(batch) else None
+        # TRL asks for the routers' logits in each call.
+        return (
+            replace(fillers, balances_routers=True) if getattr(self, "aux_loss_enabled", False) else fillers
+        )

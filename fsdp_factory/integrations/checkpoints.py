@@ -17,6 +17,7 @@ from ..resume.store import Checkpoint
 from ..resume.values import read_values
 from ..training.data import ShardedDataLoader
 from .base import TrainerPart
+from .in_order import InOrderLoader
 
 
 @dataclass
@@ -39,7 +40,13 @@ class TrainerCheckpoints(TrainerPart):
             self._resumption = None
             return super().train(None, *args, **kwargs)
         path = self.args.output_dir if resume_from_checkpoint is True else resume_from_checkpoint
-        checkpoint = loading.find(self._sharded_run, Path(path).expanduser(), with_optimizer=True)
+        try:
+            checkpoint = loading.find(self._sharded_run, Path(path).expanduser(), with_optimizer=True)
+        except PlanError as error:
+            raise PlanError(
+                f"there is nothing to resume from: {error} Only this trainer's step checkpoints can be "
+                "resumed, and not those of save_only_model."
+            ) from None
         with together(self._engine.device):
             extra = read_values(checkpoint, VALUES)["extra"]
             if not isinstance(extra, dict) or "trainer_state" not in extra:
@@ -85,6 +92,8 @@ class TrainerCheckpoints(TrainerPart):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._resumption and self._resumption.batches_left is not None:
             return dataloader
+        if isinstance(dataloader, InOrderLoader):
+            return dataloader.skip(num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _run_epoch(self, **options: Any) -> None:
@@ -141,8 +150,8 @@ class TrainerCheckpoints(TrainerPart):
 
     def _batching(self) -> dict[str, int]:
         return {
-            "dp_size": self._engine.dp_size,
-            "per_device_train_batch_size": self.args.per_device_train_batch_size,
+            "per_device_train_batch_size x dp_size": self.args.per_device_train_batch_size
+            * self._engine.dp_size,
             "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
         }
 

@@ -1,6 +1,5 @@
 """`transformers.Trainer` and its subclasses, on any layout."""
 
-import functools
 import math
 from contextlib import nullcontext
 from typing import Any
@@ -50,9 +49,6 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
         problems.raise_if_any()
         super().create_accelerator_and_postprocess()
         DataRanksAccelerator.adopt(self.accelerator, mesh, self._stepper)
-        self.gather_function = functools.partial(
-            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
-        )
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         needs_no_logits = self._loss_owner == TRAINER_LOSS and self.label_smoother is None

@@ -43,6 +43,7 @@ class NewWeights:
         self.keymap = origin.keymap = self._match.keymap if self._match else _own_keymap(model)
         provided = self._match.provided if self._match else {}
         self._to_draw = [name for name in parameter_aliases(model) if name not in provided]
+        origin.beyond_source.update(self._to_draw)
         self._unsharded = copy.deepcopy(model, {id(origin): origin}) if self._to_draw else None
         materialize_buffers(model, provided, self._seed)
 

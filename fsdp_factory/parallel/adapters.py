@@ -23,10 +23,15 @@ from .placement import Placement, Split
 from .tensor.resolve import TensorLayout
 
 
-def check_adapters(config: ParallelEngineConfig, model: nn.Module, problems: Problems) -> None:
-    wrappers = find_wrappers(model)
+def check_adapters(config: ParallelEngineConfig, model: nn.Module) -> None:
+    wrappers, problems = find_wrappers(model), Problems()
     with bare(model):
         blocks = find_blocks(model)
+    held = {p for wrapper in wrappers.values() for p in wrapper.parameters() if not p.is_meta}
+    if len({parameter.data_ptr() for parameter in held}) < len(held):
+        problems.append(
+            "adapters that are views of one another cannot be sharded. Set ensure_weight_tying=False."
+        )
     splits_blocks = config.tensor_parallel_size > 1 or config.expert_parallel_size > 1
     for name, wrapper in wrappers.items():
         layer = layer_in(wrapper)
@@ -44,6 +49,7 @@ def check_adapters(config: ParallelEngineConfig, model: nn.Module, problems: Pro
                 for _, link in _chain(name, wrapper)
                 if link.parameter_name not in projection_names(layer)
             )
+    problems.raise_if_any()
 
 
 def unsplittable(model: nn.Module) -> set[str]:

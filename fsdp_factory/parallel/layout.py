@@ -60,7 +60,7 @@ def resolve_layout(
     head = examine_head(model)
     if world_size > 1:
         _refuse_layerdrop(model, problems)
-    check_adapters(config, model, problems)
+    check_adapters(config, model)
     reserved, renamed = unsplittable(model), adapted_names(model)
     with bare(model):
         config = with_defaults(config, model, head, device_type)

@@ -1,6 +1,5 @@
 """Random numbers that agree where ranks compute the same thing, and differ where they do not."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .collectives import Peers
 from .mesh import Mesh
 from .wrapping import Forward, wrap_forward
 
@@ -23,10 +23,13 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
 
     if mesh.sizes.world > 1:
         wrap_forward(model, run)
-    if mesh.batch_peers.size > 1 and model.can_generate():  # peers must sample the same tokens
-        model.generate = functools.wraps(model.generate)(
-            functools.partial(_as_data_rank, mesh, model.generate)
-        )
+
+
+def follow_first_peer(peers: Peers, device: torch.device) -> None:
+    """All take over its generators' states."""
+    owners: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+    for owner in owners if peers.size > 1 else ():
+        owner.set_rng_state(peers.gather(owner.get_rng_state().to(device)[None], 0)[0].cpu().clone())
 
 
 def _as_data_rank(mesh: Mesh, function: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -49,5 +49,5 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
     def gather(name: str, dtype: torch.dtype | None) -> Tensor:
         return stored.whole(first_name[name], dtype)
 
-    choose = functools.partial(choose_export, outer, model, keymap, gather, record.has_new_vocabulary)
+    choose = functools.partial(choose_export, outer, model, keymap, gather, record.adapter_keys)
     return Saver(choose, _HOST)

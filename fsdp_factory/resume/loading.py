@@ -1,7 +1,8 @@
 """Loading a run. Everything is verified and compared before anything is changed."""
 
 import copy
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import log
+from ..checkpoint.hub import CONFIG_FILE
+from ..checkpoint.staging import ADAPTER
 from ..devices.ranks import from_first_rank, require_agreement, together
 from ..errors import PlanError, abridge
-from ..models.adapters.wrappers import inner_model
+from ..models.adapters.files import check_same_scale
+from ..models.adapters.wrappers import inner_model, is_peft_model
 from ..training import gradients
 from ..training.data import ShardedDataLoader
 from . import random_state, store
+from .channel import current_channel
 from .optimizer import OptimizerRestore, regrouped
-from .record import MODEL, OPTIMIZER, VALUES, Record, rank_file
+from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Record, rank_file
 from .run import Companions, Run
-from .saving import finish_saving
 from .store import Checkpoint
 from .tensors import StoredTensors
 from .values import read_values
+
+_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "_name_or_path"}
 
 
 def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Checkpoint:
@@ -47,7 +53,7 @@ def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Chec
 
 
 def find(run: Run, path: Path, with_optimizer: bool) -> Checkpoint:
-    finish_saving()
+    current_channel().finish()
     require_agreement({"path": str(path), "optimizer": with_optimizer})
     return newest_whole(path, run.mesh.device, with_optimizer)
 
@@ -61,6 +67,10 @@ class Restore:
             record = Record.read(checkpoint)
             self._weights = StoredTensors(checkpoint, MODEL)
             self._check_model(record, self._weights.outlines)
+            if is_peft_model(run.model):
+                check_same_scale(run.model, checkpoint.file(f"{CONFIG}/{ADAPTER.config}"))
+            if changed := _changed_settings(inner_model(run.model).config, checkpoint):
+                log.warning(f"The model's config differs from the checkpoint's in {abridge(changed)}.")
             self._values = read_values(checkpoint, VALUES)
             own = read_values(checkpoint, rank_file(self._predecessor(record)))
             self._check_companions(record, own.keys())
@@ -151,3 +161,17 @@ class Restore:
                 f"a {type(dataloader).__name__} has a position for each of {record.dp_size} data ranks, and "
                 f"there are now {self._run.mesh.dp_size}. engine.dataloader resumes on any number."
             )
+
+
+def _changed_settings(config: Any, checkpoint: Checkpoint) -> list[str]:
+    """Some are changed on purpose, as dropout may be, so this is no reason to refuse."""
+
+    def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[str]:
+        for name in sorted(saved.keys() & own.keys() - _INCIDENTAL):
+            if isinstance(saved[name], dict) and isinstance(own[name], dict):
+                yield from differences(saved[name], own[name])
+            elif saved[name] != own[name]:
+                yield f"{name} ({own[name]!r}, was {saved[name]!r})"
+
+    saved = json.loads(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}").read_bytes())
+    return list(differences(saved, json.loads(config.to_json_string())))

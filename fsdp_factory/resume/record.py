@@ -34,7 +34,8 @@ class Record(BaseModel):
     dp_size: int
     source: dict[str, SourceTensor]
     """What `save_pretrained` would write of the model without its adapter, by key."""
-    has_new_vocabulary: bool
+    adapter_keys: dict[str, str] | None
+    """For each key of the adapter's file, the tensor."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Record":

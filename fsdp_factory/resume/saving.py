@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import log
 from .._compat.torch_checkpoint import METADATA_FILE, files_of
 from ..boxes import whole
 from ..checkpoint.export import outputs_of
 from ..checkpoint.save import save_configs
 from ..checkpoint.staging import flush
 from ..devices.ranks import from_first_rank, require_agreement, together
-from ..models.adapters.files import save_config
+from ..models.adapters.files import keys_to_save, save_config
 from ..models.adapters.wrappers import inner_model, is_peft_model
-from ..models.origin import origin_of
 from ..training.data import ShardedDataLoader
 from . import random_state, store
+from .channel import current_channel
 from .optimizer import split_state
 from .record import CONFIG, MODEL, OPTIMIZER, RECORD, VALUES, Record, SourceTensor, rank_file
 from .run import Companions, Run
@@ -44,40 +43,10 @@ class _Snapshot:
         return replace(self, tensors=copies)
 
 
-class _Channel:
-    """One save at a time, on a host group of its own, whose collectives cannot cross those of training."""
-
-    def __init__(self) -> None:
-        self.group: dist.ProcessGroup = dist.new_group(backend="gloo")
-        self._executor = ThreadPoolExecutor(1, "checkpoint")  # Python joins it before it exits
-        self._pending: Future[None] | None = None
-
-    def start(self, work: Callable[[], None]) -> Future[None]:
-        self._pending = self._executor.submit(work)
-        self._pending.add_done_callback(_report)
-        return self._pending
-
-    def finish(self) -> None:
-        """Raises what the last save raised, once."""
-        if pending := self._pending:
-            error, self._pending = pending.exception(), None
-            if error:
-                raise error
-
-
-@functools.lru_cache(maxsize=1)
-def _channel(world: object) -> _Channel:
-    return _Channel()
-
-
-def finish_saving() -> None:
-    _channel(dist.group.WORLD).finish()
-
-
 def save(
     run: Run, folder: Path, companions: Companions, extra: object, keep_last: int | None, asynchronous: bool
 ) -> Future[None] | None:
-    channel, name = _channel(dist.group.WORLD), None
+    channel, name = current_channel(), None
     channel.finish()
     require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
     folder = folder.resolve()  # the working directory may change while it is written
@@ -124,7 +93,7 @@ def _record(run: Run) -> Record:
         world_size=run.mesh.sizes.world,
         dp_size=run.mesh.dp_size,
         source={key: SourceTensor.of(tensor) for key, tensor in outputs_of(run.keymap).items()},
-        has_new_vocabulary=origin_of(model).vocabulary_change is not None,
+        adapter_keys=keys_to_save(run.model) if is_peft_model(run.model) else None,
     )
 
 
@@ -166,7 +135,7 @@ def _digests(state: Path, snapshot: _Snapshot, rank: int) -> dict[str, store.Dig
     files = [*map(state.joinpath, snapshot.files), *state.glob(f"*/{files_of(rank)}")]
     if rank == 0:
         files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).iterdir())]
-    # One of these waits for the disk and the other for the CPU. At exit no executor takes new work.
+    # One of these waits for the disk and the other for the CPU. An executor would refuse at exit.
     failures: list[OSError] = []
     (flusher := threading.Thread(target=_flush_all, args=(files, failures))).start()
     digests = {file.relative_to(state).as_posix(): store.Digest.of(file) for file in files}
@@ -182,8 +151,3 @@ def _flush_all(files: list[Path], failures: list[OSError]) -> None:
             flush(file)
     except OSError as error:
         failures.append(error)
-
-
-def _report(future: Future[None]) -> None:
-    if error := future.exception():  # the script may end without asking
-        log.warning(f"An asynchronous checkpoint was not saved: {error}")

@@ -94,6 +94,10 @@ class Checkpoint:
 def candidates(path: Path) -> list[Checkpoint]:
     """The checkpoint at `path`, or else those in it, the newest first. Their files are not verified yet."""
     if (path / MANIFEST).exists():
+        if inner := next(path.glob(f"*/{MANIFEST}"), None):
+            log.warning(
+                f"{path} is itself a checkpoint, so those in it, such as {inner.parent.name}, are not tried."
+            )
         return [Checkpoint.at(path)]
     if not path.is_dir():
         raise PlanError(f"there is no checkpoint at {path}: it is no folder.")
@@ -105,8 +109,8 @@ def candidates(path: Path) -> list[Checkpoint]:
             log.warning(f"Passing over it, since {error}")
     if not found:
         was_begun = _states_in(path) or any(map(_states_in, path.iterdir()))
-        cause = "A save there did not finish." if was_begun else "For model files, use model_name_or_path."
-        raise PlanError(f"{path} is no checkpoint of save_checkpoint, and holds no whole one. {cause}")
+        cause = "A save there did not finish." if was_begun else "Model files go in model_name_or_path."
+        raise PlanError(f"{path} is no checkpoint, and holds no whole one. {cause}")
     return sorted(found, key=lambda checkpoint: checkpoint.manifest.saved_at_ns, reverse=True)
 
 
@@ -165,7 +169,9 @@ def prune(newest: Path, keep_last: int) -> None:
     before, after = re.split("[0-9]+(?=[^0-9]*$)", newest.name)
     pattern = re.compile(f"{re.escape(before)}[0-9]+{re.escape(after)}")
     others = [
-        f for f in newest.parent.iterdir() if f != newest and pattern.fullmatch(f.name) and _states_in(f)
+        f
+        for f in newest.parent.iterdir()
+        if f != newest and pattern.fullmatch(f.name) and not f.is_symlink() and _states_in(f)
     ]
     whole, unfinished = [], [folder for folder in others if not (folder / MANIFEST).exists()]
     for folder in others:

@@ -4,16 +4,18 @@ import io
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import tensors_in
+from .._compat.torch_internals import map_leaves, tensors_in
 from ..errors import PlanError
 from .store import Checkpoint, Damaged
 
 
 def encode(values: dict[str, Any]) -> bytes:
     """Refuses now what could not be loaded later."""
+    values = map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, values)
     for name, value in values.items():
         try:
             if any(isinstance(tensor, DTensor) for tensor in tensors_in(value)):
@@ -22,7 +24,7 @@ def encode(values: dict[str, Any]) -> bytes:
         except (pickle.PickleError, TypeError, AttributeError) as error:
             raise PlanError(
                 f"{name} cannot be saved ({_cause(error)}). Since loading runs no code, it may hold only "
-                "tensors, Python numbers, text, None, and lists, tuples and dicts of those."
+                "tensors, numbers, text, None, and lists, tuples and dicts of those."
             ) from None
     return _dumps(values)
 

@@ -141,9 +141,7 @@ class _Batches(Dataset[Any]):
             return self._collated(rows)
         # Copies of a row that is there anyway do not change how far the batch is padded.
         batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))
-        targets = self.fillers.targets(batch)
-        if targets and (not rows or all(len(batch[name]) == self.batch_size for name in targets)):
-            self.fillers.blank(batch, first_filler=len(rows))
+        if self.fillers.fill(batch, len(rows), self.batch_size):
             return batch
         if not rows:
             raise PlanError(

@@ -35,6 +35,13 @@ class Fillers:
         names = [name for name in batch if "label" in str(name)]
         return names if all(self._can_blank(batch[name], batch.get("input_ids")) for name in names) else []
 
+    def fill(self, batch: Any, real_rows: int, rows: int) -> bool:
+        """Blanks all rows after the real ones. False if they cannot be, or the collator has joined them."""
+        targets = self.targets(batch)
+        if can_fill := bool(targets) and (not real_rows or all(len(batch[name]) == rows for name in targets)):
+            self.blank(batch, first_filler=real_rows)
+        return can_fill
+
     def blank(self, batch: MutableMapping[str, Any], first_filler: int) -> None:
         blanks = dict.fromkeys(self.targets(batch), IGNORE_INDEX)
         if self.balances_routers and "input_ids" in batch:

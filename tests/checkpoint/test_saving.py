@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.checkpoint.staging import STAGING, staged
+from fsdp_factory.checkpoint.staging import MODEL, STAGING, staged
 from fsdp_factory.checkpoint.writer import WeightWriter
 
 from ..support import zoo
@@ -146,7 +146,7 @@ def test_the_folder_never_looks_whole_while_it_is_mixed(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "replace", watched(Path.replace))
     monkeypatch.setattr(Path, "unlink", watched(Path.unlink))
-    with staged(tmp_path) as staging:
+    with staged(tmp_path, MODEL) as staging:
         for name in names:
             (staging / name).write_text("new")
     assert moments[-1] == dict.fromkeys(names, "new")

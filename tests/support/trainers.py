@@ -24,8 +24,13 @@ class ParallelDPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):
     pass
 
 
+class ParallelSeq2SeqTrainer(ParallelTrainerMixin, transformers.Seq2SeqTrainer):
+    pass
+
+
 KINDS = {
     "trainer": (transformers.Trainer, ParallelTrainer, transformers.TrainingArguments),
+    "seq2seq": (transformers.Seq2SeqTrainer, ParallelSeq2SeqTrainer, transformers.Seq2SeqTrainingArguments),
     "sft": (trl.SFTTrainer, ParallelSFTTrainer, trl.SFTConfig),
     "dpo": (trl.DPOTrainer, ParallelDPOTrainer, trl.DPOConfig),
 }
@@ -89,7 +94,11 @@ def build(kind, path, out, parallel=None, *, stock=False, peft_config=None, coun
     options = {"train_dataset": samples(kind, count), "eval_dataset": samples(kind, 9 if count % 2 else 8, 1)}
     if settings.get("precompute_ref_log_probs"):  # TRL's ranks share them beside the dataset's files
         options = {name: on_disk(data, out / f"{name}-{is_plain}") for name, data in options.items()}
-    if kind == "trainer":
+    if settings.pop("streamed", False):
+        options = {name: data.to_iterable_dataset() for name, data in options.items()}
+    if kind == "seq2seq":
+        settings["predict_with_generate"] = True
+    if kind in ("trainer", "seq2seq"):
         options["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer())
     if kind == "dpo":
         options["ref_model"] = zoo.plain(path) if is_plain else create(path, parallel, freeze_modules="*")

@@ -25,7 +25,7 @@ def choose_export(
     unsharded: Any,
     keymap: KeyMap,
     gather: Gather,
-    with_embeddings: bool,
+    adapter_keys: Mapping[str, str] | None,
     dtype: torch.dtype | None,
     merge: bool,
 ) -> Export:
@@ -38,7 +38,7 @@ def choose_export(
         return _merged(inner_model(outer), copy.deepcopy(unsharded), keymap, gather, dtype)
     steps = [
         ExportStep((name,), functools.partial(_renamed, key), {key: _as_stored(unsharded, name, dtype)})
-        for key, name in files.stored_keys(outer, with_embeddings).items()
+        for key, name in (adapter_keys or files.keys_to_save(outer)).items()
     ]
     return Export(steps, gather, functools.partial(files.save_config, outer), ADAPTER)
 
@@ -55,6 +55,10 @@ def _as_stored(model: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor
 
 def _merged(model: Any, twin: Any, keymap: KeyMap, gather: Gather, dtype: torch.dtype | None) -> Export:
     wrappers, names = find_wrappers(twin), adapted_names(twin)
+    if lacking := [
+        p for p, w in wrappers.items() if any(getattr(w, "lora_bias", {}).values()) and w.bias is None
+    ]:
+        raise PlanError(f"lora_bias cannot be merged into {lacking[0]}, which has no bias. Save the adapter.")
     with bare(twin):
         was_tied = _untie(twin, wrappers)
         if was_tied:

@@ -40,6 +40,7 @@ def adapt(model: PreTrainedModel, args: ModelArguments) -> Any:
         outer = _inject(model, _parse(settings), args.seed, is_saved=folder is not None)
         if folder:
             origin_of(model).adapter_values = read_adapter(outer, folder)
+            origin_of(model).beyond_source.update(origin_of(model).adapter_values)
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
     return outer

@@ -134,10 +134,11 @@ class Streams:
 
 def _refuse_other_marks(inputs: Mapping[str, Any], shape: tuple[int, int], mask: Tensor | None) -> None:
     """Other collators' ways to mark documents, which attention would pass over."""
-    ends, numbers = inputs.get("cu_seq_lens_q"), inputs.get("seq_idx")
+    others = inputs if inputs.get(POSITIONS) is None else {}  # beside positions, they also count padding
+    ends, numbers = others.get("cu_seq_lens_q"), others.get("seq_idx")
     marks = {
         "cu_seq_lens_q": isinstance(ends, Tensor) and len(ends) - 1 > shape[0],
-        "seq_idx": isinstance(numbers, Tensor) and inputs.get(POSITIONS) is None and numbers.diff().any(),
+        "seq_idx": isinstance(numbers, Tensor) and numbers.diff().any(),
         MASK: mask is not None and mask.max() > 1,
     }
     if name := next((name for name, is_there in marks.items() if is_there), None):

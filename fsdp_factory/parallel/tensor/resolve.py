@@ -96,6 +96,10 @@ class _Resolver:
         experts = self._split_experts()
         if not (regions or gathered or experts):
             cause = "tp_colwise and tp_rowwise name none" if self._is_users else "none can be"
+            if self._reserved and not self._is_users:
+                cause += (
+                    ": ignored_modules, and adapters other than plain LoRA, keep theirs whole. Use tp_size=1"
+                )
             raise PlanError(f"tp_size={self._ways} needs layers in the model's blocks to split, and {cause}.")
         stacks = (
             find_stacks(self._shadow, self._survey, regions, gathered) if self._plan.sequence_parallel else []
