@@ -35,11 +35,14 @@ class TrainerPart(_Trainer):
         return None if self.compute_loss_func else f"{method.__module__}.{method.__qualname__}"
 
     @property
+    def _uses_models_loss(self) -> bool:
+        return self._loss_owner == TRAINER_LOSS and self.label_smoother is None
+
+    @property
     def _fillers(self) -> Fillers | None:
         """None unless this trainer's loss is known to pass over rows that have no label."""
         is_counted = self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices
-        is_models_own = self._loss_owner == TRAINER_LOSS and self.label_smoother is None
-        if not (is_models_own or (is_counted and self._loss_owner in (TRAINER_LOSS, SFT_LOSS))):
+        if not (self._uses_models_loss or (is_counted and self._loss_owner in (TRAINER_LOSS, SFT_LOSS))):
             return None
         fillers = Fillers.of(self.model)
         # TRL asks for the routers' logits in each call.

@@ -15,6 +15,7 @@ from ..resume.record import VALUES
 from ..resume.run import Companions
 from ..resume.store import Checkpoint
 from ..resume.values import read_values
+from ..scoped import overridden
 from ..training.data import ShardedDataLoader
 from .base import TrainerPart
 from .in_order import InOrderLoader
@@ -125,11 +126,8 @@ class TrainerCheckpoints(TrainerPart):
         """The Trainer writes its own files first. Ours make the folder whole, and then old ones go."""
         args, run_folder = self.args, self._get_output_dir(trial=trial)
         folder = Path(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        limit, args.save_total_limit = args.save_total_limit, None
-        try:
+        with overridden(args, "save_total_limit", None):
             super()._save_checkpoint(model, trial)
-        finally:
-            args.save_total_limit = limit
         if not args.save_only_model or args.load_best_model_at_end:
             with together(self._engine.device):
                 text = (
@@ -146,7 +144,9 @@ class TrainerCheckpoints(TrainerPart):
             )
             self._engine.save_checkpoint(folder, optimizer, scheduler, extra=extra)
         if args.should_save:
-            rotate_checkpoints(run_folder, limit, self.state.best_model_checkpoint, use_mtime=True)
+            rotate_checkpoints(
+                run_folder, args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True
+            )
 
     def _batching(self) -> dict[str, int]:
         return {

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from .._compat.trainers import SHARDED_FLAG, TRAINER_LOSS, hashing_shards, reduce_every_batch
+from .._compat.trainers import SHARDED_FLAG, hashing_shards, reduce_every_batch
 from ..errors import PlanError
 from ..training.trainers import check_trainer
 from .accelerator import DataRanksAccelerator
@@ -51,8 +51,7 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
         DataRanksAccelerator.adopt(self.accelerator, mesh, self._stepper)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        needs_no_logits = self._loss_owner == TRAINER_LOSS and self.label_smoother is None
-        with self._stepper.lean() if needs_no_logits else nullcontext():
+        with self._stepper.lean() if self._uses_models_loss else nullcontext():
             return super().training_step(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:

@@ -1,6 +1,6 @@
 """What can be read from a model's module tree."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -58,6 +58,11 @@ def aliases(named: Iterable[tuple[str, Tensor]]) -> dict[str, tuple[str, ...]]:
     for name, tensor in named:
         names.setdefault(id(tensor), []).append(name)
     return {group[0]: tuple(group) for group in names.values()}
+
+
+def first_names(groups: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """The reverse of `aliases`: for each name, its tensor's first."""
+    return {alias: name for name, tied in groups.items() for alias in tied}
 
 
 def parameter_aliases(model: nn.Module) -> dict[str, tuple[str, ...]]:

@@ -4,7 +4,6 @@ Before each call the ranks meet, and those that are done answer it with a token 
 `synced_gpus` covers only its main loop, and runs finished sequences past the end of their masks and caches.
 """
 
-import functools
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +18,7 @@ from ..devices.ranks import together
 from ..errors import PlanError
 from .mesh import Mesh
 from .randomness import follow_first_peer
-from .wrapping import Forward
+from .wrapping import Forward, wrap_method
 
 _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
 """Settings of models in which a lone token would not pass all blocks. They are left to `synced_gpus`."""
@@ -27,9 +26,7 @@ _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
 
 def generate_in_step(model: PreTrainedModel, mesh: Mesh) -> None:
     if mesh.sizes.world > 1 and model.can_generate():
-        model.generate = functools.wraps(model.generate)(
-            functools.partial(_generate, model, mesh, model.generate)
-        )
+        wrap_method(model, "generate", _generate, model, mesh)
 
 
 class _AnotherRankFailed(Exception):

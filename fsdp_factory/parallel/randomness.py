@@ -17,9 +17,13 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
     """Ranks that share a batch follow the first one's seed. Data ranks differ even when seeded alike."""
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if model.training or torch.is_grad_enabled():
-            return _as_data_rank(mesh, forward, *args, **kwargs)
-        return forward(*args, **kwargs)
+        if not (model.training or torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        peers, seed = mesh.batch_peers, draw_seed()
+        if peers.size > 1:
+            seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
+        with seeded(seed + mesh.dp_rank, mesh.device):
+            return forward(*args, **kwargs)
 
     if mesh.sizes.world > 1:
         wrap_forward(model, run)
@@ -30,14 +34,6 @@ def follow_first_peer(peers: Peers, device: torch.device) -> None:
     owners: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
     for owner in owners if peers.size > 1 else ():
         owner.set_rng_state(peers.gather(owner.get_rng_state().to(device)[None], 0)[0].cpu().clone())
-
-
-def _as_data_rank(mesh: Mesh, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    peers, seed = mesh.batch_peers, draw_seed()
-    if peers.size > 1:
-        seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
-    with seeded(seed + mesh.dp_rank, mesh.device):
-        return function(*args, **kwargs)
 
 
 class LocalRandomness:

@@ -1,6 +1,5 @@
 """The life of a sharded model: built, prefetching, and kept sound between calls."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,7 +20,7 @@ from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
 from .units import ROOT
-from .wrapping import Forward, wrap_forward
+from .wrapping import Forward, wrap_forward, wrap_method
 
 
 class FullySharded:
@@ -41,9 +40,7 @@ class FullySharded:
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
         model.register_forward_hook(self._after_forward)
         if model.can_generate():
-            model.generate = functools.wraps(model.generate)(
-                functools.partial(self._generate, model.generate)
-            )
+            wrap_method(model, "generate", self._generate)
         for module in model.modules():
             if isinstance(module, nn.Embedding):  # where any part of a text model starts
                 module.register_forward_pre_hook(_refuse_if_sharded)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from ..boxes import whole
 from ..checkpoint.read import Destination, copy_pieces
 from ..errors import PlanError, did_you_mean
-from ..models.structure import parameter_aliases, tensor_at
+from ..models.structure import first_names, parameter_aliases, tensor_at
 from .collectives import padded
 from .layout import Layout
 from .mesh import Mesh
@@ -28,7 +28,7 @@ class Shards:
         self._model, self._mesh, self._placements = model, mesh, layout.placements
         self.parameters = dict(model.named_parameters())
         self._pieces = {name: placement.pieces(mesh.rank) for name, placement in layout.placements.items()}
-        self._first_name = {alias: name for name, tied in parameter_aliases(model).items() for alias in tied}
+        self._first_name = first_names(parameter_aliases(model))
         model.register_load_state_dict_pre_hook(self.shard_whole_tensors)
 
     def destinations(self) -> dict[str, Destination]:

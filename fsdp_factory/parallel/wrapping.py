@@ -13,7 +13,12 @@ Forward = Callable[..., Any]
 
 def wrap_forward(module: Any, wrapper: Callable[..., Any], *bound: Any) -> None:
     """The module runs `wrapper(*bound, forward, *args, **kwargs)`, inside its own hooks and FSDP's."""
-    module.forward = functools.wraps(module.forward)(functools.partial(wrapper, *bound, module.forward))
+    wrap_method(module, "forward", wrapper, *bound)
+
+
+def wrap_method(module: Any, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
+    method = getattr(module, name)
+    setattr(module, name, functools.wraps(method)(functools.partial(wrapper, *bound, method)))
 
 
 def by_name(forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

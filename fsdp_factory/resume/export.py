@@ -16,7 +16,7 @@ from ..errors import PlanError
 from ..models.adapters.export import choose_export
 from ..models.adapters.inject import outline_adapter
 from ..models.loader import build_skeleton
-from ..models.structure import parameter_aliases, state_aliases
+from ..models.structure import first_names, parameter_aliases, state_aliases
 from .loading import newest_whole
 from .record import CONFIG, MODEL, Record
 from .tensors import StoredTensors
@@ -44,7 +44,7 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
     for _, *others in parameter_aliases(model).values():
         for name in stored.outlines.keys() & others:  # the run's source held them apart
             put(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
-    first_name = {alias: name for name, tied in state_aliases(model).items() for alias in tied}
+    first_name = first_names(state_aliases(model))
 
     def gather(name: str, dtype: torch.dtype | None) -> Tensor:
         return stored.whole(first_name[name], dtype)

@@ -43,8 +43,11 @@ class ShardedDataLoader:
         self._dp_rank, self._dp_size = dp_rank, dp_size
         self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
         self._cursor = self._start = 0
-        self._size = len(self._order(0))
-        """A trainer's sampler may draw more or fewer samples than the dataset has."""
+        if callable(shuffle):  # a trainer's sampler may draw more or fewer samples than the dataset has
+            first = shuffle(0)
+            self._size, self._order_id = len(first), zlib.crc32(first.numpy().data)
+        else:
+            self._size, self._order_id = len(dataset), shuffle
         self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, fillers)
         if fillers and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
             self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
@@ -95,8 +98,7 @@ class ShardedDataLoader:
         self.epoch, self._cursor, self._start = state["epoch"], state["cursor"], state["cursor"]
 
     def _order_settings(self) -> dict[str, int]:
-        shuffle = zlib.crc32(self._order(0).numpy().data) if callable(self._shuffle) else self._shuffle
-        return {"seed": self._seed, "samples": len(self.dataset), "shuffle": shuffle}
+        return {"seed": self._seed, "samples": len(self.dataset), "shuffle": self._order_id}
 
     def _order(self, epoch: int) -> Tensor:
         if callable(self._shuffle):

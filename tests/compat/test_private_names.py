@@ -138,6 +138,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
         "_sharded_run",
         "_stepper",
         "_loss_owner",
+        "_uses_models_loss",
         "_fillers",
         "_batching",
         "_in_our_checkpoint",

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from ...checkpoint.read import Destination, copy_pieces
 from ...errors import PlanError, abridge
 from ..origin import origin_of
-from ..structure import state_aliases, tensor_at
+from ..structure import first_names, state_aliases, tensor_at
 from ..weights import NewWeights, Weights, fill_from_first_rank
 from .wrappers import adapted_names, bare, copied_from
 
@@ -17,7 +17,7 @@ class AdaptedWeights:
     def __init__(self, model: PreTrainedModel, source: Callable[[], Weights], device: torch.device) -> None:
         with bare(model):
             self._base = source()
-            first_name = {alias: name for name, tied in state_aliases(model).items() for alias in tied}
+            first_name = first_names(state_aliases(model))
         self.keymap, self._device = self._base.keymap, device
         aliases, self._names = state_aliases(model), adapted_names(model)
         copies = copied_from(model) if isinstance(self._base, NewWeights) else {}

@@ -11,7 +11,7 @@ from ...config.plans import ParallelEngineConfig, TPPlanConfig
 from ...config.sizes import divisors, listed
 from ...errors import PlanError, Problems, abridge
 from ...models.layers import is_experts, output_dim, widths
-from ...models.structure import ancestors, enclosing, parameter_aliases
+from ...models.structure import ancestors, enclosing, first_names, parameter_aliases
 from ..expert.slicing import split_inside_experts
 from ..placement import Split, chunks
 from ..selection import as_patterns, select_callable
@@ -269,7 +269,7 @@ class _Resolver:
             splits |= region.per_head
         for name in embeddings:
             splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), self._ways)
-        first_name = {alias: name for name, tied in self._aliases.items() for alias in tied}
+        first_name = first_names(self._aliases)
         return {first_name[name]: split for name, split in splits.items()}
 
 
