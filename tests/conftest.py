@@ -10,11 +10,17 @@ from .support import zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="of the ranks; npu is the stand-in"
+    )
+
+
 @pytest.fixture(scope="session")
-def ranks():
+def ranks(request):
     """`ranks(n)` is the pool of n ranks."""
-    pools = {}
-    yield lambda size: pools.setdefault(size, Ranks(size))
+    pools, usual = {}, request.config.getoption("device")
+    yield lambda size, device=usual: pools.setdefault((size, device), Ranks(size, device))
     for pool in pools.values():
         pool.close()
 

@@ -61,9 +61,10 @@ def finish_reference(model, loss, max_norm=0.05):
     return Step(loss.detach(), norm, {name: p.grad for name, p in model.named_parameters()})
 
 
-def create(path, parallel=None, **model_args):
+def create(path, parallel=None, optimization=None, **model_args):
     model_args = {"model_name_or_path": path, **model_args}
-    return ModelFactory.create(model_args, parallel, {"chunk_loss_size": 5})
+    parallel = {"param_dtype": "fp32"} | (parallel or {})
+    return ModelFactory.create(model_args, parallel, {"chunk_loss_size": 5} | (optimization or {}))
 
 
 def finish_step(engine, loss, max_norm=0.05):

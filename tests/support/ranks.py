@@ -1,17 +1,24 @@
-"""Real ranks over gloo that stay alive for the whole run. Tests send them functions."""
+"""Real ranks that stay alive for the whole run. Tests send them functions."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from fsdp_factory.devices.selection import BACKENDS
+
+from .launch import STAND_IN
 
 DEADLINE_SECONDS = 300
 
@@ -30,8 +37,8 @@ class Failure:
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, device="cpu"):
+        self.size, self.device = size, device
         self._processes = []
 
     def run(self, function, *args, **kwargs):
@@ -85,17 +92,43 @@ class Ranks:
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
+        # An accelerator must be there when transformers is imported, and does not survive a fork.
+        context = _context if self.device == "cpu" else multiprocessing.get_context("spawn")
+        path = [str(STAND_IN)] * (self.device == "npu") + sys.path
         for rank in range(self.size):
-            ours, theirs = _context.Pipe()
-            arguments = (rank, self.size, f"file://{self._folder.name}/store", theirs)
-            process = _context.Process(target=_serve, args=arguments)
-            process.start()
+            ours, theirs = context.Pipe()
+            arguments = (rank, self.size, self.device, f"file://{self._folder.name}/store", theirs)
+            process = context.Process(target=_serve, args=arguments)
+            with mock.patch.object(sys, "path", path):
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
 
 
-def _serve(rank, size, address, pipe):
+class _ToHost(pickle.Pickler):
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.device.type in ("cuda", "npu"):
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value):
+    _ToHost(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
+def _claim_gpu(rank, size):
+    if size > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU if it takes them for hosts of their own.
+        os.environ.update(
+            LOCAL_RANK="0", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        )
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _serve(rank, size, device, address, pipe):
     torch.set_num_threads(1)
     # As torchrun tells it, for accelerate.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
@@ -103,14 +136,18 @@ def _serve(rank, size, address, pipe):
     # Fresh memory reads as NaN, so that a tensor that nothing filled cannot look right by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True
-    dist.init_process_group("gloo", init_method=address, rank=rank, world_size=size)
+    if device == "cuda":
+        _claim_gpu(rank, size)
+    elif device == "npu":
+        torch.npu.set_device(rank)
+    dist.init_process_group(BACKENDS[device], init_method=address, rank=rank, world_size=size)
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())
         except EOFError:
             return
         try:
-            answer = pickle.dumps(function(*args, **kwargs))
+            answer = _pickled(function(*args, **kwargs))
         except BaseException as error:
             answer = pickle.dumps(Failure(type(error), str(error), traceback.format_exc()))
         pipe.send_bytes(answer)

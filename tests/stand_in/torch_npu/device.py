@@ -1,0 +1,47 @@
+"""Builds the device and makes it torch's accelerator."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+
+import filelock
+import torch
+from torch.utils import cpp_extension
+
+from . import npu
+
+SOURCE = Path(__file__).with_name("device.cpp")
+
+
+def _load():
+    digest = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    library = SOURCE.parent / "__pycache__" / f"device-{digest}.so"
+    library.parent.mkdir(exist_ok=True)
+    with filelock.FileLock(library.with_suffix(".lock")):
+        if library.exists():
+            torch.ops.load_library(library)
+            return
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            built = cpp_extension.load(
+                "device", [str(SOURCE)], build_directory=folder, is_python_module=False
+            )
+            Path(built).replace(library)
+
+
+def _can_share_data(first, second):
+    return all(tensor.device.type in ("cpu", "npu") for tensor in (first, second))
+
+
+def _histc(values, bins=100, min=0, max=0):
+    """The CPU's kernel takes no integers."""
+    return values.cpu().float().histc(bins, min, max).to(values)
+
+
+_load()
+torch.utils.rename_privateuse1_backend("npu")
+torch._register_device_module("npu", npu)
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("_has_compatible_shallow_copy_type", _can_share_data, "PrivateUse1")
+_aten.impl("histc", _histc, "PrivateUse1")
+torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()  # or printing would need float64
