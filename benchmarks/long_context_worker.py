@@ -22,7 +22,11 @@ class Tally:
 
     def accepts(self, block: Block) -> bool:
         (queries, heads, _), keys = block.query.shape, len(block.key)
-        self.scores += heads * queries * ((keys + 1) // 2 if block.is_causal else keys)
+        sizes = [(queries, keys)]
+        if block.band:  # it is offered again in parts, unless a kernel takes it whole
+            is_taken = any(kernel.accepts(block) for kernel in FUSED[block.query.device.type][1:])
+            sizes = [(length, length) for length in block.band.bounds.diff().tolist() if is_taken]
+        self.scores += heads * sum(q * ((k + 1) // 2 if block.is_causal else k) for q, k in sizes)
         return False
 
 

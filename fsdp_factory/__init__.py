@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .devices.cann import explaining_torch_npu
+
 if TYPE_CHECKING:
     from .config.arguments import ModelArguments as ModelArguments
     from .config.arguments import OptimizationArguments as OptimizationArguments
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
     from .errors import PlanError as PlanError
     from .factory import AutoModelFactory as AutoModelFactory
     from .factory import ModelFactory as ModelFactory
+    from .features.adaptor import FeatureAdaptor as FeatureAdaptor
+    from .features.adaptor import repatch as repatch
+    from .features.feature import Feature as Feature
+    from .features.patches import PatchManager as PatchManager
+    from .kernels.builder import OpBuilder as OpBuilder
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
     from .training.packing import PackingCollator as PackingCollator
@@ -27,18 +34,23 @@ _HOMES = {
     "CPPlanConfig": ".config.plans",
     "EPPlanConfig": ".config.plans",
     "FSDPPlanConfig": ".config.plans",
+    "Feature": ".features.feature",
+    "FeatureAdaptor": ".features.adaptor",
     "ModelArguments": ".config.arguments",
     "ModelFactory": ".factory",
     "ModelLoader": ".models.loader",
     "ModelRegistry": ".models.registry",
+    "OpBuilder": ".kernels.builder",
     "OptimizationArguments": ".config.arguments",
     "PackingCollator": ".training.packing",
     "ParallelArguments": ".config.arguments",
     "ParallelEngine": ".engine",
     "ParallelEngineConfig": ".config.plans",
+    "PatchManager": ".features.patches",
     "PlanError": ".errors",
     "TPPlanConfig": ".config.plans",
     "load_arguments": ".config.files",
+    "repatch": ".features.adaptor",
 }
 __all__ = list(_HOMES)
 
@@ -46,7 +58,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    with explaining_torch_npu():
+        return getattr(import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

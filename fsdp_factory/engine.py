@@ -19,6 +19,7 @@ from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
 from .devices.ranks import join_ranks, require_agreement, together
 from .errors import PlanError
+from .features.models import apply_features, with_features
 from .models.adapters.export import choose_export
 from .models.adapters.files import PREFIX
 from .models.adapters.inject import check_adapter_configs
@@ -87,7 +88,7 @@ class ParallelEngine:
         device = join_ranks()
         with together(device):
             _check_model(model, init_device, weights_path)
-            config = ParallelEngineConfig.model_validate(config)
+            config = with_features(ParallelEngineConfig.model_validate(config))
             layout = resolve_layout(config, inner_model(model), dist.get_world_size(), device.type)
         self._build(layout, model, device, init_device, weights_path)
 
@@ -123,11 +124,13 @@ class ParallelEngine:
             with bare(model):
                 streams = Streams(model, layout.context, mesh)
             objective = Objective(model, layout, mesh, streams)
+            with bare(model):
+                features = apply_features(model, layout.config)
             apply_expert_factors(model)
             with bare(model):
                 self._usage = ExpertUsage(model, mesh)
                 sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
-                apply_expert_parallel(model, layout.experts, mesh)
+                apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)
             streams.attach()
             apply_batch_norm(model, layout)
             with bare(model):
@@ -153,7 +156,7 @@ class ParallelEngine:
         outer.train()
         for warning in layout.warnings:
             log.warning(warning)
-        log.info(summarize(model, layout, mesh, shards))
+        log.info(summarize(model, layout, mesh, shards, features))
 
     @staticmethod
     def of(model: nn.Module) -> "ParallelEngine":

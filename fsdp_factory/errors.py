@@ -18,6 +18,10 @@ class PlanError(ValueError):
         return "\n  - ".join([f"{len(self.problems)} problems:", *self.problems])
 
 
+class PatchError(PlanError, RuntimeError):
+    """Code that was written for MindSpeed's patch manager catches a RuntimeError."""
+
+
 class Problems(list[str]):
     """Collects refusals from independent checks, so that one run shows them all."""
 

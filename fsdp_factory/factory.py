@@ -2,26 +2,25 @@
 
 import os
 from collections.abc import Iterable
-from importlib.metadata import entry_points
-from typing import Any, ClassVar
+from typing import Any
 
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from .checkpoint.hub import ModelSource
-from .config.arguments import Arguments
+from .config.arguments import DEFAULT_FRAMEWORK, Arguments
 from .config.files import load_arguments
 from .devices.ranks import join_ranks, together
 from .engine import engine_from_layout
 from .errors import PlanError
+from .features import plugins
+from .features.adaptor import FeatureAdaptor
+from .features.models import switched_on, with_features
 from .models.adapters.inject import adapt
 from .models.adapters.wrappers import inner_model, is_peft_model
 from .models.loader import InitDevice, build_skeleton, obtain_weights
 from .parallel.defaults import plan_from_arguments
 from .parallel.layout import resolve_layout
-
-FRAMEWORK = "pytorch"
-ENTRY_POINT_GROUP = "fsdp_factory.factories"
 
 
 class ModelFactory:
@@ -37,11 +36,10 @@ class ModelFactory:
         device = join_ranks()
         with together(device):
             args = Arguments.parse(model_args, parallel_args, optimization_args)
-            if (framework := args.optimization.ai_framework) != FRAMEWORK:
-                raise PlanError(f"ai_framework={framework!r}: use AutoModelFactory.create, or {FRAMEWORK!r}.")
+            _check_framework(args.optimization.ai_framework)
             source = ModelSource(args.model)
             model = build_skeleton(args.model, source)
-            plan = plan_from_arguments(model, args)
+            plan = with_features(plan_from_arguments(model, args, switched_on(args.optimization)))
             init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
             if init_device == "meta":
                 model = adapt(model, args.model)
@@ -66,21 +64,26 @@ class ModelFactory:
 class AutoModelFactory:
     """Forwards to the factory of the `ai_framework` that the optimization arguments name."""
 
-    _factories: ClassVar[dict[str, Any]] = {FRAMEWORK: ModelFactory}
-
     @classmethod
     def register(cls, ai_framework: str, factory: Any) -> None:
         """`factory` has a `create` like `ModelFactory`'s."""
-        cls._factories[ai_framework] = factory
+        plugins.registered_factories[ai_framework] = factory
 
     @classmethod
     def create(
         cls, model_args: object, parallel_args: object = None, optimization_args: object = None
     ) -> Any:
         args = Arguments.parse(model_args, parallel_args, optimization_args)
-        name, plugins = args.optimization.ai_framework, entry_points(group=ENTRY_POINT_GROUP)
-        if name not in cls._factories and name not in plugins.names:
-            installed = ", ".join([*cls._factories, *plugins.names])
-            raise PlanError(f"ai_framework={name!r} has no factory. Installed: {installed}.")
-        factory = cls._factories.get(name) or plugins[name].load()
-        return factory.create(*args)
+        return (plugins.factory_of(args.optimization.ai_framework) or ModelFactory).create(*args)
+
+
+def _check_framework(name: str) -> None:
+    """This factory serves PyTorch, and a framework that a patch set has made to look like it."""
+    if name in (DEFAULT_FRAMEWORK, getattr(FeatureAdaptor.get_args(), "ai_framework", None)):
+        return
+    if plugins.factory_of(name):
+        raise PlanError(f"ai_framework={name!r}: use AutoModelFactory.create, or {DEFAULT_FRAMEWORK!r}.")
+    raise PlanError(
+        f"ai_framework={name!r} needs its patches. "
+        f"Call FeatureAdaptor.execute(['--ai-framework', {name!r}]) first."
+    )

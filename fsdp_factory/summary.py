@@ -1,6 +1,7 @@
 """The few lines that tell a user what was built."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedModel
 
@@ -14,7 +15,13 @@ from .parallel.shards import Shards, local
 from .parallel.tensor.resolve import TensorLayout
 
 
-def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards) -> str:
+def summarize(
+    model: PreTrainedModel,
+    layout: Layout,
+    mesh: Mesh,
+    shards: Shards,
+    features: Mapping[str, Sequence[str] | None],
+) -> str:
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
     trainable = sum(math.prod(shards.shape(n)) for n, p in shards.parameters.items() if p.requires_grad)
@@ -35,6 +42,10 @@ def summarize(model: PreTrainedModel, layout: Layout, mesh: Mesh, shards: Shards
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
         ("recompute", layout.recomputed and _modules(list(layout.recomputed))),
+        *(
+            ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
+            for name, changed in features.items()
+        ),
         ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),

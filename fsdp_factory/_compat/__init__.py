@@ -1,1 +1,1 @@
-"""Every private name of torch and transformers that we touch. `tests/compat` pins each one."""
+"""Every private name of another package that we touch. `tests/compat` pins each one."""

@@ -1,6 +1,7 @@
 """Private names of transformers' models."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,7 +68,16 @@ def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
 
 
 def normalize_experts(experts: Any, rows: torch.Tensor, expert_of_row: torch.Tensor) -> torch.Tensor:
-    return experts._apply_post_expert_norm(rows, expert_of_row) if experts.has_post_expert_norm else rows
+    return experts._apply_post_expert_norm(rows, expert_of_row)
+
+
+def set_experts_gate(experts: Any, gate: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    experts._apply_gate = gate
+
+
+def does_without_attention_weights(model: PreTrainedModel) -> bool:
+    """A model that runs with some fused attention cannot be computing with the weights."""
+    return bool(model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn)
 
 
 def attention_of(config: PreTrainedConfig) -> str | None:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.fsdp import FSDPModule
 from torch.utils import _pytree
+
+parse_schema = torch._C.parse_schema
 
 
 def put(model: nn.Module, name: str, tensor: Tensor) -> None:
@@ -61,6 +64,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     for device in {tensor.device for tensor in tensors}:
         torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
+
+
+def hccl_communicator(group: dist.ProcessGroup) -> str:
+    """The name by which Ascend's fused collectives know a group."""
+    backend: Any = group._get_backend(torch.device("npu"))
+    return backend.get_hccl_comm_name(dist.get_rank())
 
 
 def clear_unsharded_gradients(root: nn.Module) -> None:

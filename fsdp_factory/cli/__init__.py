@@ -4,16 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from ..devices.cann import BrokenTorchNpu, explaining_torch_npu
 from ..errors import PlanError
-from . import export
+from . import export, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="fsdp-factory", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    export.configure(commands.add_parser("export", help=export.__doc__, description=export.__doc__))
+    for name, command in (("export", export), ("verify", verify)):
+        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     flags = parser.parse_args(arguments)
     try:
-        flags.run(flags)
-    except (PlanError, OSError) as error:
+        with explaining_torch_npu():
+            flags.run(flags)
+    except (PlanError, OSError, BrokenTorchNpu) as error:
         sys.exit(f"error: {error}")

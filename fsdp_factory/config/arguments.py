@@ -25,6 +25,8 @@ from .fields import (
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
+DEFAULT_FRAMEWORK = "pytorch"
+HIGHEST_LEVEL = 2
 DEFAULT_CHUNK_LOSS_SIZE = 1024
 
 
@@ -150,7 +152,7 @@ class ParallelArguments(_Section):
     ep_fsdp_modules: Patterns | None = None
     """Those of `ep_modules` that `ep_fsdp_size` applies to; the rest are not sharded. Default: all."""
     ep_dispatcher: Dispatcher | None = None
-    """`eager` loops over the experts; `fused`, the default, uses grouped matrix products."""
+    """`eager` loops over the experts; `fused`, the default, groups their products; `mc2` is for Ascend."""
     efsdp_shard_placement_fn: ShardPlacement | None = None
     """The dimension on which experts' weights are cut. Default: the first if it divides, else the second."""
 
@@ -163,7 +165,19 @@ class OptimizationArguments(_Section):
 
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     """Tokens whose logits exist at one time in `forward_backward`."""
-    ai_framework: str = "pytorch"
+    use_fused_rmsnorm: bool = False
+    """Compute RMS norms with one kernel."""
+    use_fused_rotary_pos_emb: bool = False
+    """Apply rotary position embeddings with a fused kernel."""
+    use_fused_swiglu: bool = False
+    """Fuse the SiLU gate of MLPs and experts."""
+    use_flash_attn: bool = False
+    """Use fused attention that skips what causality, a window, padding or packing hides."""
+    moe_grouped_gemm: bool = False
+    """Use grouped products and fused token permutation for experts that `ep_size` does not deal out."""
+    optimization_level: Annotated[Count, Field(le=HIGHEST_LEVEL)] = HIGHEST_LEVEL
+    """0 to 2. Features of a higher level stay off, so 0 turns off the five switches above."""
+    ai_framework: str = DEFAULT_FRAMEWORK
     """The factory that `AutoModelFactory` forwards to."""
 
 

@@ -46,9 +46,8 @@ PARALLEL = ForeignFields(
 OPTIMIZATION = ForeignFields(
     ["pre_tokens", "next_tokens", "gdn_chunk_size", "indexer_loss_coeff"],
     dict.fromkeys(
-        """use_fused_rmsnorm use_fused_rotary_pos_emb use_flash_attn moe_grouped_gemm use_sparse_flash_attn
-        use_fused_lightning_indexer use_fused_lightning_indexer_loss use_ascend_mhc use_triton_swiglu_limit
-        use_triton_gdn use_flash_gdn use_triton_rmsnormgated fix_router""".split(),  # noqa: SIM905
+        """use_sparse_flash_attn use_fused_lightning_indexer use_fused_lightning_indexer_loss use_ascend_mhc
+        use_triton_swiglu_limit use_triton_gdn use_flash_gdn use_triton_rmsnormgated fix_router""".split(),  # noqa: SIM905
         _FALSE,
     ),
 )

@@ -14,7 +14,7 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 def apply_overrides(sections: dict[str, Any], overrides: Iterable[object]) -> None:
     if isinstance(overrides, str):
         raise PlanError(f"overrides must be a list of words, not one string. {_FORM}")
-    for flag, words in _group(overrides):
+    for flag, words in group_by_flag(overrides):
         path = flag.split(".")
         if len(path) < 2 or not all(path):
             raise PlanError(f"the override --{flag} lacks its section or field. {_FORM}")
@@ -27,10 +27,14 @@ def apply_overrides(sections: dict[str, Any], overrides: Iterable[object]) -> No
             node = node[name]
             if not isinstance(node, dict):
                 raise PlanError(f"the override --{flag} reaches into {name!r}, which holds a single value.")
-        node[path[-1]] = True if not values else values[0] if len(values) == 1 else values
+        node[path[-1]] = flag_value(values)
 
 
-def _group(overrides: Iterable[object]) -> list[tuple[str, list[str]]]:
+def flag_value(values: list[Any]) -> Any:
+    return True if not values else values[0] if len(values) == 1 else values
+
+
+def group_by_flag(overrides: Iterable[object]) -> list[tuple[str, list[str]]]:
     groups: list[tuple[str, list[str]]] = []
     for item in overrides:
         word = str(item)

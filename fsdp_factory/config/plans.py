@@ -70,3 +70,5 @@ class ParallelEngineConfig(_Plan):
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
+    features: tuple[str, ...] = ()
+    """The names of the features that change the model, such as `use_flash_attn`."""

@@ -5,6 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from .. import log
 from ..errors import PlanError
 
 BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
@@ -26,6 +27,10 @@ def claim_device() -> torch.device:
     """Makes this rank's device the current one."""
     kind = device_type()
     if kind == "cpu":
+        if hasattr(torch, "npu") and not torch.npu.is_available():
+            log.warning_once(
+                "torch_npu sees no NPU, so the CPU is used. Check npu-smi and ASCEND_RT_VISIBLE_DEVICES."
+            )
         return torch.device("cpu")
     count = torch.accelerator.device_count()
     index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))

@@ -1,1 +1,1 @@
-"""Computations that each device does in its own way, beside a reference in plain torch."""
+"""Fused ops. Each has a plain reference, an Ascend implementation, and the best that torch has elsewhere."""

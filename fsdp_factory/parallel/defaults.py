@@ -18,7 +18,9 @@ from ..models.structure import find_blocks, parameter_aliases
 from .selection import as_patterns
 
 
-def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngineConfig:
+def plan_from_arguments(
+    model: PreTrainedModel, args: Arguments, features: Iterable[str]
+) -> ParallelEngineConfig:
     parallel = args.parallel
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
@@ -54,6 +56,7 @@ def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngi
         recompute=parallel.recompute,
         recompute_plan=_frozen(parallel.recompute_modules),
         chunk_loss_size=args.optimization.chunk_loss_size,
+        features=tuple(features),
     )
 
 

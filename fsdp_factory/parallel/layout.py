@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from .._compat.hf_models import attention_of
 from ..config.plans import ParallelEngineConfig, ShardOptions
 from ..config.sizes import Grid, Sizes, resolve_sizes
 from ..devices.selection import DTYPES
@@ -60,6 +61,8 @@ def resolve_layout(
     head = examine_head(model)
     if world_size > 1:
         _refuse_layerdrop(model, problems)
+    if device_type == "npu":
+        _refuse_flash_attention(model, problems)
     check_adapters(config, model)
     reserved, renamed = unsplittable(model), adapted_names(model)
     with bare(model):
@@ -75,7 +78,7 @@ def resolve_layout(
         ignored = {name for names in matches.values() for name in names}
         whole, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
         with problems.collect():
-            experts = resolve_expert_layout(config, model, world_size, whole)
+            experts = resolve_expert_layout(config, model, world_size, whole, device_type)
         reserved |= {*whole, *experts.common, *experts.placements}
         with problems.collect():
             tensor = resolve_tensor_layout(config, model, world_size, reserved)
@@ -169,6 +172,15 @@ def _replicated(model: PreTrainedModel, ignored: set[str]) -> tuple[str, ...]:
         name
         for name, tied in parameter_aliases(model).items()
         if model.get_parameter(name).ndim == 0 or any(not ignored.isdisjoint(ancestors(n)) for n in tied)
+    )
+
+
+def _refuse_flash_attention(model: PreTrainedModel, problems: Problems) -> None:
+    problems.extend(
+        f"attn_implementation={name!r} drops sliding windows, soft-capping and sinks on an NPU. "
+        "Leave it out, and set use_flash_attn=True in the optimization arguments."
+        for name in map(attention_of, all_configs(model.config))
+        if "flash" in str(name)
     )
 
 

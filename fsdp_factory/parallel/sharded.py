@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from .._compat.torch_internals import clear_unsharded_gradients
+from .._compat.torch_internals import clear_unsharded_gradients, map_tensors
 from ..config.patterns import generalize
 from ..errors import PlanError
 from ..models.structure import contains
@@ -27,7 +27,7 @@ class FullySharded:
     """Shards a model whose parameters are on meta, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._layout = layout
+        self._layout, self._device = layout, mesh.device
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
         shard_units(model, layout, mesh)
         self._replicated = ReplicatedParameters(model, layout, mesh)
@@ -99,6 +99,7 @@ class FullySharded:
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
         model, outputs = self._units[ROOT], list[Any]()
+        args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))  # as a call does
 
         def as_forward() -> None:
             stack.close()

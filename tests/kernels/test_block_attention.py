@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fsdp_factory._compat import torch_attention
-from fsdp_factory.kernels.block_attention import Block, Scoring, cpu, cuda, kernel_for, plain
+from fsdp_factory.kernels.block_attention import Band, Block, Scoring, cpu, cuda, kernel_for, plain
 
 KINDS = {
     "full": {},
@@ -77,6 +77,21 @@ def test_the_cuda_kernels_fit_torchs_signatures(monkeypatch, dtype, kind):
     kernel = next(kernel for kernel in (cuda.Flash(), cuda.Efficient()) if kernel.accepts(block))
     assert isinstance(kernel, cuda.Flash) == (dtype == torch.bfloat16 and kind != "masked")
     shapes = [tuple(tensor.shape) for tensor in both_passes(kernel, block)[1]]
+    assert shapes == [(37, 6, 10), (37, 6), (37, 6, 12), (37, 2, 12), (37, 2, 10)]
+
+
+def test_a_band_goes_only_to_a_kernel_that_takes_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    band = Band([20, 37], 5, torch.device("meta"))
+    assert kernel_for(block_of(is_causal=True, band=band)) is None
+    block = block_of("meta", torch.bfloat16, is_causal=True, band=band)
+    assert [kernel.accepts(block) for kernel in (cuda.Flash(), cuda.Banded(), cuda.Efficient())] == [
+        False,
+        True,
+        False,
+    ]
+    shapes = [tuple(tensor.shape) for tensor in both_passes(cuda.Banded(), block)[1]]
     assert shapes == [(37, 6, 10), (37, 6), (37, 6, 12), (37, 2, 12), (37, 2, 10)]
 
 

@@ -152,7 +152,7 @@ def test_planning_leaves_the_global_generator_alone(layout, checkpoint):
             r"the 4 experts. Sizes that do: 1, 2, 4; on these 6 ranks: 1, 2\.",
         ),
         ("mixtral", {"ep_size": 2, "ep_modules": ["*.mlp"]}, r"It can name: model.layers.\{\*\}.mlp.experts"),
-        ("mixtral", {"ep_size": 2, "ep_dispatcher": "mc2"}, "not supported"),
+        ("mixtral", {"ep_size": 2, "ep_dispatcher": "mc2"}, "needs an Ascend NPU"),
         ("mixtral", {"ep_size": 2, "ignored_modules": ["*.mlp"]}, "Keep one"),
     ],
 )

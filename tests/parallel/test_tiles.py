@@ -7,7 +7,9 @@ import torch
 
 from fsdp_factory.parallel.context.dealing import deal_by_work
 from fsdp_factory.parallel.context.documents import Documents
-from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover
+from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover, cover_with_bands
+
+from ..support.tiles import coverage
 
 
 def packed(lengths, mask=None):
@@ -46,11 +48,16 @@ def test_tiles_cover_each_visible_pair_once(seed):
     assert torch.equal(torch.cat(shares).sort().values, documents.tokens)
     for queries in shares:
         for keys in (share[is_real[share]] for share in shares):
-            covered = torch.zeros(len(queries), len(keys))
-            for tile in tiles_of(spans, queries, keys):
-                area, mask = covered[tile.queries, tile.keys], tile.mask()
-                area += torch.ones_like(area).tril() if tile.is_causal else 1 if mask is None else mask
-            assert torch.equal(covered, expected[queries][:, keys].float())
+            tiles = list(cover_with_bands(spans.among(queries, keys), torch.device("cpu")))
+            for in_parts in (False, True):
+                covered = coverage(tiles, len(queries), len(keys), in_parts)
+                assert torch.equal(covered, expected[queries][:, keys].float())
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_whole_causal_documents_are_one_band(window):
+    (tile,) = cover_with_bands(packed([900, 1, 30, 400]).causal(window), torch.device("cpu"))
+    assert (tile.band.ends, tile.band.window, tile.band.longest) == ([900, 901, 931, 1331], window, 900)
 
 
 def test_a_packed_row_costs_the_squares_of_its_documents():

@@ -35,7 +35,6 @@ KINDS = {
     "dpo": (trl.DPOTrainer, ParallelDPOTrainer, trl.DPOConfig),
 }
 SETTINGS = {
-    "use_cpu": True,
     "bf16": False,
     "optim": "sgd",  # Adam would hide a wrong scale
     "learning_rate": 0.5,
@@ -102,7 +101,7 @@ def build(kind, path, out, parallel=None, *, stock=False, peft_config=None, coun
         options["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer())
     if kind == "dpo":
         options["ref_model"] = zoo.plain(path) if is_plain else create(path, parallel, freeze_modules="*")
-    args = arguments(str(out), **SETTINGS | sizes | settings)
+    args = arguments(str(out), use_cpu=model.device.type == "cpu", **SETTINGS | sizes | settings)
     cls = stock_class if stock or is_plain else our_class
     trainer = cls(model=model, args=args, processing_class=tokenizer(), **options)
     trainer.remove_callback(transformers.PrinterCallback)

@@ -1,6 +1,8 @@
 """What a block-attention kernel is given, and what it must offer."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -15,6 +17,27 @@ class Scoring:
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
+    on_ascend: bool = False
+    """Whether Ascend's fused kernel is wanted."""
+
+
+@dataclass(frozen=True)
+class Band:
+    """Lets one call serve a square block that holds several documents, or has a sliding window."""
+
+    ends: list[int]
+    """Of the documents, which do not see one another."""
+    window: int | None
+    """The most keys that a query sees, its own included. Only in a causal block."""
+    device: torch.device
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        return torch.tensor([0, *self.ends], dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(stop - start for start, stop in pairwise([0, *self.ends]))
 
 
 @dataclass(frozen=True)
@@ -34,10 +57,21 @@ class Block:
     """[queries, keys], true where a query sees a key."""
     seed: int = 0
     """Gives dropout the same pattern in forward and backward."""
+    band: Band | None = None
 
     @property
     def is_plain_softmax(self) -> bool:
         return not (self.scoring.softcap or self.scoring.dropout)
+
+    @property
+    def features(self) -> int:
+        """To which kernels that want keys and values equally wide must widen them."""
+        return max(self.key.shape[-1], self.value.shape[-1])
+
+    def narrowed(self, query: Tensor, key: Tensor, value: Tensor) -> Gradients:
+        """Gradients without the features that `widened` added."""
+        features = self.key.shape[-1]
+        return query[..., :features], key[..., :features], value[..., : self.value.shape[-1]]
 
     def bias(self) -> Tensor | None:
         if self.mask is None:
@@ -55,11 +89,15 @@ class Kernel(Protocol):
         """This block's part of the gradients. `output` and `log_total` are those over all blocks."""
 
 
+def widened(tensor: Tensor, features: int) -> Tensor:
+    """With zeros, which change no score."""
+    missing = features - tensor.shape[-1]
+    return F.pad(tensor, (0, missing)) if missing else tensor
+
+
 def for_torch(tensor: Tensor, features: int) -> Tensor:
-    """As torch's kernels take it: [1, heads, tokens, features], widened with zeros."""
-    if missing := features - tensor.shape[-1]:
-        tensor = F.pad(tensor, (0, missing))
-    return tensor.transpose(0, 1)[None]
+    """As torch's kernels take it: [1, heads, tokens, features]."""
+    return widened(tensor, features).transpose(0, 1)[None]
 
 
 def from_torch(tensor: Tensor, like: Tensor) -> Tensor:

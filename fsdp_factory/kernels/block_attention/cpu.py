@@ -7,7 +7,7 @@ from .block import Block, Gradients, for_torch, from_torch
 
 
 def accepts(block: Block) -> bool:
-    return block.is_plain_softmax
+    return block.is_plain_softmax and not block.band
 
 
 def forward(block: Block) -> tuple[Tensor, Tensor]:
@@ -27,4 +27,4 @@ def backward(block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> G
 
 
 def _equally_wide(block: Block, *tensors: Tensor) -> list[Tensor]:
-    return [for_torch(tensor, max(block.key.shape[-1], block.value.shape[-1])) for tensor in tensors]
+    return [for_torch(tensor, block.features) for tensor in tensors]

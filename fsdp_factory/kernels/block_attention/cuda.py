@@ -1,11 +1,13 @@
-"""torch's two fused attention kernels for CUDA."""
+"""torch's fused attention kernels for CUDA."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import torch_attention as ops
-from .block import Block, Gradients, for_torch, from_torch
+from .block import Block, Gradients, for_torch, from_torch, widened
 
 _FEATURE_ALIGNMENT, _BIAS_ALIGNMENT, _LOG_TOTAL_ALIGNMENT = 8, 16, 32
 
@@ -14,15 +16,7 @@ class Flash:
     """Half precision on Ampere or later, with no mask."""
 
     def accepts(self, block: Block) -> bool:
-        return (
-            block.is_plain_softmax
-            and block.mask is None
-            and block.query.dtype != torch.float32
-            # Backward on wider heads needs a data-centre card.
-            and _features(block) <= (256 if _capability(block) in ((8, 0), (9, 0)) else 192)
-            and _capability(block) >= (8, 0)
-            and torch.backends.cuda.is_flash_attention_available()
-        )
+        return not block.band and _suits_flash(block)
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
         inputs = _prepared(block, block.query, block.key, block.value)
@@ -41,13 +35,48 @@ class Flash:
         return from_torch(query, block.query), from_torch(key, block.key), from_torch(value, block.value)
 
 
+class Banded:
+    """The same kernel, through the entry that takes documents and a window."""
+
+    def accepts(self, block: Block) -> bool:
+        return block.band is not None and not torch.version.hip and _suits_flash(block)
+
+    def forward(self, block: Block) -> tuple[Tensor, Tensor]:
+        inputs = _widened(block, block.query, block.key, block.value)
+        output, log_total, *_ = ops.cuda_banded(*inputs, return_debug_mask=False, **self._options(block))
+        return output[..., : block.value.shape[-1]], log_total.T
+
+    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+        unused_state = torch.empty(2, dtype=torch.uint64, device=grad.device)
+        grads = ops.cuda_banded_backward(
+            *_widened(block, grad, block.query, block.key, block.value, output),
+            log_total.T.contiguous(),
+            rng_state=unused_state,
+            unused=unused_state,
+            **self._options(block),
+        )
+        return block.narrowed(*grads)
+
+    def _options(self, block: Block) -> dict[str, Any]:
+        band = block.band
+        assert band is not None
+        return {
+            "cum_seq_q": band.bounds,
+            "cum_seq_k": band.bounds,
+            "max_q": band.longest,
+            "max_k": band.longest,
+            "dropout_p": 0.0,
+            "is_causal": block.is_causal,
+            "scale": block.scoring.scale,
+        } | ({"window_size_left": band.window - 1, "window_size_right": 0} if band.window else {})
+
+
 class Efficient:
     """Takes masks and fp32, but needs a key head for every query head."""
 
     def accepts(self, block: Block) -> bool:
-        return block.is_plain_softmax and (
-            block.query.dtype != torch.bfloat16 or _capability(block) >= (8, 0)
-        )
+        has_dtype = block.query.dtype != torch.bfloat16 or _capability(block) >= (8, 0)
+        return block.is_plain_softmax and not block.band and has_dtype
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
         output, log_total, *_ = ops.cuda_efficient(
@@ -71,18 +100,33 @@ class Efficient:
         return from_torch(query, block.query), _regrouped(key, block.key), _regrouped(value, block.value)
 
 
+def _suits_flash(block: Block) -> bool:
+    return (
+        block.is_plain_softmax
+        and block.mask is None
+        and block.query.dtype != torch.float32
+        # Backward on wider heads needs a data-centre card.
+        and _features(block) <= (256 if _capability(block) in ((8, 0), (9, 0)) else 192)
+        and _capability(block) >= (8, 0)
+        and torch.backends.cuda.is_flash_attention_available()
+    )
+
+
 def _capability(block: Block) -> tuple[int, int]:
     return torch.cuda.get_device_capability(block.query.device)
 
 
 def _features(block: Block) -> int:
-    widest = max(block.key.shape[-1], block.value.shape[-1])
-    return widest + -widest % _FEATURE_ALIGNMENT
+    return block.features + -block.features % _FEATURE_ALIGNMENT
+
+
+def _widened(block: Block, *tensors: Tensor) -> list[Tensor]:
+    # The kernels assume aligned, dense rows, which views of a joint key-value tensor need not have.
+    return [widened(tensor.contiguous(), _features(block)) for tensor in tensors]
 
 
 def _prepared(block: Block, *tensors: Tensor) -> list[Tensor]:
-    # The kernels assume aligned, dense rows, which views of a joint key-value tensor need not have.
-    return [for_torch(tensor.contiguous(), _features(block)) for tensor in tensors]
+    return [for_torch(tensor, _features(block)) for tensor in _widened(block, *tensors)]
 
 
 def _ungrouped(block: Block) -> list[Tensor]:

@@ -13,7 +13,7 @@ _SCORES_AT_ONCE_ON_ACCELERATORS = 2**26
 
 
 def accepts(block: Block) -> bool:
-    return True
+    return not block.band
 
 
 def forward(block: Block) -> tuple[Tensor, Tensor]:

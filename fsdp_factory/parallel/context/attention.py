@@ -1,11 +1,13 @@
 """Our function in transformers' attention interface."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ... import log
 from ...errors import PlanError
 from ...kernels.block_attention import Scoring
 from .blockwise import Operands
@@ -29,6 +31,7 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    on_ascend: bool = False,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Visibility):
@@ -36,13 +39,31 @@ def attend(
     exchange = attention_mask.passage.exchange
     if any((len(tensor), tensor.shape[2]) != (1, len(exchange.own)) for tensor in (query, key, value)):
         raise PlanError("its attention does not have one query and one key for each token")
-    for name, option in options.items():
-        if isinstance(option, Tensor) and option.ndim > 2 and name != POSITIONS:  # a bias, or chosen keys
-            raise PlanError(f"its attention takes {name}")
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
+    if name := further_operand(options):
+        raise PlanError(f"its attention takes {name}")
+    if query.device.type == "npu" and not on_ascend:
+        log.warning_once(
+            "Without use_flash_attn=True, packed and split sequences use slow, unfused attention."
+        )
+    query, key, value = as_streams(query, key, value)
+    scoring = Scoring(scale_of(query, scaling), softcap, dropout, on_ascend)
     operands = Operands(query, torch.cat([key, value], -1), s_aux, scoring)
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(query.device.type, enabled=False):
         return exchange.attend(operands, attention_mask.visits)[None], None
+
+
+def further_operand(options: Mapping[str, Any]) -> str | None:
+    """The name of a bias, or of chosen keys, neither of which tiles can follow."""
+    names = (name for name, option in options.items() if isinstance(option, Tensor) and option.ndim > 2)
+    return next((name for name in names if name != POSITIONS), None)
+
+
+def scale_of(query: Tensor, scaling: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scaling is None else scaling
+
+
+def as_streams(*tensors: Tensor) -> list[Tensor]:
+    """From [rows, heads, tokens, features] to [all tokens, heads, features], in the dtype to compute in."""
+    device = tensors[0].device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensors[0].dtype
+    return [tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in tensors]

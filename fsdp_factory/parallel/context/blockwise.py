@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.block_attention import Block, Scoring, kernel_for
+from ...kernels.block_attention import Block, Kernel, Scoring, attend, gradient_of_sinks, kernel_for
 from ..collectives import Peers
 from ..randomness import draw_seed
 from .tiles import Tile
@@ -32,7 +33,23 @@ class Operands:
     scoring: Scoring
 
 
+def attend_at_once(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring, tiles: Sequence[Tile]
+) -> Tensor | None:
+    """If one launch does it all, which leaves nothing to merge in fp32."""
+    everything = [(slice(0, len(query)), slice(0, len(key)))]
+    if [(tile.queries, tile.keys) for tile in tiles] != everything or scoring.dropout or not query.numel():
+        return None
+    block = Block(query, key, value, scoring, tiles[0].is_causal, tiles[0].mask(), band=tiles[0].band)
+    return attend(kernel, block, sinks) if (kernel := kernel_for(block)) else None
+
+
 def attend_blockwise(operands: Operands, visits: Sequence[Visit], ring: Peers) -> Tensor:
+    if len(visits) == 1:
+        key, value = operands.key_value.tensor_split([operands.query.shape[-1]], -1)
+        output = attend_at_once(operands.query, key, value, operands.sinks, operands.scoring, visits[0].tiles)
+        if output is not None:
+            return output
     seed = draw_seed() if operands.scoring.dropout else 0
     walk = _Walk(visits, ring, operands.scoring, seed)
     return _BlockwiseAttention.apply(operands.query, operands.key_value, operands.sinks, walk)
@@ -53,15 +70,18 @@ class _Walk:
             key_value = arrival()
         yield len(self.visits) - 1, key_value
 
-    def blocks(self, turn: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Block]]:
-        _, heads, features = query.shape
-        for index, tile in enumerate(self.visits[turn].tiles if heads else ()):
-            key, value = key_value[tile.keys].tensor_split([features], -1)
-            seed = self.seed + index * len(self.visits) + turn
-            yield (
-                tile,
-                Block(query[tile.queries], key, value, self.scoring, tile.is_causal, tile.mask(), seed),
-            )
+    def blocks(self, turn: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
+        (_, heads, features), seeds = query.shape, count(self.seed + turn, len(self.visits))
+
+        def of(tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Kernel, Block]]:
+            for tile in tiles:
+                own, (key, value) = query[tile.queries], key_value[tile.keys].tensor_split([features], -1)
+                block = Block(
+                    own, key, value, self.scoring, tile.is_causal, tile.mask(), next(seeds), tile.band
+                )
+                yield from [(tile, kernel, block)] if (kernel := kernel_for(block)) else of(tile.parts())
+
+        return of(self.visits[turn].tiles if heads else ())
 
 
 class _BlockwiseAttention(torch.autograd.Function):
@@ -75,8 +95,8 @@ class _BlockwiseAttention(torch.autograd.Function):
         if sinks is not None:
             log_total.copy_(sinks)
         for turn, visiting in walk.circulate(key_value):
-            for tile, block in walk.blocks(turn, query, visiting):
-                _merge_(output[tile.queries], log_total[tile.queries], *kernel_for(block).forward(block))
+            for tile, kernel, block in walk.blocks(turn, query, visiting):
+                _merge_(output[tile.queries], log_total[tile.queries], *kernel.forward(block))
         output, ctx.walk = output.to(query.dtype), walk
         ctx.save_for_backward(query, key_value, sinks, output, log_total)
         return output
@@ -88,9 +108,9 @@ class _BlockwiseAttention(torch.autograd.Function):
         grad_query, arrival = torch.zeros_like(query, dtype=torch.float32), None
         for turn, visiting in walk.circulate(key_value):
             grad_visiting = torch.zeros_like(visiting, dtype=torch.float32)
-            for tile, block in walk.blocks(turn, query, visiting):
+            for tile, kernel, block in walk.blocks(turn, query, visiting):
                 rows = tile.queries
-                parts = kernel_for(block).backward(block, output[rows], log_total[rows], grad[rows])
+                parts = kernel.backward(block, output[rows], log_total[rows], grad[rows])
                 totals = (grad_query[rows], *grad_visiting[tile.keys].tensor_split([features], -1))
                 for total, part in zip(totals, parts, strict=True):
                     total += part
@@ -98,9 +118,7 @@ class _BlockwiseAttention(torch.autograd.Function):
             if arrival:
                 grad_visiting += arrival()
             arrival = walk.ring.pass_on(grad_visiting, walk.visits[(turn + 1) % len(walk.visits)].key_count)
-        grad_sinks = None
-        if sinks is not None:
-            grad_sinks = -((sinks - log_total).exp() * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
+        grad_sinks = gradient_of_sinks(sinks, output, log_total, grad)
         assert arrival is not None
         return grad_query.to(query.dtype), arrival().to(key_value.dtype), grad_sinks, None
 

@@ -12,7 +12,7 @@ from ..collectives import Peers, padded
 from .blockwise import Operands, Visit, attend_blockwise
 from .dealing import deal_by_work, deal_in_order
 from .documents import Documents, Spans
-from .tiles import cover
+from .tiles import cover_with_bands
 
 _ALONE = Peers(None)
 
@@ -55,7 +55,7 @@ class Exchange(ABC):
 
     def _visit(self, spans: Spans, queries: Tensor, candidates: Tensor) -> Visit:
         keys = candidates[self.documents.is_real[candidates]]
-        return Visit(len(keys), list(cover(spans.among(queries, keys), self._device)))
+        return Visit(len(keys), list(cover_with_bands(spans.among(queries, keys), self._device)))
 
     def _real_among(self, tokens: Tensor) -> Tensor:
         return self.documents.is_real[tokens].nonzero().squeeze(1).to(self._device)

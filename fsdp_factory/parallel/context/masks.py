@@ -16,7 +16,7 @@ from .passage import Passage, current_passage
 
 MaskFunction = Callable[..., Tensor]
 
-_PAIRS_AT_ONCE = 2**24
+PAIRS_AT_ONCE = 2**24
 
 
 class Visibility:
@@ -69,6 +69,12 @@ def describe_mask(
     return Visibility(passage, spans)
 
 
+def extents(is_seen: Tensor) -> Tensor:
+    """For each query of a mask: the first key that it sees, the one after its last, and how many it sees."""
+    seen = is_seen.byte()
+    return torch.stack([seen.argmax(-1), seen.shape[-1] - seen.flip(-1).argmax(-1), seen.sum(-1)])
+
+
 def _looks_ahead(mask_function: MaskFunction, rows: int, length: int, device: torch.device) -> bool:
     row, tokens = torch.arange(rows, device=device)[:, None], torch.arange(length, device=device)[None]
     return bool(mask_function(row, 0, tokens[:, :-1], tokens[:, 1:]).any())
@@ -79,7 +85,7 @@ def _read_spans(
 ) -> Spans:
     """Evaluates a mask of whole rows a strip at a time, such as one in which an image sees all of itself."""
     (rows, length), strips = documents.shape, []
-    step = max(_PAIRS_AT_ONCE // len(documents), 1)
+    step = max(PAIRS_AT_ONCE // len(documents), 1)
     for first in range(0, length, step):
         mask = sdpa_mask(
             *(rows, min(step, length - first), length, first),
@@ -87,8 +93,8 @@ def _read_spans(
             allow_is_causal_skip=False,
             use_vmap=use_vmap,
             device=device,
-        )[:, 0].byte()
-        strips.append(torch.stack([mask.argmax(-1), length - mask.flip(-1).argmax(-1), mask.sum(-1)]))
+        )
+        strips.append(extents(mask[:, 0]))
     start, stop, count = torch.cat(strips, -1).cpu()
     if (stop - start != count).any() or (start.diff() < 0).any() or (stop.diff() < 0).any():
         raise PlanError(

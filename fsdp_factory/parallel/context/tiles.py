@@ -1,6 +1,7 @@
 """Covering the pairs of a query and a key that it sees with tiles. What no tile covers costs nothing."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.block_attention import Band
 from .documents import Spans
 
 MASKED_QUERIES = 256
@@ -21,12 +23,48 @@ class Tile:
     is_causal: bool = False
     spans: Spans | None = None
     """On the device, and counted from the tile's corner, if it needs a mask."""
+    band: Band | None = None
+    parts: Callable[[], Sequence["Tile"]] = tuple
+    """Tiles without a band that cover the same pairs, for the kernels that take none."""
 
     def mask(self) -> Tensor | None:
         if self.spans is None:
             return None
         keys = torch.arange(self.keys.stop - self.keys.start, device=self.spans.start.device)
         return (keys >= self.spans.start[:, None]) & (keys < self.spans.stop[:, None])
+
+
+def cover_with_bands(spans: Spans, device: torch.device) -> Iterator[Tile]:
+    """As `cover`, but a stretch of whole causal documents is one tile, and so one launch."""
+    start, stop = spans
+    opens = stop - start == 1
+    goes_on = F.pad(stop.diff() == 1, (1, 0))
+    done = 0
+    for first, end in pairwise(F.pad(~goes_on, (0, 1), value=True).nonzero().squeeze(1).tolist()):
+        if opens[first] and (tile := _band(Spans(start[first:end], stop[first:end]), device, first)):
+            yield from cover(Spans(start[done:first], stop[done:first]), device, done) if done < first else ()
+            yield tile
+            done = end
+    if done < len(start):
+        yield from cover(Spans(start[done:], stop[done:]), device, done)
+
+
+def _band(spans: Spans, device: torch.device, offset: int) -> Tile | None:
+    """For queries that each see one key further than the last. None if a band is not exact, or no help."""
+    start, stop = spans
+    opens, window = stop - start == 1, int((stop - start).max())
+    document_start = start.where(opens, 0).cummax(0).values
+    has_window = not start.equal(document_start)
+    if not (start.equal(document_start.maximum(stop - window)) and (has_window or opens[1:].any())):
+        return None
+    ends = F.pad(opens[1:], (0, 1), value=True).nonzero().squeeze(1) + 1
+    return Tile(
+        slice(offset, offset + len(start)),
+        slice(int(start[0]), int(stop[-1])),
+        is_causal=True,
+        band=Band(ends.tolist(), window if has_window else None, device),
+        parts=functools.cache(lambda: list(cover(spans, device, offset))),
+    )
 
 
 def cover(spans: Spans, device: torch.device, offset: int = 0) -> Iterator[Tile]:

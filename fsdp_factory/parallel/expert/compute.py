@@ -1,41 +1,35 @@
 """Running a module's experts on tokens that are sorted by expert, for every layout of its weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.hf_models import activate_experts, normalize_experts
+from ...kernels import grouped, permutation
 from ...models.layers import projection_names
 
-_ALIGNMENT = 16
-"""Bytes to which grouped products need their rows aligned."""
 LOW_RANK = "_fsdp_factory_low_rank"
 """The attribute under which experts find PEFT's wrapper for each of their matrices."""
 
 
-@dataclass(frozen=True)
 class Routing:
     """Each token's copies, one for each expert that it chose, sorted by expert."""
 
-    chosen: Tensor
-    order: Tensor
-    counts: Tensor
-
-    @classmethod
-    def of(cls, chosen: Tensor, expert_count: int) -> "Routing":
-        return cls(chosen, chosen.flatten().argsort(stable=True), count_tokens(chosen, expert_count))
+    def __init__(self, chosen: Tensor, expert_count: int, is_fused: bool = True) -> None:
+        self.permute = permutation.fused if is_fused else permutation.reference
+        self._chosen, self.counts = chosen, count_tokens(chosen, expert_count)
 
     def spread(self, hidden: Tensor) -> Tensor:
-        return hidden.index_select(0, self.order // self.chosen.shape[1])
+        rows, self._permutation = self.permute(hidden, self._chosen)
+        return rows
 
     def combine(self, experts: Any, rows: Tensor, weights: Tensor) -> Tensor:
-        """A plain sum in a fixed order: with atomic adds, a recomputed layer could route otherwise."""
-        rows = normalize_experts(experts, unsort(rows, self.order), self.chosen.flatten())
-        return (rows.view(*weights.shape, rows.shape[1]) * weights.unsqueeze(2)).sum(1).to(rows.dtype)
+        if experts.has_post_expert_norm:
+            numbers = torch.arange(len(self.counts), device=rows.device)
+            rows = normalize_experts(experts, rows, for_each_row(numbers, self.counts, rows))
+        return self._permutation.restore(rows, weights)
 
 
 def count_tokens(chosen: Tensor, expert_count: int) -> Tensor:
@@ -44,8 +38,8 @@ def count_tokens(chosen: Tensor, expert_count: int) -> Tensor:
     return flat.new_zeros(expert_count).scatter_add_(0, flat, torch.ones_like(flat))
 
 
-def unsort(rows: Tensor, order: Tensor) -> Tensor:
-    return torch.empty_like(rows).index_copy(0, order, rows)
+def for_each_row(by_run: Tensor, counts: Tensor, rows: Tensor) -> Tensor:
+    return by_run.repeat_interleave(counts, 0, output_size=len(rows))
 
 
 def routing_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,29 +49,29 @@ def routing_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Te
     return hidden, chosen, weights
 
 
+def matrices(experts: Any, name: str) -> Tensor:
+    """As [experts, inputs, outputs]."""
+    weight = getattr(experts, name)
+    return weight if experts.is_transposed else weight.mT
+
+
 def run_experts(
-    experts: Any, rows: Tensor, counts: Tensor, sizes: list[int], grouped: bool, with_last_bias: bool = True
+    experts: Any, rows: Tensor, counts: Tensor, sizes: list[int] | None = None, with_last_bias: bool = True
 ) -> Tensor:
-    """`counts` has the number of rows of each expert that this rank holds, and `sizes` has it on the host."""
+    """`counts` has the rows of each expert that this rank holds. With them as `sizes` too, it loops."""
     first, last = projection_names(experts)
 
     def product(inputs: Tensor, weight: Tensor) -> Tensor:
         inputs = inputs.to(weight.dtype)
-        is_aligned = all(size * weight.itemsize % _ALIGNMENT == 0 for size in weight.shape[1:])
-        if grouped and len(inputs) and is_aligned:
-            return F.grouped_mm(inputs, weight, offs=counts.cumsum(0, dtype=torch.int32))
-        # An expert with no rows still takes part, so that it gets a gradient of zeros.
-        return torch.cat([own @ matrix for own, matrix in zip(inputs.split(sizes), weight, strict=True)])
+        return grouped.reference(inputs, weight, sizes) if sizes else grouped.fused(inputs, weight, counts)
 
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
-        weight = getattr(experts, name)
-        outputs = product(inputs, weight if experts.is_transposed else weight.mT)
-        for down, up, scale in _active_factors(experts, name, len(sizes)):
+        outputs = product(inputs, matrices(experts, name))
+        for down, up, scale in _active_factors(experts, name, len(counts)):
             outputs = outputs.add(product(product(inputs, down), up), alpha=scale)
         if not experts.has_bias:
             return outputs
-        bias = getattr(experts, f"{name}_bias").repeat_interleave(counts, 0, output_size=len(inputs))
-        return outputs.add(bias, alpha=bias_factor)
+        return outputs.add(for_each_row(getattr(experts, f"{name}_bias"), counts, inputs), alpha=bias_factor)
 
     return layer(last, activate_experts(experts, layer(first, rows, 1.0)), float(with_last_bias))
 

@@ -1,6 +1,7 @@
 """Sending each token to the ranks that hold its experts, and back."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,18 +10,23 @@ from torch import Tensor, nn
 from ..collectives import Peers
 from ..mesh import Mesh
 from ..placement import chunks
-from .compute import Routing, routing_arguments, run_experts, unsort
+from .compute import Routing, for_each_row, routing_arguments, run_experts
+from .overlapped import OverlappedDispatcher, can_overlap
 from .resolve import ExpertLayout
 
+Dispatcher = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh) -> None:
+
+def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dtype: torch.dtype) -> None:
     for name, grid in layout.grids.items():
-        experts = model.get_submodule(name)
-        dispatcher = _Dispatcher(experts, mesh.peers(grid), grouped=layout.plan.dispatcher == "fused")
+        experts, peers, kind = model.get_submodule(name), mesh.peers(grid), layout.plan.dispatcher
+        dispatcher: Dispatcher = _Dispatcher(experts, peers, is_fused=kind != "eager")
+        if kind == "mc2" and can_overlap(experts, peers, dtype):
+            dispatcher = OverlappedDispatcher(experts, peers)
         experts.forward = functools.partial(_forward, dispatcher, mesh.peers(mesh.sizes.dense))
 
 
-def _forward(dispatcher: "_Dispatcher", tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(dispatcher: Dispatcher, tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
     if tp_peers.size == 1:
         return dispatcher(hidden, chosen, weights)
@@ -31,12 +37,12 @@ def _forward(dispatcher: "_Dispatcher", tp_peers: Peers, *args: Any, **kwargs: A
 
 
 class _Dispatcher:
-    def __init__(self, experts: Any, peers: Peers, grouped: bool) -> None:
-        self._experts, self._peers, self._grouped = experts, peers, grouped
+    def __init__(self, experts: Any, peers: Peers, is_fused: bool) -> None:
+        self._experts, self._peers, self._is_fused = experts, peers, is_fused
         self._expert_count = len(experts.down_proj)
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        peers, routing = self._peers, Routing.of(chosen, self._expert_count)
+        peers, routing = self._peers, Routing(chosen, self._expert_count, self._is_fused)
         outgoing = routing.counts.view(peers.size, -1)
         incoming = peers.exchange(outgoing, [1] * peers.size, [1] * peers.size)  # [source rank, own expert]
         counts = incoming.sum(0)
@@ -51,10 +57,8 @@ class _Dispatcher:
         rows = peers.exchange(routing.spread(hidden), sent, received)
         # Rows arrive by source rank, and each expert needs its own side by side.
         expert_of_run = torch.arange(len(counts), device=rows.device).repeat(peers.size)
-        order = expert_of_run.repeat_interleave(incoming.flatten(), output_size=len(rows)).argsort(
-            stable=True
+        rows, by_expert = routing.permute(
+            rows, for_each_row(expert_of_run, incoming.flatten(), rows)[:, None]
         )
-        rows = unsort(
-            run_experts(self._experts, rows.index_select(0, order), counts, sizes, self._grouped), order
-        )
+        rows = by_expert.restore(run_experts(self._experts, rows, counts, None if self._is_fused else sizes))
         return routing.combine(self._experts, peers.exchange(rows, received, sent), weights).to(hidden.dtype)

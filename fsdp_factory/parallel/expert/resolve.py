@@ -26,7 +26,11 @@ class ExpertLayout:
 
 
 def resolve_expert_layout(
-    config: ParallelEngineConfig, model: PreTrainedModel, world: int, ignored: Collection[str]
+    config: ParallelEngineConfig,
+    model: PreTrainedModel,
+    world: int,
+    ignored: Collection[str],
+    device_type: str,
 ) -> ExpertLayout:
     plan, problems = config.ep_plan, Problems()
     if (grid := expert_grid(world, config)) is None:
@@ -39,8 +43,10 @@ def resolve_expert_layout(
         )
     dealt = _select(model, "ep_modules", plan.apply_modules, available, problems)
     sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, dealt or available, problems)
-    if plan.dispatcher == "mc2":
-        problems.append("ep_dispatcher='mc2' is not supported. Use 'fused' or 'eager'.")
+    if plan.dispatcher == "mc2" and device_type != "npu":
+        problems.append(
+            f"ep_dispatcher='mc2' needs an Ascend NPU, not {device_type}. Use 'fused' or 'eager'."
+        )
     count = math.gcd(*(len(model.get_submodule(name).down_proj) for name in dealt))
     if count % grid.ways:
         here = divisors(math.gcd(count, grid.world))

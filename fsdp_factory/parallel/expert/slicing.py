@@ -50,9 +50,6 @@ def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:
 
 def _forward(experts: Any, peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
-    routing = Routing.of(chosen, len(experts.down_proj))
-    counts = routing.counts
-    rows = run_experts(
-        experts, routing.spread(hidden), counts, counts.tolist(), True, with_last_bias=peers.rank == 0
-    )
+    routing = Routing(chosen, len(experts.down_proj))
+    rows = run_experts(experts, routing.spread(hidden), routing.counts, with_last_bias=peers.rank == 0)
     return peers.sum(routing.combine(experts, rows, weights)).to(hidden.dtype)

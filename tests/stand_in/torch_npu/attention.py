@@ -13,8 +13,9 @@ modes = Counter()
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
-_LENGTHS = """int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,
-    bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None"""
+_LENGTHS = """int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None,
+    int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout="",
+    Tensor? sink=None"""
 _TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 

@@ -117,6 +117,7 @@ Tensor on_host(const Tensor& tensor) {
   auto view = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  view._set_conj(tensor.is_conj());
   return view;
 }
 
@@ -236,6 +237,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", native::unfold);
   library.impl("view_as_real", native::view_as_real);
   library.impl("view_as_complex", native::view_as_complex);
+}
+
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
 }
 
 TORCH_LIBRARY(stand_in, library) {

@@ -37,11 +37,26 @@ def _histc(values, bins=100, min=0, max=0):
     return values.cpu().float().histc(bins, min, max).to(values)
 
 
+def _convolve(inputs, weight, bias, *options):
+    return torch.convolution(inputs.cpu(), weight.cpu(), bias if bias is None else bias.cpu(), *options).to(
+        inputs
+    )
+
+
+def _convolve_backward(grad, inputs, weight, *options):
+    grads = torch.ops.aten.convolution_backward(
+        grad.cpu(), inputs.cpu(), weight.cpu(), grad.shape[1:2], *options
+    )
+    return tuple(tensor if tensor is None else tensor.to(grad) for tensor in grads)
+
+
 _load()
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("_has_compatible_shallow_copy_type", _can_share_data, "PrivateUse1")
+_aten.impl("convolution_overrideable", _convolve, "PrivateUse1")
+_aten.impl("convolution_backward_overrideable", _convolve_backward, "PrivateUse1")
 _aten.impl("histc", _histc, "PrivateUse1")
 torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()  # or printing would need float64

@@ -7,9 +7,9 @@ from .hccl import communicators
 
 group_sizes = [8, 16, 32, 64, 128]
 
-_EXCHANGE = """Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts, int[] recv_counts,
-    *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None, Tensor? mm_x=None,
-    Tensor? mm_weight=None, bool trans_gmm_weight=False, bool trans_mm_weight=False"""
+_EXCHANGE = """Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts,
+    int[] recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None,
+    Tensor? mm_x=None, Tensor? mm_weight=None, bool trans_gmm_weight=False, bool trans_mm_weight=False"""
 
 
 @op(

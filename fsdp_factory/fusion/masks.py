@@ -1,0 +1,79 @@
+"""From the mask that a model made for its attention to tiles, which skip what the mask hides."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._compat.torch_internals import writes_to
+from ..kernels.block_attention import Band
+from ..parallel.context.documents import Spans
+from ..parallel.context.masks import PAIRS_AT_ONCE, extents
+from ..parallel.context.tiles import Tile, cover_with_bands
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """For all rows' queries and keys, joined end to end."""
+
+    tiles: Sequence[Tile]
+    keys: Tensor | None = None
+    """Those that the tiles count, if there are some that nobody sees."""
+
+
+class MaskReader:
+    """Reading a mask makes the host wait, so it is done once for all the layers that share it."""
+
+    def __init__(self) -> None:
+        self._known = WeakTensorKeyDictionary()
+
+    def read(self, mask: Tensor, rows: int, queries: int, keys: int) -> Schedule | None:
+        """None if the mask adds a bias, differs by head, or has gaps between the keys of one query."""
+        if mask.shape not in ((rows, 1, queries, keys), (1, 1, queries, keys)) or mask.requires_grad:
+            return None
+        known, state = self._known.setdefault(mask, {}), (rows, mask.is_inference() or writes_to(mask))
+        if state not in known:
+            known[state] = _read(mask[:, 0], rows)
+        return known[state]
+
+
+@functools.lru_cache(maxsize=16)
+def unmasked(rows: int, queries: int, keys: int, is_causal: bool, device: torch.device) -> Schedule:
+    """If it is causal, the rows are square."""
+    tiles = [
+        Tile(slice(row * queries, (row + 1) * queries), slice(row * keys, (row + 1) * keys), is_causal)
+        for row in range(rows)
+    ]
+    if rows == 1 or queries != keys:
+        return Schedule(tiles)
+    everything, band = slice(0, rows * keys), Band([tile.keys.stop for tile in tiles], None, device)
+    return Schedule([Tile(everything, everything, is_causal, band=band, parts=lambda: tiles)])
+
+
+def _read(mask: Tensor, rows: int) -> Schedule | None:
+    _, queries, keys = mask.shape
+    strips, is_real, is_plain = [], mask.new_zeros(len(mask), keys, dtype=torch.bool), True
+    for strip in mask.split(max(PAIRS_AT_ONCE // (len(mask) * keys), 1), 1):
+        is_seen = strip
+        if strip.dtype != torch.bool:
+            is_seen = strip == 0
+            is_plain = (is_seen | (strip <= torch.finfo(torch.float16).min)).all() & is_plain
+        is_real |= is_seen.any(1)
+        strips.append(extents(is_seen))
+    first, end, count = torch.cat(strips, -1).cpu().expand(3, rows, queries)
+    is_real = is_real.cpu().expand(rows, keys).flatten()
+    reals_before = torch.nn.functional.pad(is_real.cumsum(0), (1, 0))
+    start, stop = (
+        reals_before[bound + torch.arange(rows)[:, None] * keys].flatten() for bound in (first, end)
+    )
+    sees_any = count.flatten() > 0
+    has_gaps = (stop - start != count.flatten())[sees_any].any()
+    if not is_plain or has_gaps or any((bound[sees_any].diff() < 0).any() for bound in (start, stop)):
+        return None
+    # A query that sees nothing gets an empty span, between its neighbours'.
+    stop = stop.where(sees_any, 0).cummax(0).values
+    tiles = list(cover_with_bands(Spans(start.where(sees_any, stop), stop), mask.device))
+    return Schedule(tiles, None if is_real.all() else is_real.nonzero().squeeze(1).to(mask.device))

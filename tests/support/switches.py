@@ -1,0 +1,40 @@
+"""Steps with the kernel switches on, and what they made the device do."""
+
+import contextlib
+import io
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from unittest import mock
+
+from fsdp_factory import log
+from fsdp_factory.fusion.attention import FEWEST_SCORES
+
+SWITCHES = [
+    "use_fused_rmsnorm",
+    "use_fused_rotary_pos_emb",
+    "use_fused_swiglu",
+    "use_flash_attn",
+    "moe_grouped_gemm",
+]
+ALL_ON = dict.fromkeys(SWITCHES, True)
+
+
+@dataclass
+class Observed:
+    result: object
+    ops: Counter
+    """Calls of the stand-in's ops."""
+    modes: Counter
+    log: str
+
+
+def observed(function, *args, **kwargs):
+    npu = sys.modules.get("torch_npu")
+    counters = (npu.calls, npu.attention.modes) if npu else (Counter(), Counter())
+    for counter in counters:
+        counter.clear()
+    log.warning_once.cache_clear()
+    # Rows this short would be left to SDPA.
+    with mock.patch.dict(FEWEST_SCORES, cpu=0, cuda=0), contextlib.redirect_stderr(io.StringIO()) as stream:
+        return Observed(function(*args, **kwargs), *counters, stream.getvalue())
