@@ -25,6 +25,15 @@ def test(session: nox.Session) -> None:
 
 
 @nox.session
+def ascend(session: nox.Session) -> None:
+    """Check our calls and a C++ op against the real torch_npu, which needs no NPU or CANN."""
+    with tempfile.TemporaryDirectory() as folder:  # in the environment, it would break `import torch`
+        options = ("--no-deps", "--target", folder, "--constraint", ROOT / "constraints.txt")
+        session.run("python", "-m", "pip", "install", *options, "torch-npu", silent=True)
+        session.run("pytest", "tests/ascend", *session.posargs, env={"TORCH_NPU_FOLDER": folder})
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and layering."""
     session.run("ruff", "check")
@@ -49,6 +58,12 @@ def benchmark_long(session: nox.Session) -> None:
 def benchmark_save(session: nox.Session) -> None:
     """Measure saving, loading and exporting a checkpoint."""
     session.run("python", "benchmarks/checkpoints.py", *session.posargs)
+
+
+@nox.session(name="benchmark-kernels")
+def benchmark_kernels(session: nox.Session) -> None:
+    """Measure a step with each kernel switch, beside plain transformers."""
+    session.run("python", "benchmarks/kernels.py", *session.posargs)
 
 
 @nox.session

@@ -11,6 +11,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 _OWN_GLOBALS = "_fsdp_factory_globals"
 
@@ -57,7 +58,7 @@ class _Scope(dict[str, Any]):
 
 def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType, FunctionType]]:
     """Each with its name, and with the function inside its decorators."""
-    own_classes = (cls for cls in reversed(type(module).__mro__) if cls not in nn.Module.__mro__)
+    own_classes = (cls for cls in reversed(type(module).__mro__) if cls not in PreTrainedModel.__mro__)
     for attribute, function in {k: v for cls in own_classes for k, v in vars(cls).items()}.items():
         is_method = isinstance(function, FunctionType) and not attribute.startswith("__")
         if is_method and isinstance(body := inspect.unwrap(function), FunctionType):

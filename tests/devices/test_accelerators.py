@@ -61,11 +61,11 @@ def assert_ran(pool, run, ops):
 def _defaults(path):
     engine = ParallelEngine.of(ModelFactory.create({"model_name_or_path": path}))
     unwanted = [name for name in ("triton", "flash_attn", "torch_npu.contrib") if name in sys.modules]
-    return engine.device, dist.get_backend(), engine.config.fsdp_plan.param_dtype, unwanted
+    return str(engine.device), dist.get_backend(), engine.config.fsdp_plan.param_dtype, unwanted
 
 
 def test_each_rank_takes_its_own_npu(npus, checkpoint):
-    expected = [(torch.device("npu", rank), "hccl", "bf16", []) for rank in range(WORLD)]
+    expected = [(f"npu:{rank}", "hccl", "bf16", []) for rank in range(WORLD)]
     assert npus.run(_defaults, checkpoint("llama")) == expected
 
 
@@ -259,7 +259,7 @@ def _beyond_the_stand_ins_limits():
             call()
         except RuntimeError as error:
             refused += [name] * any(
-                word in str(error) for word in ("Ascend limit", "NPU has no", "got tensors on")
+                word in str(error) for word in ("Ascend limit", "NPU has no", "two devices")
             )
     return refused
 
