@@ -27,14 +27,14 @@ def _verify(fault):
         "none": mock.patch.object(mc2, "GROUP_SIZES", [4]),
         "backward": mock.patch.object(grouped, "weight_gradient", lambda *args: args[-1]),
         "an error": mock.patch.object(grouped, "_OVER_THE_SUM", 1),
-        "no vendor op": mock.patch.object(ascend, "has", lambda _: False),
+        "no vendor op": mock.patch.object(ascend, "has", return_value=False),
     }
     cases = [case for case in kernels.local_cases() if fault == "none" or case.name == "grouped product"]
     status = 0
     with (
         faults[fault],
         mock.patch.object(torch_npu.experts, "group_sizes", [4]),
-        mock.patch.object(kernels, "local_cases", lambda: cases),
+        mock.patch.object(kernels, "local_cases", return_value=cases),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         try:

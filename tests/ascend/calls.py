@@ -41,8 +41,8 @@ def both_mc2_ops(rows, first, last):
 with (
     mock.patch.object(ascend, "has", lambda tensor: tensor.is_meta),
     mock.patch.dict(block_attention.FUSED, meta=block_attention.FUSED["npu"]),
-    mock.patch.object(mc2, "hccl_communicator", lambda group: "a communicator"),
-    mock.patch.object(_meta_registrations, "get_soc_version", lambda: ASCEND_910B1),
+    mock.patch.object(mc2, "hccl_communicator", return_value="a communicator"),
+    mock.patch.object(_meta_registrations, "get_soc_version", return_value=ASCEND_910B1),
 ):
     for case in local_cases():
         run(case.name, case.fused, case.reference, case.shapes)

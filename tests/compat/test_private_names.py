@@ -1,5 +1,6 @@
 """Pins what we assume of each private name in `_compat`, so that an upgrade fails here first."""
 
+import argparse
 import inspect
 
 import torch
@@ -7,7 +8,7 @@ import transformers
 import trl
 from torch import nn
 
-from fsdp_factory._compat import hf_conversion, hf_models, torch_internals, trainers
+from fsdp_factory._compat import flags, hf_conversion, hf_models, torch_attention, torch_internals, trainers
 from fsdp_factory.integrations import ParallelTrainerMixin
 
 from ..support import zoo
@@ -63,7 +64,27 @@ def test_the_experts_own_steps():
     experts = zoo.build("mixtral").model.layers[0].mlp.experts
     rows = torch.tensor([[1.0, 3.0]])
     assert hf_models.activate_experts(experts, rows) == 3 * nn.functional.silu(rows[0, 0])
-    assert hf_models.normalize_experts(experts, rows, None) is rows
+    hf_models.set_experts_gate(experts, lambda projected: projected.chunk(2, -1)[0] * 0)
+    hidden = torch.ones(1, experts.hidden_dim)
+    experts.config._experts_implementation = "batched_mm"
+    assert not experts(hidden, torch.tensor([[0]]), torch.ones(1, 1)).any()
+    source = inspect.getsource(transformers.integrations.moe)
+    assert all(name in source for name in ("has_post_expert_norm", "_apply_post_expert_norm("))
+
+
+def test_models_say_whether_fused_attention_serves_them():
+    answers = [hf_models.does_without_attention_weights(zoo.build(name)) for name in ("gpt_oss", "bloom")]
+    assert answers == [True, False]
+
+
+def test_schemas_and_flags_can_be_read():
+    assert torch_internals.parse_schema("twice(Tensor x) -> Tensor").name == "twice"
+    assert [action.dest for action in flags.actions_of(argparse.ArgumentParser())] == ["help"]
+
+
+def test_cudas_attention_takes_documents_and_a_window():
+    for op in (torch_attention.cuda_banded, torch_attention.cuda_banded_backward):
+        assert {"cum_seq_q", "window_size_left"} <= {part.name for part in op.default._schema.arguments}
 
 
 def test_writes_are_counted():

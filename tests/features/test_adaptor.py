@@ -82,8 +82,8 @@ def test_execute_repatch_and_remove(library, monkeypatch):
 
 
 def test_flags_of_all_shapes(library):
-    line = "run.yaml --use_flash_attn True --use-fused-swiglu false --shout_times=4 --dry-run --lr -1e-3 --data a b"
-    args = FeatureAdaptor.execute(line.split())
+    ours = "--use_flash_attn True --use-fused-swiglu false --shout_times=4"
+    args = FeatureAdaptor.execute(f"run.yaml {ours} --dry-run --lr -1e-3 --data a b".split())
     assert (names(), args.shout_times) == (["use_flash_attn"], 4)
     assert (args.dry_run, args.lr, args.data) == (True, "-1e-3", ["a", "b"])
 
@@ -105,7 +105,7 @@ def test_an_error_leaves_the_patches_as_they_were(library, changes, kind, words)
     assert (library.greet(), FeatureAdaptor.get_args()) == ("hello!", args)
 
 
-def test_levels_and_order(library, capsys):
+def test_levels_and_order(library, caplog):
     feature("upper", requires=["lower"])
     feature("lower", optimization_level=1)
     feature("always", optimization_level=0)
@@ -114,9 +114,8 @@ def test_levels_and_order(library, capsys):
     assert names() == ["lower", "always", "upper"]
     repatch({"optimization_level": 1})
     assert names() == ["lower", "always"]
-    log = capsys.readouterr().err
-    assert "upper stays off" in log
-    assert "Did you mean use_flash_attn" in log
+    assert "upper stays off" in caplog.text
+    assert "Did you mean use_flash_attn" in caplog.text
 
 
 def test_all_unmet_conditions_are_refused_together(library):

@@ -182,9 +182,9 @@ def test_dummies_let_a_module_import_and_then_vanish(toy):
         assert not hasattr(toy, "extra")
 
 
-def test_mindspeeds_wrappers_by_name_are_pointed_out(capsys):
+def test_mindspeeds_wrappers_by_name_are_pointed_out(caplog):
     def greet_wrapper(function):
         return function
 
     PatchManager().register_patch("toy.core.greet", greet_wrapper)
-    assert "use register_wrapper" in capsys.readouterr().err
+    assert "use register_wrapper" in caplog.text

@@ -136,7 +136,7 @@ def test_other_models_and_the_library_are_untouched(monkeypatch):
         ),
     ],
 )
-def test_a_function_that_computes_something_else_is_kept(capsys, function, wrapper, line):
+def test_a_function_that_computes_something_else_is_kept(caplog, function, wrapper, line):
     log.warning_once.cache_clear()
     with PatchManager() as patches:
         patches.register_wrapper(f"{modeling_llama.__name__}.{function}", wrapper)
@@ -145,7 +145,7 @@ def test_a_function_that_computes_something_else_is_kept(capsys, function, wrapp
         expected = logits(copy.deepcopy(model))
         assert rotary.fuse_rotary(model) == attention.fuse_attention(model) != []
         torch.testing.assert_close(logits(model), expected)
-    assert capsys.readouterr().err.count(line) == 1
+    assert caplog.text.count(line) == 1
 
 
 def test_attention_weights_are_still_there_when_asked_for():

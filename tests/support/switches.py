@@ -35,6 +35,9 @@ def observed(function, *args, **kwargs):
     for counter in counters:
         counter.clear()
     log.warning_once.cache_clear()
-    # Rows this short would be left to SDPA.
-    with mock.patch.dict(FEWEST_SCORES, cpu=0, cuda=0), contextlib.redirect_stderr(io.StringIO()) as stream:
+    with (
+        mock.patch.dict(FEWEST_SCORES, cpu=0, cuda=0),  # rows this short would be left to SDPA
+        mock.patch.object(log.logger, "hasHandlers", return_value=False),  # pytest's would take the lines
+        contextlib.redirect_stderr(io.StringIO()) as stream,
+    ):
         return Observed(function(*args, **kwargs), *counters, stream.getvalue())
