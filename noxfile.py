@@ -63,7 +63,7 @@ def benchmark_save(session: nox.Session) -> None:
 @nox.session(name="benchmark-kernels")
 def benchmark_kernels(session: nox.Session) -> None:
     """Measure a step with each kernel switch, beside plain transformers."""
-    session.run("python", "benchmarks/kernels.py", *session.posargs, env={"MALLOC_MMAP_THRESHOLD_": "16384"})
+    session.run("python", "benchmarks/switches.py", *session.posargs, env={"MALLOC_MMAP_THRESHOLD_": "16384"})
 
 
 @nox.session
