@@ -7,7 +7,7 @@ from importlib import metadata
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .. import log
 from ..errors import PlanError, Problems
@@ -76,7 +76,7 @@ def choose(features: Collection[Feature], args: argparse.Namespace) -> list[Feat
     order = TopologicalSorter[str]()
     for name, feature in chosen.items():
         requires, conflicts = (
-            list(map(as_name, _several(names))) for names in (feature.requires, feature.conflicts)
+            list(map(as_name, several(names))) for names in (feature.requires, feature.conflicts)
         )
         problems.extend(
             f"{name} requires {other}. Turn that on too." for other in requires if other not in chosen
@@ -99,21 +99,27 @@ def is_within_level(name: str, needed: int, level: int) -> bool:
 
 
 def _unmet_conditions(feature: Feature, args: argparse.Namespace) -> Iterator[str]:
-    if feature.ai_frameworks is not None and args.ai_framework not in _several(feature.ai_frameworks):
-        yield f"the ai_framework {' or '.join(_several(feature.ai_frameworks))} (not {args.ai_framework})"
+    if feature.ai_frameworks is not None and args.ai_framework not in several(feature.ai_frameworks):
+        yield f"the ai_framework {' or '.join(several(feature.ai_frameworks))} (not {args.ai_framework})"
     for library, wanted in feature.versions.items():
         try:
             found = metadata.version(library)
         except metadata.PackageNotFoundError:
             found = None
-        if found is None or not SpecifierSet(wanted).contains(found, prereleases=True):
+        try:
+            allowed = SpecifierSet(wanted)
+        except InvalidSpecifier:
+            raise PlanError(
+                f"{feature.name} asks for {library} {wanted!r}. Write it as in '>=2.13'."
+            ) from None
+        if found is None or not allowed.contains(found, prereleases=True):
             yield f"{library}{wanted} ({found or 'none'} is installed)"
     if feature.devices is not None:
         from ..devices.selection import device_type
 
-        if (device := device_type()) not in _several(feature.devices):
-            yield f"the device {' or '.join(_several(feature.devices))} (not {device})"
+        if (device := device_type()) not in several(feature.devices):
+            yield f"the device {' or '.join(several(feature.devices))} (not {device})"
 
 
-def _several(names: Collection[str]) -> Collection[str]:
+def several(names: Collection[str]) -> Collection[str]:
     return [names] if isinstance(names, str) else names

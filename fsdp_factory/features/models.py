@@ -11,7 +11,7 @@ from ..config.plans import ParallelEngineConfig
 from ..errors import PlanError, did_you_mean
 from . import flags, plugins
 from .adaptor import FeatureAdaptor
-from .feature import Feature, choose, is_within_level
+from .feature import Feature, as_name, choose, is_within_level, several
 from .kernels import KERNELS, REPAIRS
 
 
@@ -30,11 +30,19 @@ def with_features(config: ParallelEngineConfig) -> ParallelEngineConfig:
 
 def apply_features(model: Any, config: ParallelEngineConfig) -> dict[str, Sequence[str] | None]:
     """Returns the modules that each feature says it changed."""
-    choice, changed = _Choice.of(config), {}
+    choice, changed = _Choice.of(config), dict[str, Sequence[str] | None]()
     for repair in choose(REPAIRS, choice.args):
         repair.patch_model(model, choice.args)
-    for feature in filter(_changes_models, choice.features):
-        if (modules := feature.patch_model(model, choice.args)) is None or modules:
+    # A kernel goes by what a module computes, so it comes after the features that may change that.
+    required = {as_name(name) for feature in choice.features for name in several(feature.requires)}
+    ordered = sorted(choice.features, key=lambda feature: feature in KERNELS and feature.name not in required)
+    for feature in filter(_changes_models, ordered):
+        if not isinstance(modules := feature.patch_model(model, choice.args), list | tuple | None):
+            raise PlanError(
+                f"{feature.name}'s patch_model returned a {type(modules).__name__}. "
+                "Change the model in place, and return None or a list of module names."
+            )
+        if modules is None or modules:
             changed[feature.name] = modules
         else:
             log.warning(

@@ -32,6 +32,8 @@ class Target:
         owner = None
         for depth, part in enumerate(parents):
             inner = _step(owner, part, path)
+            if inspect.isfunction(inner):  # `from .f import f` has hidden the submodule
+                inner = sys.modules.get(".".join(parents[: depth + 1]), inner)
             if inner is _MISSING and create_dummy and (owner is None or isinstance(owner, ModuleType)):
                 inner = _dummy_module(".".join(parents[: depth + 1]), undo)
                 if owner is not None:
@@ -72,6 +74,8 @@ class Target:
             undo.callback(_delete, owner, name)
 
     def _of_the_same_kind(self, value: Any) -> Any:
+        if isinstance(value, cached_property):
+            value.__set_name__(self.owner, self.name)
         if not callable(value) or isinstance(value, staticmethod) or not inspect.isclass(self.owner):
             return value
         if isinstance(self.found, staticmethod | classmethod):

@@ -28,6 +28,8 @@ _TRIAL_TOKENS = 6
 def fuse_attention(model: nn.Module) -> list[str]:
     owners = {name: module for name, module in model.named_modules() if isinstance(module, PreTrainedModel)}
     reader = MaskReader()
+    for owner in owners.values():
+        owner.register_forward_pre_hook(reader.forget)
     return [
         name
         for name, module in model.named_modules()
@@ -118,4 +120,11 @@ def _attend(call: Call, schedule: Schedule) -> Tensor:
         if (output := attend_at_once(query, key, value, sinks, scoring, schedule.tiles)) is None:
             operands = Operands(query, torch.cat([key, value], -1), sinks, scoring)
             output = attend_blockwise(operands, [Visit(len(key), schedule.tiles)], Peers(None))
-    return output.unflatten(0, (len(call.query), -1)).contiguous()
+    output = output.unflatten(0, (len(call.query), -1)).contiguous()
+    if schedule.blind is None or sinks is not None or not call.mask.is_floating_point():
+        return output
+    # Under an additive mask, a query that sees nothing attends everywhere. The last of a left padding is one,
+    # and its logits may have a label.
+    query, mask = (tensor.index_select(2, schedule.blind) for tensor in (call.query, call.mask))
+    own, _ = replace(call, query=query, mask=mask).run()
+    return output.index_copy(1, schedule.blind, own.to(output.dtype))

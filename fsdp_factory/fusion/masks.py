@@ -22,6 +22,8 @@ class Schedule:
     tiles: Sequence[Tile]
     keys: Tensor | None = None
     """Those that the tiles count, if there are some that nobody sees."""
+    blind: Tensor | None = None
+    """The positions at which some row's query sees nothing."""
 
 
 class MaskReader:
@@ -29,6 +31,10 @@ class MaskReader:
 
     def __init__(self) -> None:
         self._known = WeakTensorKeyDictionary()
+
+    def forget(self, *_: object) -> None:
+        """Before each call of the model, since changes to an inference tensor leave no trace."""
+        self._known.clear()
 
     def read(self, mask: Tensor, rows: int, queries: int, keys: int) -> Schedule | None:
         """None if the mask adds a bias, differs by head, or has gaps between the keys of one query."""
@@ -76,4 +82,9 @@ def _read(mask: Tensor, rows: int) -> Schedule | None:
     # A query that sees nothing gets an empty span, between its neighbours'.
     stop = stop.where(sees_any, 0).cummax(0).values
     tiles = list(cover_with_bands(Spans(start.where(sees_any, stop), stop), mask.device))
-    return Schedule(tiles, None if is_real.all() else is_real.nonzero().squeeze(1).to(mask.device))
+    is_blind = ~sees_any.view(rows, queries).all(0)
+    return Schedule(
+        tiles,
+        None if is_real.all() else is_real.nonzero().squeeze(1).to(mask.device),
+        is_blind.nonzero().squeeze(1).to(mask.device) if is_blind.any() else None,
+    )

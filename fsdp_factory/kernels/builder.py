@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import platform
+import re
 import sys
 import sysconfig
 import threading
@@ -117,7 +118,8 @@ class OpBuilder(ABC):
             for folder, names in libraries.items()
             for flag in (f"-L{folder}", *(f"-l{n}" for n in names))
         ]
-        return Recipe(self.name, sources, own_includes, flags, [*links, *self.extra_ldflags()], versions)
+        header_folders = [*own_includes, *_header_folders_in(self.cxx_args())]
+        return Recipe(self.name, sources, header_folders, flags, [*links, *self.extra_ldflags()], versions)
 
     def _located(self, paths: Paths) -> list[Path]:
         defined_in = getattr(sys.modules.get(type(self).__module__), "__file__", None)
@@ -125,6 +127,11 @@ class OpBuilder(ABC):
         return [
             (base / path).resolve() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
         ]
+
+
+def _header_folders_in(flags: Sequence[str]) -> list[Path]:
+    found = re.findall(r"^-(?:I|isystem|iquote|idirafter)\n?(.+)", "\n".join(flags), re.MULTILINE)
+    return [Path(folder).resolve() for folder in found]
 
 
 def _define(text: str) -> None:

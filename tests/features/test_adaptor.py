@@ -14,6 +14,7 @@ from fsdp_factory import (
     PlanError,
     repatch,
 )
+from fsdp_factory.features.models import apply_features
 
 from ..support import zoo
 from ..support.parity import create
@@ -180,3 +181,25 @@ def test_the_adaptors_features_reach_models_and_their_plans(ranks, checkpoint):
     )
     assert features == ((), *[("use_fused_swiglu", "halved")] * 2, ())
     torch.testing.assert_close(logits[1:], (logits[0] / 2, logits[0] / 2, logits[0]))
+
+
+def test_kernels_see_what_other_features_have_changed(library):
+    def to_gelu(self, model, args):
+        model.model.layers[0].mlp.act_fn = torch.nn.GELU()
+
+    feature("to_gelu", patch_model=to_gelu)
+    plan = ParallelEngineConfig(features=["use_fused_swiglu", "to_gelu"])
+    assert apply_features(zoo.build("llama"), plan)["use_fused_swiglu"] == ["model.layers.1.mlp"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ({"patch_model": lambda _, model, args: model}, "in place"),
+        ({"versions": {"torch": "2.13"}}, "'>=2.13'"),
+    ],
+)
+def test_a_features_mistakes_are_named(library, mistake, advice):
+    feature("clumsy", **mistake)
+    with pytest.raises(PlanError, match=f"clumsy.*{advice}"):
+        apply_features(zoo.build("llama"), ParallelEngineConfig(features=["clumsy"]))

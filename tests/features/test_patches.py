@@ -1,3 +1,4 @@
+import functools
 import importlib
 import importlib.util
 import itertools
@@ -188,3 +189,12 @@ def test_mindspeeds_wrappers_by_name_are_pointed_out(caplog):
 
     PatchManager().register_patch("toy.core.greet", greet_wrapper)
     assert "use register_wrapper" in caplog.text
+
+
+def test_a_hidden_submodule_and_a_cached_property(toy, write):
+    write({"toy_pack/__init__.py": "from .run import run", "toy_pack/run.py": "def run(): return 1"})
+    with PatchManager() as patches:
+        patches.register_patch("toy_pack.run.run", lambda: 2)
+        patches.register_patch("toy.core.Base.cached", functools.cached_property(lambda self: 3))
+        patches.apply_patches()
+        assert (sys.modules["toy_pack"].run(), toy.core.Base().cached) == (2, 3)

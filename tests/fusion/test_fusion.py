@@ -171,3 +171,24 @@ def test_level_0_turns_the_switches_off(ranks, checkpoint):
     )
     assert all(f"{switch} stays off" in run.log for switch in SWITCHES)
     assert "  feature" not in run.log
+
+
+@pytest.mark.parametrize(
+    ("family", "attention_kind"), [("gemma2", "eager"), ("llama", "eager"), ("llama", "sdpa")]
+)
+def test_the_last_of_a_left_padding_may_have_a_target(family, attention_kind):
+    batches = text_batches(1)
+    for batch in batches[0]:
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    fused, plain = (zoo.build(family, attn_implementation=attention_kind) for _ in range(2))
+    assert_parity([observed(fused_step, fused, batches).result[1]], reference_step(plain, batches))
+
+
+def test_a_mask_that_is_changed_in_inference_mode_is_read_again():
+    fused, plain = (zoo.build("llama", attn_implementation="eager") for _ in range(2))
+    attention.fuse_attention(fused)
+    with torch.inference_mode():
+        ids, mask = torch.arange(3, 12)[None], torch.zeros(1, 1, 9, 9)
+        fused(ids, attention_mask=mask)
+        mask += torch.full((9, 9), torch.finfo().min).triu(1)
+        torch.testing.assert_close(*(model(ids, attention_mask=mask).logits for model in (fused, plain)))

@@ -122,3 +122,13 @@ def test_schemas(builder):
     ):
         with pytest.raises(PlanError, match=words):
             builder.register_op_proto(schema)
+
+
+@pytest.mark.parametrize("flags", [["-I{}"], ["-isystem", "{}"]])
+def test_headers_that_flags_point_to_count_as_sources(builder, tmp_path, flags):
+    (folder := tmp_path / "elsewhere").mkdir()
+    (tmp_path / "answer.h").rename(folder / "answer.h")
+    builder.cxx_args = lambda: [flag.format(folder) for flag in flags]
+    first = build(builder._recipe(), verbose=False)
+    (folder / "answer.h").write_text('#define ANSWER "second"')
+    assert b"second" in build(builder._recipe(), verbose=False).read_bytes() != first.read_bytes()
