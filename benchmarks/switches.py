@@ -1,4 +1,4 @@
-"""A step's time and memory with each kernel switch, beside plain transformers with its default kernels.
+"""A step's time and memory with each kernel switch and 8-bit recipe, beside plain transformers.
 
 One rank and one process, so that the sides take turns within seconds. All have the same random weights.
 """
@@ -23,6 +23,7 @@ from fsdp_factory.devices.ranks import join_ranks
 
 NORM, ROTARY, SWIGLU = "use_fused_rmsnorm", "use_fused_rotary_pos_emb", "use_fused_swiglu"
 ATTENTION, GROUPED = "use_flash_attn", "moe_grouped_gemm"
+RECIPES = ("float8", "float8-rowwise", "mxfp8")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def cases(tokens: int) -> dict[str, Case]:
         "window": Case("mistral", (ATTENTION,), {"sliding_window": tokens // 8}),
         "sinks": Case("gpt_oss", (ATTENTION,), experts),
         "experts": Case("mixtral", (GROUPED,), experts),
+        "recipes": Case("llama", RECIPES),
     }
 
 
@@ -87,8 +89,10 @@ def peer(path: str, device: torch.device) -> Step:
 
 
 def ours(path: str, *switches: str) -> Step:
+    recipe = next((switch for switch in switches if switch in RECIPES), None)
+    model_args = {"model_name_or_path": path, "quant_recipe_name": recipe}
     engine = ParallelEngine.of(
-        ModelFactory.create({"model_name_or_path": path}, None, dict.fromkeys(switches, True))
+        ModelFactory.create(model_args, None, {s: True for s in switches if s != recipe})
     )
 
     def step(batch: dict[str, torch.Tensor]) -> list[float]:
@@ -104,9 +108,10 @@ def measure(name: str, case: Case, args: argparse.Namespace, device: torch.devic
         save_model(case, args.width, path)
         sides = {"peer": peer(path, device), "none": ours(path)}
         sides |= {switch: ours(path, switch) for switch in case.switches}
-        if len(case.switches) > 1:
+        if len(case.switches) > 1 and case.switches != RECIPES:
             sides["all of these"] = ours(path, *case.switches)
-    batch, tolerance = batch_of(case, args.tokens, device), 1e-3 if device.type == "cpu" else 5e-2
+    batch = batch_of(case, args.tokens, device)
+    tolerance = 1e-3 if device.type == "cpu" and case.switches != RECIPES else 5e-2
     expected = sides["peer"](batch)
     for side, step in sides.items():
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(step(batch), expected, strict=True)):

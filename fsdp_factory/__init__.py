@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .config.plans import EPPlanConfig as EPPlanConfig
     from .config.plans import FSDPPlanConfig as FSDPPlanConfig
     from .config.plans import ParallelEngineConfig as ParallelEngineConfig
+    from .config.plans import QuantizeConfig as QuantizeConfig
     from .config.plans import TPPlanConfig as TPPlanConfig
     from .engine import ParallelEngine as ParallelEngine
     from .errors import PlanError as PlanError
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from .kernels.builder import OpBuilder as OpBuilder
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
+    from .parallel.low_precision.converters import QuantConverter as QuantConverter
+    from .quantization.recipes import QuantRecipe as QuantRecipe
     from .training.packing import PackingCollator as PackingCollator
 
 # Resolved on first use, so that reading arguments never waits for torch.
@@ -48,6 +51,9 @@ _HOMES = {
     "ParallelEngineConfig": ".config.plans",
     "PatchManager": ".features.patches",
     "PlanError": ".errors",
+    "QuantConverter": ".parallel.low_precision.converters",
+    "QuantRecipe": ".quantization.recipes",
+    "QuantizeConfig": ".config.plans",
     "TPPlanConfig": ".config.plans",
     "load_arguments": ".config.files",
     "repatch": ".features.adaptor",

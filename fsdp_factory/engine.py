@@ -38,6 +38,8 @@ from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
 from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
+from .parallel.low_precision.apply import apply_low_precision
+from .parallel.low_precision.gather import gather_in_low_precision
 from .parallel.mesh import Mesh
 from .parallel.randomness import seed_each_forward
 from .parallel.recompute import apply_recompute
@@ -126,6 +128,7 @@ class ParallelEngine:
             objective = Objective(model, layout, mesh, streams)
             with bare(model):
                 features = apply_features(model, layout.config)
+                arithmetic = apply_low_precision(model, layout.low_precision, device)
             apply_expert_factors(model)
             with bare(model):
                 self._usage = ExpertUsage(model, mesh)
@@ -139,6 +142,7 @@ class ParallelEngine:
             share_batches(model, mesh)
             generate_in_step(model, mesh)
             sharded = FullySharded(model, layout, mesh)
+            gather_in_low_precision(model, layout, mesh, arithmetic)
             shards = Shards(model, layout, mesh)
             outermost.seal()
         with together(device):
@@ -147,7 +151,10 @@ class ParallelEngine:
         self.model, self.config, self.mesh, self.device = outer, layout.config, mesh.dense, device
         self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
-        self._shards, self._stepper = shards, Stepper(model, objective, sharded, shards, mesh, scaler)
+        self._shards, self._stepper = (
+            shards,
+            Stepper(model, objective, sharded, shards, mesh, scaler, is_quantized=arithmetic is not None),
+        )
         self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
         choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, None)
         outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
@@ -156,7 +163,7 @@ class ParallelEngine:
         outer.train()
         for warning in layout.warnings:
             log.warning(warning)
-        log.info(summarize(model, layout, mesh, shards, features))
+        log.info(summarize(model, layout, mesh, shards, features, arithmetic))
 
     @staticmethod
     def of(model: nn.Module) -> "ParallelEngine":

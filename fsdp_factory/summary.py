@@ -13,6 +13,7 @@ from .parallel.layout import Layout
 from .parallel.mesh import Mesh
 from .parallel.shards import Shards, local
 from .parallel.tensor.resolve import TensorLayout
+from .quantization.arithmetic import Arithmetic
 
 
 def summarize(
@@ -21,6 +22,7 @@ def summarize(
     mesh: Mesh,
     shards: Shards,
     features: Mapping[str, Sequence[str] | None],
+    arithmetic: Arithmetic | None,
 ) -> str:
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
@@ -46,6 +48,7 @@ def summarize(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
             for name, changed in features.items()
         ),
+        ("8 bits", arithmetic and _low_precision(layout, arithmetic)),
         ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),
@@ -69,6 +72,15 @@ def _tensor(layout: TensorLayout) -> str:
         "sequence split in": [block for stack in layout.stacks for block in stack.blocks],
     }
     return "; ".join(f"{kind} {_modules(names)}" for kind, names in kinds.items() if names)
+
+
+def _low_precision(layout: Layout, arithmetic: Arithmetic) -> str:
+    plan = layout.low_precision.plan
+    is_gathered = plan.enable_fsdp_low_precision_all_gather and any(
+        u.grid.shards > 1 for u in layout.units.values()
+    )
+    gather = f", gathered in 8 bits ({plan.fsdp_low_precision_all_gather_mode})" * is_gathered
+    return f"{plan.recipe_name}, {arithmetic.name}{gather}: {_modules(list(layout.low_precision.converted))}"
 
 
 def _loss(layout: Layout) -> str:

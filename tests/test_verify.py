@@ -15,7 +15,7 @@ from .support.launch import launch
 
 def test_the_command_passes_on_this_machine():
     run = launch("-m", "fsdp_factory", "verify", "--kernels")
-    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "57 ok, 0 failed, 1 skipped"), (
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "57 ok, 0 failed, 6 skipped"), (
         run.stdout + run.stderr
     )
 
@@ -26,13 +26,14 @@ def _verify(fault):
     faults = {
         "none": mock.patch.object(mc2, "GROUP_SIZES", [4]),
         "backward": mock.patch.object(grouped, "weight_gradient", lambda *args: args[-1]),
-        "an error": mock.patch.object(grouped, "_OVER_THE_SUM", 1),
+        "an error": mock.patch.object(grouped, "OVER_THE_SUM", 1),
         "no vendor op": mock.patch.object(ascend, "has", return_value=False),
     }
     cases = [case for case in kernels.local_cases() if fault == "none" or case.name == "grouped product"]
     status = 0
     with (
         faults[fault],
+        mock.patch.object(torch_npu.npu, "chip", "Ascend950PR" if fault == "none" else torch_npu.npu.chip),
         mock.patch.object(torch_npu.experts, "group_sizes", [4]),
         mock.patch.object(kernels, "local_cases", return_value=cases),
         contextlib.redirect_stdout(io.StringIO()) as output,
@@ -46,10 +47,10 @@ def _verify(fault):
 
 def test_every_op_passes_on_the_stand_in(ranks):
     (status, output), other, *_ = ranks(4, "npu").run(_verify, "none")
-    assert (status, output.splitlines()[-1], other) == (0, "59 ok, 0 failed, 0 skipped", (0, "")), output
+    assert (status, output.splitlines()[-1], other) == (0, "69 ok, 0 failed, 0 skipped", (0, "")), output
 
 
 @pytest.mark.parametrize("fault", ["backward", "an error", "no vendor op"])
 def test_a_fault_fails_it(ranks, fault):
     status, output = ranks(4, "npu").run(_verify, fault)[0]
-    assert (status, output.splitlines()[-1]) == (1, "0 ok, 3 failed, 1 skipped")
+    assert (status, output.splitlines()[-1]) == (1, "0 ok, 3 failed, 6 skipped")

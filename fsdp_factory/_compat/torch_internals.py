@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils import _pytree
 
 parse_schema = torch._C.parse_schema
+
+
+class DispatchingTensor(Tensor):
+    """Has no storage. Its subclass's `__torch_dispatch__` gives it values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def put(model: nn.Module, name: str, tensor: Tensor) -> None:
@@ -80,16 +89,16 @@ def clear_unsharded_gradients(root: nn.Module) -> None:
 
 def gathered_parameters(root: nn.Module) -> list[nn.Parameter]:
     """What FSDP puts in the place of the shards. It makes each at the first gather, and keeps it."""
-    parameters = (parameter for module in root.modules() for parameter in _fsdp_parameters(module))
+    parameters = (parameter for module in root.modules() for parameter in fsdp_parameters(module))
     return [parameter._unsharded_param for parameter in parameters if hasattr(parameter, "_unsharded_param")]
 
 
 def gather_as_plain_tensors(unit: nn.Module) -> None:
     """Keeps the shards DTensors on the whole mesh, but has the unit compute with plain tensors."""
-    for parameter in _fsdp_parameters(unit):
+    for parameter in fsdp_parameters(unit):
         parameter._unsharded_dtensor_spec, parameter.is_dtensor = None, False
 
 
-def _fsdp_parameters(module: nn.Module) -> list[Any]:
+def fsdp_parameters(module: nn.Module) -> list[Any]:
     groups = module._get_fsdp_state()._fsdp_param_groups if isinstance(module, FSDPModule) else ()
     return [parameter for group in groups for parameter in group.fsdp_params]

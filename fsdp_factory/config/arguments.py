@@ -16,9 +16,12 @@ from .fields import (
     Count,
     Dispatcher,
     DTypeName,
+    GatherMode,
     Location,
+    Names,
     Patterns,
     PeftSettings,
+    QuantFormat,
     ShardPlacement,
     Size,
 )
@@ -28,6 +31,7 @@ DEFAULT_SEED = 42
 DEFAULT_FRAMEWORK = "pytorch"
 HIGHEST_LEVEL = 2
 DEFAULT_CHUNK_LOSS_SIZE = 1024
+DEFAULT_BLOCK_SIZE = 32
 
 
 class _Section(StrictModel):
@@ -91,6 +95,22 @@ class ModelArguments(_Section):
     """A PEFT config, its dict (LoRA unless it has a `peft_type`), or the folder of a saved adapter."""
     freeze_modules: Patterns | None = None
     """Modules that are not trained, and so are stored in `param_dtype`."""
+    quant_recipe_name: str | None = None
+    """Train in 8 bits: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `delayed_hif8_pertensor`."""
+    quant_format: QuantFormat = "E4M3"
+    """`E4M3`, `E5M2` or `HIF8`, for the operands whose format the recipe leaves open."""
+    quant_block_size: Size = DEFAULT_BLOCK_SIZE
+    """Values that share a scale in the MX recipes."""
+    quant_apply_modules: Annotated[Patterns, Field(min_length=1)] | None = None
+    """Modules in which layers are converted. Default: the model's blocks."""
+    quant_ignored_modules: Patterns | None = None
+    """Modules in which none is. Default: `*lm_head`, `*gate` and `*router`."""
+    quant_converters: Names | None = None
+    """The kinds of layer to convert. Default: the recipe's, for linear layers and experts."""
+    enable_fsdp_low_precision_all_gather: bool = True
+    """Gather converted weights in 8 bits."""
+    fsdp_low_precision_all_gather_mode: GatherMode = "on-demand"
+    """`on-demand` gathers the copy of a weight that the pass needs; `all` gathers both passes' copies."""
     trust_remote_code: bool = False
     """Run model code that comes with the checkpoint."""
     model_revision: str = "main"

@@ -33,6 +33,10 @@ def _peft_settings(value: Any) -> Any:
     return value.to_dict() if hasattr(value, "peft_type") else _path_as_text(value)
 
 
+def _upper_case(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
 def _well_formed(pattern: str) -> str:
     return ModulePattern(pattern).text
 
@@ -46,4 +50,7 @@ Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]
 PeftSettings = Annotated[dict[str, Any] | str, BeforeValidator(_peft_settings)]
 Dispatcher = Literal["eager", "fused", "mc2"]
 ContextType = Literal["ulysses", "ring", "kvallgather"]
+QuantFormat = Annotated[Literal["E4M3", "E5M2", "HIF8"], BeforeValidator(_upper_case)]
+GatherMode = Literal["on-demand", "all"]
+Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_one_or_many)]
 ShardPlacement = Literal["shard_by_dim_0", "shard_by_dim_1"]

@@ -29,10 +29,8 @@ class ForeignFields:
 
 MODEL = ForeignFields(
     """tokenizer_name_or_path use_fast_tokenizer split_special_tokens add_tokens add_special_tokens
-    new_special_tokens_config init_special_tokens ms_hub_token om_hub_token infer_dtype
-    quant_format quant_block_size quant_apply_modules quant_ignored_modules quant_converters
-    enable_fsdp_low_precision_all_gather fsdp_low_precision_all_gather_mode""".split(),  # noqa: SIM905
-    {"quant_recipe_name": ("none",), "resize_vocab": _FALSE},
+    new_special_tokens_config init_special_tokens ms_hub_token om_hub_token infer_dtype""".split(),  # noqa: SIM905
+    {"resize_vocab": _FALSE},
 )
 PARALLEL = ForeignFields(
     """hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs

@@ -4,8 +4,18 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from .arguments import DEFAULT_CHUNK_LOSS_SIZE
-from .fields import ContextType, Count, Dispatcher, DTypeName, Pattern, ShardPlacement, Size
+from .arguments import DEFAULT_BLOCK_SIZE, DEFAULT_CHUNK_LOSS_SIZE
+from .fields import (
+    ContextType,
+    Count,
+    Dispatcher,
+    DTypeName,
+    GatherMode,
+    Pattern,
+    QuantFormat,
+    ShardPlacement,
+    Size,
+)
 from .strict import StrictModel
 
 
@@ -49,6 +59,18 @@ class CPPlanConfig(_Plan):
     is_pack: bool = False
 
 
+class QuantizeConfig(_Plan):
+    recipe_name: str | None = None
+    """None trains in high precision."""
+    format: QuantFormat = "E4M3"
+    block_size: Size = DEFAULT_BLOCK_SIZE
+    apply_modules: tuple[Pattern, ...] | None = None
+    ignored_modules: tuple[Pattern, ...] | None = None
+    quant_converters: tuple[str, ...] | None = None
+    enable_fsdp_low_precision_all_gather: bool = True
+    fsdp_low_precision_all_gather_mode: GatherMode = "on-demand"
+
+
 class ParallelEngineConfig(_Plan):
     version: Literal[1] = 1
     """The format of a stored plan."""
@@ -69,6 +91,7 @@ class ParallelEngineConfig(_Plan):
     cp_plan: CPPlanConfig = CPPlanConfig()
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
+    quantization_plan: QuantizeConfig = QuantizeConfig()
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     features: tuple[str, ...] = ()
     """The names of the features that change the model, such as `use_flash_attn`."""

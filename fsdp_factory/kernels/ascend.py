@@ -14,6 +14,10 @@ def has(tensor: Tensor) -> bool:
     return tensor.device.type == "npu" and tensor.numel() > 0
 
 
+def has_float8() -> bool:
+    return ops().npu.get_device_name().startswith("Ascend950")
+
+
 def ops() -> Any:
     return importlib.import_module("torch_npu")
 

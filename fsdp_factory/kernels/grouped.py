@@ -12,7 +12,7 @@ from . import ascend
 
 _ALIGNMENT = 16
 """Bytes to which torch's grouped product needs its rows aligned."""
-_OVER_ROWS, _OVER_THE_SUM = 0, 2
+OVER_ROWS, OVER_THE_SUM = 0, 2
 """Ascend's `group_type`: which dimension of the product is grouped."""
 
 
@@ -24,43 +24,45 @@ def reference(rows: Tensor, weight: Tensor, sizes: Sequence[int]) -> Tensor:
 def fused(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`counts` has the groups' sizes, on the device."""
     if ascend.has(rows):
-        limits = {
-            "at most 1,024 experts": len(weight) <= 1024,
-            "widths below 65,536": max(weight.shape[1:]) < 65536,
-        }
-        if ascend.within_limits("npu_grouped_matmul", limits):
+        if suits_ascend(weight.shape):
             return _OnAscend.apply(rows.contiguous(), weight, counts.cumsum(0))
     elif len(rows) and all(size * weight.itemsize % _ALIGNMENT == 0 for size in weight.shape[1:]):
         return F.grouped_mm(rows, weight, offs=counts.cumsum(0, dtype=torch.int32))
     return reference(rows, weight, counts.tolist())
 
 
+def suits_ascend(weight_shape: Sequence[int]) -> bool:
+    groups, *widths = weight_shape
+    limits = {"at most 1,024 experts": groups <= 1024, "widths below 65,536": max(widths) < 65536}
+    return ascend.within_limits("npu_grouped_matmul", limits)
+
+
 def weight_gradient(rows: Tensor, grad: Tensor, ends: Tensor, like: Tensor) -> Tensor:
     """On Ascend, and laid out as the weight is, which spares autograd a copy."""
     if like.is_contiguous():
-        return _multiply(rows.T, grad, ends, _OVER_THE_SUM)
-    return _multiply(grad.T, rows, ends, _OVER_THE_SUM).mT
+        return multiply_on_ascend(rows.T, grad, ends, OVER_THE_SUM)
+    return multiply_on_ascend(grad.T, rows, ends, OVER_THE_SUM).mT
 
 
 class _OnAscend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
-        return _multiply(rows, weight, ends, _OVER_ROWS)
+        return multiply_on_ascend(rows, weight, ends, OVER_ROWS)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight, ends), grad = ctx.saved_tensors, grad.contiguous()
         return (
-            _multiply(grad, weight.mT, ends, _OVER_ROWS) if ctx.needs_input_grad[0] else None,
+            multiply_on_ascend(grad, weight.mT, ends, OVER_ROWS) if ctx.needs_input_grad[0] else None,
             weight_gradient(rows, grad, ends, weight) if ctx.needs_input_grad[1] else None,
             None,
         )
 
 
-def _multiply(left: Tensor, right: Tensor, ends: Tensor, group_type: int) -> Tensor:
+def multiply_on_ascend(left: Tensor, right: Tensor, ends: Tensor, group_type: int, **scales: Any) -> Tensor:
     (product,) = ascend.ops().npu_grouped_matmul(
-        [left], [right], group_list=ends, group_list_type=0, group_type=group_type, split_item=3
+        [left], [right], group_list=ends, group_list_type=0, group_type=group_type, split_item=3, **scales
     )
     return product

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel
 
-from ..config.arguments import Arguments
+from ..config.arguments import Arguments, ModelArguments
 from ..config.plans import (
     CPPlanConfig,
     EPPlanConfig,
     FSDPPlanConfig,
     ParallelEngineConfig,
+    QuantizeConfig,
     ShardOptions,
     TPPlanConfig,
 )
@@ -55,8 +56,22 @@ def plan_from_arguments(
         cp_plan=CPPlanConfig(context_parallel_type=parallel.cp_type, is_pack=args.model.pack),
         recompute=parallel.recompute,
         recompute_plan=_frozen(parallel.recompute_modules),
+        quantization_plan=_quantization_plan(args.model),
         chunk_loss_size=args.optimization.chunk_loss_size,
         features=tuple(features),
+    )
+
+
+def _quantization_plan(args: ModelArguments) -> QuantizeConfig:
+    return QuantizeConfig(
+        recipe_name=None if args.quant_recipe_name == "none" else args.quant_recipe_name,
+        format=args.quant_format,
+        block_size=args.quant_block_size,
+        apply_modules=_frozen(args.quant_apply_modules),
+        ignored_modules=_frozen(args.quant_ignored_modules),
+        quant_converters=_frozen(args.quant_converters),
+        enable_fsdp_low_precision_all_gather=args.enable_fsdp_low_precision_all_gather,
+        fsdp_low_precision_all_gather_mode=args.fsdp_low_precision_all_gather_mode,
     )
 
 

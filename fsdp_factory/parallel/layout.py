@@ -19,6 +19,7 @@ from .adapters import check_adapters, dealt_factors, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .expert.resolve import ExpertLayout, resolve_expert_layout
+from .low_precision.resolve import LowPrecisionLayout, resolve_low_precision
 from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
@@ -29,7 +30,7 @@ from .units import Unit, form_units
 class Layout:
     """Everything that the passes apply. Modules and parameters go by their names in the model.
 
-    `tensor`, `experts` and `context` are for the model without its adapters.
+    `tensor`, `experts`, `context` and `low_precision` are for the model without its adapters.
     """
 
     config: ParallelEngineConfig
@@ -39,6 +40,7 @@ class Layout:
     tensor: TensorLayout
     experts: ExpertLayout
     context: ContextLayout
+    low_precision: LowPrecisionLayout
     units: dict[str, Unit]
     replicated: tuple[str, ...]
     """Parameters outside FSDP: the ignored ones, and those that no unit can hold, such as scalars."""
@@ -91,18 +93,23 @@ def resolve_layout(
     )
     splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
     dealt = {renamed[name]: own for name, own in experts.placements.items()} | dealt_factors(model, experts)
+    placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | dealt
+    with bare(model):
+        of_bare = {name: placements[own] for name, own in renamed.items() if own in placements}
+        low_precision = resolve_low_precision(config.quantization_plan, model, of_bare, head.output_layer)
     return Layout(
-        config=_completed(config, sizes, tensor, experts, context),
+        config=_completed(config, sizes, tensor, experts, context, low_precision),
         sizes=sizes,
         head=head,
         tensor=tensor,
         experts=experts,
         context=context,
+        low_precision=low_precision,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
-        placements=_dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | dealt,
+        placements=placements,
         recomputed=recomputed,
-        warnings=(*unmatched, *context.warnings),
+        warnings=(*unmatched, *context.warnings, *low_precision.warnings),
     )
 
 
@@ -112,6 +119,7 @@ def _completed(
     tensor: TensorLayout,
     experts: ExpertLayout,
     context: ContextLayout,
+    low_precision: LowPrecisionLayout,
 ) -> ParallelEngineConfig:
     return config.model_copy(
         update={
@@ -123,6 +131,7 @@ def _completed(
             "ep_plan": experts.plan,
             "context_parallel_type": context.plan.context_parallel_type,
             "cp_plan": context.plan,
+            "quantization_plan": low_precision.plan,
         }
     )
 

@@ -35,11 +35,15 @@ class Stepper:
         shards: Shards,
         mesh: Mesh,
         scaler: LossScaler | None,
+        is_quantized: bool,
     ) -> None:
         self._model, self._objective, self._sharded = model, objective, sharded
         self._shards, self._mesh, self._scaler = shards, mesh, scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False
+        # A rank's backward carries dp_size times the gradient of one process, and 8 bits round alike only if
+        # that is a power of two. So it is made one, and put right afterwards.
+        self._odd_factor = mesh.dp_size / 2 ** (mesh.dp_size.bit_length() - 1) if is_quantized else 1.0
 
     def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
         batches, candidates = self._admit(micro_batches)
@@ -53,6 +57,8 @@ class Stepper:
             gradients.take(self._shards)
             gradients.add_back(self._shards, earlier)
             raise
+        if self._odd_factor != 1:
+            multiply_all_(self._shards.gradients(), torch.tensor(self._odd_factor))
         self.unscale()
         if not self.overflowed:
             gradients.add_back(self._shards, earlier)
@@ -124,7 +130,7 @@ class Stepper:
         self, batches: list[Batch], total_of_term: Callable[[int], Tensor] | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the global loss, and the global number of targets in each of its terms."""
-        scale = self.loss_scale / len(batches)
+        scale = self.loss_scale / (len(batches) * self._odd_factor)
         records = []
         for batch in batches:
             pool = Pool(self._mesh, total_of_term, len(batches))

@@ -18,7 +18,7 @@ from ..parallel.context.documents import Documents, Spans
 from ..parallel.context.tiles import cover_with_bands
 from ..parallel.expert.overlapped import OverlappedDispatcher
 
-_GROUPS = [70, 0, 1, 129, 0]
+GROUPS = [70, 0, 1, 129, 0]
 """An expert that gets no token must get a gradient of zeros."""
 
 
@@ -30,6 +30,8 @@ class Case:
     fused: Callable[..., Tensor]
     reference: Callable[..., Tensor]
     dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16, torch.float16)
+    tolerance: float | None = None
+    """None is the dtype's."""
 
 
 def local_cases() -> Iterator[Case]:
@@ -46,9 +48,9 @@ def local_cases() -> Iterator[Case]:
     for name, turn in (("grouped product", Tensor.contiguous), ("grouped product, transposed", _transposed)):
         yield Case(
             name,
-            [(sum(_GROUPS), 128), (len(_GROUPS), 128, 64)],
+            [(sum(GROUPS), 128), (len(GROUPS), 128, 64)],
             functools.partial(_multiply, turn),
-            functools.partial(grouped.reference, sizes=_GROUPS),
+            functools.partial(grouped.reference, sizes=GROUPS),
         )
     yield _case("token permutation", permutation, _permute, (75, 128), (75, 3))
     yield _case("token permutation, one choice", permutation, _permute, (75, 128))
@@ -100,7 +102,7 @@ def _transposed(weight: Tensor) -> Tensor:
 
 
 def _multiply(turn: Callable[[Tensor], Tensor], rows: Tensor, weight: Tensor) -> Tensor:
-    return grouped.fused(rows, turn(weight), torch.tensor(_GROUPS, device=rows.device))
+    return grouped.fused(rows, turn(weight), torch.tensor(GROUPS, device=rows.device))
 
 
 def _choices(tokens: int, each: int, experts: int) -> Tensor:

@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..devices.selection import DTYPES
+from ..errors import PlanError
 from ..kernels import mc2
 from ..parallel.collectives import Peers
+from ..quantization.selection import choose_arithmetic, kernels_need
 from .kernel_cases import Case, local_cases, mc2_case
+from .low_precision_cases import low_precision_cases, schemes
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 """Of a tensor's largest entry: a few roundings in that dtype."""
@@ -32,21 +35,30 @@ class Result:
 
 def check_kernels(device: torch.device) -> Iterator[Result]:
     """Call it on all ranks. Each result is the worst rank's."""
-    cases, ranks = list(local_cases()), dist.get_world_size()
+    cases, ranks, skipped = list(local_cases()), dist.get_world_size(), {}
+    for recipe, scheme in schemes().items():
+        if need := kernels_need(scheme, device):
+            skipped[recipe] = f"needs {need}"
+            continue
+        try:
+            cases += low_precision_cases(recipe, choose_arithmetic(scheme, device))
+        except PlanError as error:
+            skipped[recipe] = str(error)
     unmet = ["an Ascend NPU"]
     if device.type == "npu":
         unmet = [
             limit for limit, holds in mc2.limits(ranks, 2 * ranks, 512, torch.bfloat16).items() if not holds
         ]
-    if not unmet:
+    if unmet:
+        skipped["MC2"] = f"needs {unmet[0]}".replace("an ep_size", "torchrun, with ranks")
+    else:
         cases.append(mc2_case(Peers(dist.group.WORLD)))
     for case in cases:
         for name in (name for name, dtype in DTYPES.items() if dtype in case.dtypes):
             results: list[Any] = [None] * ranks
             dist.all_gather_object(results, _check(case, name, device))
             yield max(results, key=lambda result: (result.status != "ok", result.backward or 0))
-    if unmet:
-        yield Result("MC2", "", "skipped", f"needs {unmet[0]}".replace("an ep_size", "torchrun, with ranks"))
+    yield from (Result(name, "", "skipped", reason) for name, reason in skipped.items())
 
 
 def _check(case: Case, dtype_name: str, device: torch.device) -> Result:
@@ -59,7 +71,9 @@ def _check(case: Case, dtype_name: str, device: torch.device) -> Result:
         errors = torch.stack([_error(*pair) for pair in zip(actual, expected, strict=True)])
     except Exception as error:  # the other ops are still worth checking
         return Result(case.name, dtype_name, "FAILED", f"{type(error).__name__}: {error}")
-    is_right = (errors <= TOLERANCES[dtype]).all() and bool(vendor.names) == (device.type == "npu")
+    is_right = (errors <= (case.tolerance or TOLERANCES[dtype])).all() and bool(vendor.names) == (
+        device.type == "npu"
+    )
     ran = ", ".join(vendor.names) or "torch"
     return Result(
         case.name, dtype_name, "ok" if is_right else "FAILED", ran, float(errors[0]), float(errors[1:].max())

@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu.op_plugin.meta import _meta_registrations
 
 from fsdp_factory.kernels import ascend, block_attention, mc2
+from fsdp_factory.quantization.npu import OnAscend
 from fsdp_factory.verification.kernel_cases import local_cases
+from fsdp_factory.verification.low_precision_cases import low_precision_cases, schemes
 
 ASCEND_910B1 = 220
 ops, shapes = {}, {}
@@ -40,11 +42,13 @@ def both_mc2_ops(rows, first, last):
 
 with (
     mock.patch.object(ascend, "has", lambda tensor: tensor.is_meta),
+    mock.patch.object(ascend, "has_float8", return_value=True),
     mock.patch.dict(block_attention.FUSED, meta=block_attention.FUSED["npu"]),
     mock.patch.object(mc2, "hccl_communicator", return_value="a communicator"),
     mock.patch.object(_meta_registrations, "get_soc_version", return_value=ASCEND_910B1),
 ):
-    for case in local_cases():
+    in_8_bits = [case for name, own in schemes().items() for case in low_precision_cases(name, OnAscend(own))]
+    for case in (*local_cases(), *in_8_bits):
         run(case.name, case.fused, case.reference, case.shapes)
     run("MC2", both_mc2_ops, lambda rows, *_: rows, [(48, 32), (2, 32, 24), (2, 32, 24)])
 

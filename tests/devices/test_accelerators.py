@@ -187,7 +187,11 @@ def test_mc2_is_eager_in_bf16(npus, checkpoint, family, ep_size, model_args):
 
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [({"relaxed": False}, "an ep_size among"), ({"peft_config": LORA}, "experts without")],
+    [
+        ({"relaxed": False}, "an ep_size among"),
+        ({"peft_config": LORA}, "experts without"),
+        ({"quant_recipe_name": "mxfp8", "quant_block_size": 8}, "experts in high"),
+    ],
 )
 def test_mc2_beyond_its_limits_is_fused(npus, checkpoint, options, limit):
     arguments = (_dispatched, checkpoint("mixtral"), text_batches(WORLD, 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._compat.hf_models import activate_experts, normalize_experts
 from ...kernels import grouped, permutation
-from ...models.layers import projection_names
+from ...models.layers import LOW_PRECISION, projection_names
 
 LOW_RANK = "_fsdp_factory_low_rank"
 """The attribute under which experts find PEFT's wrapper for each of their matrices."""
@@ -66,7 +66,10 @@ def run_experts(
         return grouped.reference(inputs, weight, sizes) if sizes else grouped.fused(inputs, weight, counts)
 
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
-        outputs = product(inputs, matrices(experts, name))
+        if multiply := vars(experts).get(LOW_PRECISION):
+            outputs = multiply(name, inputs, counts, sizes)
+        else:
+            outputs = product(inputs, matrices(experts, name))
         for down, up, scale in _active_factors(experts, name, len(counts)):
             outputs = outputs.add(product(product(inputs, down), up), alpha=scale)
         if not experts.has_bias:

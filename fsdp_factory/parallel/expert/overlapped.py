@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._compat.hf_models import activate_experts
 from ...kernels import ascend, mc2
-from ...models.layers import projection_names
+from ...models.layers import LOW_PRECISION, projection_names
 from ..collectives import Peers
 from .compute import LOW_RANK, Routing, for_each_row, matrices
 
@@ -16,6 +16,7 @@ def can_overlap(experts: Any, peers: Peers, dtype: torch.dtype) -> bool:
     widest = max(size for name in projection_names(experts) for size in getattr(experts, name).shape[1:])
     limits = mc2.limits(peers.size, len(experts.down_proj), widest, dtype)
     limits["experts without adapters"] = LOW_RANK not in vars(experts)
+    limits["experts in high precision"] = LOW_PRECISION not in vars(experts)
     return ascend.within_limits("ep_dispatcher='mc2'", limits)
 
 

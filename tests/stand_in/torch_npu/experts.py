@@ -4,6 +4,7 @@ import torch
 
 from .contract import HALVES, op, require, require_one_dtype
 from .hccl import communicators
+from .low_precision import DTYPES, restored_for_groups
 
 group_sizes = [8, 16, 32, 64, 128]
 
@@ -24,6 +25,11 @@ _EXCHANGE = """Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int
 )
 def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type, **rest):
     (left,), (right,) = x, weight
+    dtype = left.dtype
+    if rest["scale"]:
+        require(left.is_contiguous() if group_type == 0 else left.T.is_contiguous(), "x as group_type has it")
+        dtype = DTYPES[rest.pop("output_dtype")]
+        left, right = restored_for_groups(left, right, group_list, group_type, rest)
     require_one_dtype(left, right)
     require(not any(rest.values()) and split_item in (2, 3), "the stand-in has plain products in one tensor")
     require(group_list.dtype == torch.int64 and len(group_list) <= 1024, "up to 1,024 groups, as int64")
@@ -32,10 +38,10 @@ def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list
     sizes = (group_list if group_list_type else group_list.diff(prepend=torch.tensor([0]))).tolist()
     if group_type == 0:
         require(left.is_contiguous() and max(right.shape[1:]) < 65536, "x not transposed, widths < 65536")
-        return [_products(left, right, sizes)]
+        return [_products(left, right, sizes).to(dtype)]
     require(group_type == 2 and left.T.is_contiguous() and right.is_contiguous(), "x alone transposed")
     pairs = zip(left.float().split(sizes, 1), right.float().split(sizes), strict=True)
-    return [torch.stack([a @ b for a, b in pairs]).to(left.dtype)]
+    return [torch.stack([a @ b for a, b in pairs]).to(dtype)]
 
 
 @op(

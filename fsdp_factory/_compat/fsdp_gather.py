@@ -1,0 +1,71 @@
+"""Choosing what FSDP2 gathers for one parameter.
+
+Its own extension needs a tensor subclass for the stored shard, which optimizers and checkpoints would meet,
+and a payload of the same size in both passes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+from .torch_internals import fsdp_parameters
+
+
+class Courier(Protocol):
+    gathered: nn.Parameter
+    """Takes the shard's place during a pass."""
+
+    def pack(self) -> Sequence[Tensor]:
+        """What this rank sends. Each has the shard's shape, unless that is cut on the first dimension."""
+
+    def unpack(self, arrived: Sequence[Tensor]) -> None:
+        """Each is flat, and joined along the dimension on which the weight is cut."""
+
+    def release(self) -> None: ...
+
+
+class ShardHandle:
+    def __init__(self, unit: nn.Module, stored: nn.Parameter) -> None:
+        self._unit: Any = unit
+        self._parameter = next(own for own in fsdp_parameters(unit) if own.sharded_param is stored)
+
+    def padded(self) -> Tensor:
+        """The shard as it is now, padded with zeros to the size of the first rank's."""
+        return self._parameter._sharded_param_data.view(self._parameter.padded_sharded_param_size)
+
+    def stays_gathered(self) -> bool:
+        """Whether one gather may have to serve both passes."""
+        (group,) = self._unit._get_fsdp_state()._fsdp_param_groups
+        return not (group._reshard_after_forward and group.reshard_after_backward)
+
+    def send_with(self, courier: Courier) -> None:
+        self._parameter.__class__, self._parameter.courier = _WithCourier, courier
+
+
+class _WithCourier(FSDPParam):
+    courier: Courier
+
+    def init_dtype_attrs(self, mp_policy: MixedPrecisionPolicy) -> None:
+        super().init_dtype_attrs(mp_policy)
+        self.param_dtype = None  # or FSDP would cast the shard itself, and never ask for inputs
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        return [part.contiguous().view(-1) for part in self.courier.pack()]
+
+    def init_all_gather_outputs(self, *sizes: Any) -> None:
+        self.all_gather_outputs = []
+        with torch.inference_mode(False):
+            super().init_all_gather_outputs(*sizes)
+
+    def init_unsharded_param(self) -> None:
+        self.courier.unpack(self.all_gather_outputs)
+        self._unsharded_param = self.courier.gathered
+
+    def free_unsharded_param(self) -> None:
+        self.courier.release()
+        self.all_gather_outputs = []

@@ -1,0 +1,50 @@
+"""Converting a model's modules. Their parameters stay as they are."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ... import log
+from ...quantization.arithmetic import Arithmetic, Groups
+from ...quantization.product import product
+from ...quantization.selection import choose_arithmetic, kernels_need
+from .resolve import LowPrecisionLayout
+
+
+def apply_low_precision(
+    model: nn.Module, layout: LowPrecisionLayout, device: torch.device
+) -> Arithmetic | None:
+    if layout.scheme is None:
+        return None
+    arithmetic, recipe = choose_arithmetic(layout.scheme, device), layout.plan.recipe_name
+    for name, conversion in layout.converted.items():
+        module = model.get_submodule(name)
+        conversion.converter.convert(
+            module, functools.partial(_multiply, arithmetic, module, conversion.input_dims)
+        )
+    if need := kernels_need(layout.scheme, device):
+        log.warning_once(
+            f"{recipe} is emulated, which rounds alike but is slower than high precision. "
+            f"Its kernels need {need}."
+        )
+    else:
+        log.warning_once(
+            f"{recipe} quantizes in steps of their own, which can cost more than its products save. "
+            "Time a step with and without it."
+        )
+    return arithmetic
+
+
+def _multiply(
+    arithmetic: Arithmetic,
+    module: nn.Module,
+    input_dims: Mapping[str, int],
+    name: str,
+    inputs: Tensor,
+    counts: Tensor | None = None,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    groups = None if counts is None else Groups(counts, sizes)
+    return product(arithmetic, inputs, getattr(module, name), input_dims[name], groups)
