@@ -66,6 +66,12 @@ def benchmark_kernels(session: nox.Session) -> None:
     session.run("python", "benchmarks/switches.py", *session.posargs, env={"MALLOC_MMAP_THRESHOLD_": "16384"})
 
 
+@nox.session(name="benchmark-8bit")
+def benchmark_8bit(session: nox.Session) -> None:
+    """Fine-tune SmolLM2 with and without mxfp8, and plot the losses."""
+    session.run("python", "benchmarks/low_precision.py", *session.posargs)
+
+
 @nox.session
 def install(session: nox.Session) -> None:
     """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""

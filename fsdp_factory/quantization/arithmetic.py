@@ -37,7 +37,8 @@ class Arithmetic:
         """left @ right.T"""
         # A power of two changes no mantissa, so bf16 holds such values exactly.
         exact = dtype if dtype == torch.bfloat16 and left.scaling.kind != "float" else torch.float32
-        return (left.restored().to(exact) @ right.restored().to(exact).T).to(dtype)
+        with torch.autocast(left.data.device.type, enabled=False):
+            return (left.restored().to(exact) @ right.restored().to(exact).T).to(dtype)
 
     def by_weight(self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: Groups | None) -> Tensor:
         """rows @ weight.T"""

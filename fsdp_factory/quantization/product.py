@@ -32,24 +32,22 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.settings = input_dim, arithmetic, groups
-        with torch.autocast(rows.device.type, enabled=False):
-            return arithmetic.by_weight(
-                rows, arithmetic.scheme.inputs, _summed_over(input_dim, weight, arithmetic), groups
-            )
+        return arithmetic.by_weight(
+            rows, arithmetic.scheme.inputs, _summed_over(input_dim, weight, arithmetic), groups
+        )
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (input_dim, arithmetic, groups) = ctx.saved_tensors, ctx.settings
         scheme, grad_rows, grad_weight = arithmetic.scheme, None, None
-        with torch.autocast(grad.device.type, enabled=False):
-            if ctx.needs_input_grad[0]:
-                turned = _summed_over(-3 - input_dim, weight, arithmetic)
-                grad_rows = arithmetic.by_weight(grad, scheme.gradients, turned, groups)
-            if ctx.needs_input_grad[1] and input_dim == -1:
-                grad_weight = arithmetic.over_rows(grad, rows, (scheme.gradients, scheme.inputs), groups)
-            elif ctx.needs_input_grad[1]:
-                grad_weight = arithmetic.over_rows(rows, grad, (scheme.inputs, scheme.gradients), groups)
+        if ctx.needs_input_grad[0]:
+            turned = _summed_over(-3 - input_dim, weight, arithmetic)
+            grad_rows = arithmetic.by_weight(grad, scheme.gradients, turned, groups)
+        if ctx.needs_input_grad[1] and input_dim == -1:
+            grad_weight = arithmetic.over_rows(grad, rows, (scheme.gradients, scheme.inputs), groups)
+        elif ctx.needs_input_grad[1]:
+            grad_weight = arithmetic.over_rows(rows, grad, (scheme.inputs, scheme.gradients), groups)
         return grad_rows, grad_weight, None, None, None
 
 

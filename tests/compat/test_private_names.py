@@ -2,13 +2,22 @@
 
 import argparse
 import inspect
+from types import SimpleNamespace
 
 import torch
 import transformers
 import trl
 from torch import nn
 
-from fsdp_factory._compat import flags, hf_conversion, hf_models, torch_attention, torch_internals, trainers
+from fsdp_factory._compat import (
+    flags,
+    fsdp_gather,
+    hf_conversion,
+    hf_models,
+    torch_attention,
+    torch_internals,
+    trainers,
+)
 from fsdp_factory.integrations import ParallelTrainerMixin
 
 from ..support import zoo
@@ -114,6 +123,28 @@ def _gathered_gradient_after_clearing(path):
 
 def test_unsharded_gradients_can_be_cleared(ranks, checkpoint):
     assert ranks(1).run(_gathered_gradient_after_clearing, checkpoint("llama")) == [None]
+
+
+def _what_a_courier_meets(path):
+    model, seen = create(path), []
+    block = model.model.layers[0]
+    handle = fsdp_gather.ShardHandle(block, block.input_layernorm.weight)
+    handle.send_with(
+        SimpleNamespace(
+            gathered=(gathered := nn.Parameter(torch.ones(32))),
+            pack=lambda: [handle.padded(), torch.tensor([7], dtype=torch.uint8)],
+            unpack=lambda arrived: seen.append([len(part) for part in arrived]),
+            release=lambda: seen.append("released"),
+        )
+    )
+    block.input_layernorm.register_forward_pre_hook(lambda norm, _: seen.append(norm.weight is gathered))
+    model(torch.arange(4)[None])
+    block.set_reshard_after_forward(False)
+    return seen, handle.stays_gathered()
+
+
+def test_a_parameter_can_choose_what_is_gathered(ranks, checkpoint):
+    assert ranks(3).run(_what_a_courier_meets, checkpoint("llama"))[0] == ([[33, 3], True, "released"], True)
 
 
 def test_what_models_declare():

@@ -3,13 +3,17 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from fsdp_factory import PlanError
+from fsdp_factory.quantization.arithmetic import Arithmetic
+from fsdp_factory.quantization.product import product
 
 from ..support import zoo
 from ..support.low_precision import GATHERS, RECIPES, distance, steps, wide
 from ..support.parity import assert_identical, reference_step, text_batches
 from ..support.switches import observed
+from .test_arithmetic import both_passes, noise, scheme
 
 WORLD = 4
 PARALLEL = {"ep_size": 2, "recompute": True, "param_dtype": "bf16"}
@@ -46,15 +50,21 @@ def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
         assert distance(step, emulated) < error / 2
 
 
-def test_older_chips_emulate_with_the_hosts_rounding(ranks, path):
+def _products_on(device, recipe):
+    arithmetic, tensors = Arithmetic(scheme(recipe)), (noise(37, 64), noise(96, 64, seed=1))
+    return both_passes(lambda x, w: product(arithmetic, x, w, -1), *(own.to(device) for own in tensors))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_older_chips_round_as_the_host(ranks, recipe):
+    actual = ranks(WORLD, "npu").run(_products_on, "npu", recipe)[0]
+    torch.testing.assert_close(actual, _products_on("cpu", recipe), rtol=1e-5, atol=1e-4)
+
+
+def test_older_chips_emulate_and_refuse_hifloat8(ranks, path):
     parallel = {"ep_size": 2, "ep_dispatcher": "eager"}
-    step, ops, log = ranks(WORLD, "npu").run(_step_on, "Ascend910B3", path, "mxfp8", parallel=parallel)[0]
+    _, ops, log = ranks(WORLD, "npu").run(_step_on, "Ascend910B3", path, "mxfp8", parallel=parallel)[0]
     assert (ops, log.count("Its kernels need an Ascend 950")) == (set(), 1)
-    arguments = (steps, path, text_batches(WORLD, 1), parallel)
-    assert (
-        distance(step, ranks(WORLD, "cpu").run(*arguments, count=1, quant_recipe_name="mxfp8")[0][1][0])
-        < 1e-5
-    )
     messages = ranks(WORLD, "npu").refusals(
         PlanError, _step_on, "Ascend910B3", path, "delayed_hif8_pertensor"
     )

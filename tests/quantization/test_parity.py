@@ -102,7 +102,6 @@ def test_other_axes_stay_within_the_recipes_error(ranks, checkpoint, recipe, fam
     exact = reference_step(zoo.plain(path), batches)
     ((_, (alone,)),) = ranks(1).run(steps, path, batches, **settings)
     _, (split,) = with_every_gather(ranks(4), path, batches, parallel, **settings)
-    print("ERRORS", recipe, family, distance(alone, exact), distance(split, exact), distance(split, alone))
     assert 0.5 < distance(split, exact) / distance(alone, exact) < 1.25
     torch.testing.assert_close((split.loss, split.norm), (exact.loss, exact.norm), rtol=0.1, atol=0)
 
@@ -136,7 +135,6 @@ def test_bytes_at_the_collective(ranks, checkpoint, family, parallel, recipe, mo
     path = wide(checkpoint, family, hidden_size=256, intermediate_size=512)
     settings = {"quant_recipe_name": recipe, "fsdp_low_precision_all_gather_mode": mode}
     ours, in_bf16 = (ranks(4).run(_bytes_of_a_step, path, parallel, own)[0] for own in (settings, {}))
-    print("BYTES", family, recipe, mode, recompute, ours / in_bf16)
     assert least < ours / in_bf16 <= most
 
 
