@@ -20,7 +20,7 @@ def test_the_command_passes_on_this_machine():
     )
 
 
-def _verify(fault):
+def _verify(fault, chip="Ascend910_9391"):
     import torch_npu
 
     faults = {
@@ -33,7 +33,7 @@ def _verify(fault):
     status = 0
     with (
         faults[fault],
-        mock.patch.object(torch_npu.npu, "chip", "Ascend950PR" if fault == "none" else torch_npu.npu.chip),
+        mock.patch.object(torch_npu.npu, "chip", chip),
         mock.patch.object(torch_npu.experts, "group_sizes", [4]),
         mock.patch.object(kernels, "local_cases", return_value=cases),
         contextlib.redirect_stdout(io.StringIO()) as output,
@@ -45,9 +45,13 @@ def _verify(fault):
     return status, output.getvalue()
 
 
-def test_every_op_passes_on_the_stand_in(ranks):
-    (status, output), other, *_ = ranks(4, "npu").run(_verify, "none")
-    assert (status, output.splitlines()[-1], other) == (0, "69 ok, 0 failed, 0 skipped", (0, "")), output
+@pytest.mark.parametrize(
+    ("chip", "total"),
+    [("Ascend910_9391", "59 ok, 0 failed, 5 skipped"), ("Ascend950PR", "67 ok, 0 failed, 1 skipped")],
+)
+def test_every_op_passes_on_the_stand_in(ranks, chip, total):
+    (status, output), other, *_ = ranks(4, "npu").run(_verify, "none", chip)
+    assert (status, output.splitlines()[-1], other) == (0, total, (0, "")), output
 
 
 @pytest.mark.parametrize("fault", ["backward", "an error", "no vendor op"])

@@ -23,7 +23,7 @@ _LEAST_TRAFFIC = 2**21
 def limits(ranks: int, experts: int, widest: int, dtype: torch.dtype) -> dict[str, bool]:
     """These are the same on all ranks of a group, as they must be for a collective."""
     return {
-        "an Atlas A3 or later": ascend.ops().npu.get_device_name().startswith(("Ascend910_9", "Ascend950")),
+        "an Atlas A3": ascend.ops().npu.get_device_name().startswith("Ascend910_9"),
         "bf16 or fp16": dtype in (torch.bfloat16, torch.float16),
         f"an ep_size among {GROUP_SIZES}": ranks in GROUP_SIZES,
         "at most 256 experts, and 32 on a rank": experts <= min(256, 32 * ranks),
