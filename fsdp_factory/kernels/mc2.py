@@ -15,7 +15,7 @@ from .._compat.torch_internals import hccl_communicator
 from . import ascend
 from .grouped import weight_gradient
 
-GROUP_SIZES = [8, 16, 32, 64, 128]
+GROUP_SIZES = [8, 16, 32, 64]
 _LEAST_TRAFFIC = 2**21
 """Bytes that each rank must send and receive."""
 

@@ -6,7 +6,7 @@ from .contract import HALVES, op, require, require_one_dtype
 from .hccl import communicators
 from .low_precision import DTYPES, restored_for_groups
 
-group_sizes = [8, 16, 32, 64, 128]
+group_sizes = [8, 16, 32, 64]
 
 _EXCHANGE = """Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts,
     int[] recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None,
