@@ -5,7 +5,7 @@ and a payload of the same size in both passes.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +29,17 @@ class Courier(Protocol):
 
 
 class ShardHandle:
-    def __init__(self, unit: nn.Module, stored: nn.Parameter) -> None:
-        self._unit: Any = unit
-        self._parameter = next(own for own in fsdp_parameters(unit) if own.sharded_param is stored)
+    def __init__(self, unit: Any, parameter: Any) -> None:
+        self._unit, self._parameter = unit, parameter
+
+    @classmethod
+    def all_of(cls, unit: nn.Module) -> list[Self]:
+        """In the order in which FSDP has them packed."""
+        return [cls(unit, parameter) for parameter in fsdp_parameters(unit)]
+
+    @property
+    def stored(self) -> nn.Parameter:
+        return self._parameter.sharded_param
 
     def padded(self) -> Tensor:
         """The shard as it is now, padded with zeros to the size of the first rank's."""

@@ -128,7 +128,9 @@ def test_unsharded_gradients_can_be_cleared(ranks, checkpoint):
 def _what_a_courier_meets(path):
     model, seen = create(path), []
     block = model.model.layers[0]
-    handle = fsdp_gather.ShardHandle(block, block.input_layernorm.weight)
+    handle = next(
+        h for h in fsdp_gather.ShardHandle.all_of(block) if h.stored is block.input_layernorm.weight
+    )
     handle.send_with(
         SimpleNamespace(
             gathered=(gathered := nn.Parameter(torch.ones(32))),

@@ -1,16 +1,9 @@
-"""Quantizing shards, and gathering their bytes and scales.
+"""Gathering weights as bytes and scales. Each gather quantizes the stored shards, so none can be stale."""
 
-Each gather quantizes the stored shard anew, so nothing can go stale. The bytes are those of the whole
-weight: where tiles straddle shards, the ranks first agree on their scales, in one all-reduce for a unit.
-"""
-
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._compat.fsdp_gather import ShardHandle
@@ -24,6 +17,7 @@ from ...quantization.scaling import Quantized, Scaling
 from ..collectives import Peers
 from ..layout import Layout
 from ..mesh import Mesh
+from .parcels import Parcel, agree_on_scales
 
 
 def gather_in_low_precision(
@@ -40,69 +34,12 @@ def gather_in_low_precision(
     for unit_name, unit in layout.units.items():
         if unit.grid.shards > 1:
             convoy = _Convoy(arithmetic, mesh.shard_peers(unit.grid))
-            for name in filter(input_dims.__contains__, unit.parameters):
-                handle = ShardHandle(model.get_submodule(unit_name), model.get_parameter(name))
+            names = {model.get_parameter(name): name for name in unit.parameters if name in input_dims}
+            for handle in ShardHandle.all_of(model.get_submodule(unit_name)):
+                if (name := names.get(handle.stored)) is None:
+                    continue
                 scalings = weight_scalings(arithmetic.scheme.weights, input_dims[name])
                 handle.send_with(_Courier(convoy, handle, scalings, model, name, layout, mesh))
-
-
-@dataclass
-class _Parcel:
-    """One copy of one shard."""
-
-    shard: Tensor
-    scaling: Scaling
-    dim: int
-    peers: Peers
-    scales: Tensor | None = None
-    """Of the whole weight, if the ranks had to agree on them. Otherwise they travel with the bytes."""
-
-    @property
-    def step(self) -> int | None:
-        """A tile's extent on the dimension that is cut."""
-        return (1, *self.scaling.tile)[self.dim - self.shard.ndim]
-
-    @property
-    def is_self_contained(self) -> bool:
-        # On other dimensions, FSDP can join only tensors of the shard's shape.
-        return self.dim == 0 and self.step is not None and len(self.shard) % self.step == 0
-
-    def peaks(self) -> Tensor:
-        """For all of the weight's tiles, from this shard's part of each."""
-        magnitudes = self.scaling.magnitudes(self._in_whole_tiles)
-        if self.step:
-            length = self.shard.shape[self.dim]
-            total = math.ceil(length * self.peers.size / self.step)
-            magnitudes = _placed(magnitudes, self.dim, self._start // self.step, total)
-        return self.scaling.peaks(magnitudes)
-
-    def contents(self, arithmetic: Arithmetic) -> list[Tensor]:
-        if self.scales is None:
-            own = arithmetic.quantize(self.shard, self.scaling)
-            return [own.data, own.scales]
-        if self.step is None:
-            return [self.scaling.quantize(self.shard, self.scales).data]
-        (first, offset), tiles = divmod(self._start, self.step), self._in_whole_tiles
-        own = self.scaling.quantize(
-            tiles, self.scales.narrow(self.dim, first, tiles.shape[self.dim] // self.step)
-        )
-        return [own.data.narrow(self.dim, offset, self.shard.shape[self.dim])]
-
-    @property
-    def _start(self) -> int:
-        return self.shard.shape[self.dim] * self.peers.rank
-
-    @functools.cached_property
-    def _in_whole_tiles(self) -> Tensor:
-        if self.step is None:
-            return self.shard
-        offset = self._start % self.step
-        return _placed(
-            self.shard,
-            self.dim,
-            offset,
-            math.ceil((offset + self.shard.shape[self.dim]) / self.step) * self.step,
-        )
 
 
 class _Convoy:
@@ -111,21 +48,13 @@ class _Convoy:
     def __init__(self, arithmetic: Arithmetic, peers: Peers) -> None:
         self.arithmetic, self.peers = arithmetic, peers
         self.couriers: list[_Courier] = []
-        self._waiting: dict[_Courier, list[_Parcel]] = {}
+        self._waiting: dict[_Courier, list[Parcel]] = {}
 
-    def take(self, courier: "_Courier") -> list[_Parcel]:
+    def take(self, courier: "_Courier") -> list[Parcel]:
         if courier is self.couriers[0]:
             self._waiting = {each: each.parcels() for each in self.couriers}
-            self._agree([p for parcels in self._waiting.values() for p in parcels if not p.is_self_contained])
+            agree_on_scales([parcel for own in self._waiting.values() for parcel in own], self.peers)
         return self._waiting.pop(courier)
-
-    def _agree(self, parcels: list[_Parcel]) -> None:
-        if tables := [parcel.peaks() for parcel in parcels]:
-            scales = parcels[0].scaling.scales(self.peers.max_(torch.cat([own.flatten() for own in tables])))
-            for parcel, table, own in zip(
-                parcels, tables, scales.split([t.numel() for t in tables]), strict=True
-            ):
-                parcel.scales = own.view(table.shape)
 
 
 class _Courier:
@@ -151,12 +80,11 @@ class _Courier:
         self.gathered = nn.Parameter(weight)
         convoy.couriers.append(self)
 
-    def parcels(self) -> list[_Parcel]:
+    def parcels(self) -> list[Parcel]:
         # By way of the compute dtype, as it would be if it were gathered first.
         shard = self._handle.padded().to(self.gathered.device, non_blocking=True).to(self.gathered.dtype)
         return [
-            _Parcel(shard, scaling, self._dim, self._convoy.peers)
-            for scaling in dict.fromkeys(self._needed())
+            Parcel(shard, scaling, self._dim, self._convoy.peers) for scaling in dict.fromkeys(self._needed())
         ]
 
     def pack(self) -> list[Tensor]:
@@ -189,13 +117,6 @@ class _Courier:
             return self._scalings[:1]
         is_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in self._enclosing)
         return self._scalings if self._is_recomputed or is_checkpointed else self._scalings[1:]
-
-
-def _placed(tensor: Tensor, dim: int, start: int, total: int) -> Tensor:
-    """Among zeros."""
-    if tensor.shape[dim] == total:
-        return tensor
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (start, total - start - tensor.shape[dim]))
 
 
 def _unpadded(joined: Tensor, shape: Sequence[int]) -> Tensor:
