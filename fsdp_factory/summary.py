@@ -48,7 +48,7 @@ def summarize(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
             for name, changed in features.items()
         ),
-        ("8 bits", arithmetic and _low_precision(layout, arithmetic)),
+        ("8 bits", arithmetic and _low_precision(layout, arithmetic, count)),
         ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),
@@ -74,13 +74,12 @@ def _tensor(layout: TensorLayout) -> str:
     return "; ".join(f"{kind} {_modules(names)}" for kind, names in kinds.items() if names)
 
 
-def _low_precision(layout: Layout, arithmetic: Arithmetic) -> str:
-    plan = layout.low_precision.plan
-    is_gathered = plan.enable_fsdp_low_precision_all_gather and any(
-        u.grid.shards > 1 for u in layout.units.values()
-    )
-    gather = f", gathered in 8 bits ({plan.fsdp_low_precision_all_gather_mode})" * is_gathered
-    return f"{plan.recipe_name}, {arithmetic.name}{gather}: {_modules(list(layout.low_precision.converted))}"
+def _low_precision(layout: Layout, arithmetic: Arithmetic, parameters: int) -> str:
+    own = layout.low_precision
+    share = sum(math.prod(layout.placements[name].shape) for name in own.weights) / parameters
+    gather = f", gathered in 8 bits ({own.plan.fsdp_low_precision_all_gather_mode})" * bool(own.gathered)
+    modules = f"{share:.0%} of the parameters, in {_modules(list(own.converted))}"
+    return f"{own.plan.recipe_name}, {arithmetic.name}{gather}: {modules}"
 
 
 def _loss(layout: Layout) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 LOW_PRECISION = "_fsdp_factory_low_precision"
-"""The attribute under which a converted module finds the function that multiplies by its weights."""
+"""The attribute under which a converted module finds, by weight, the function that multiplies by it."""
 _EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
 
 
@@ -32,8 +32,8 @@ def widths(linear: Any) -> tuple[int, int]:
 
 def product(linear: Any, inputs: Tensor) -> Tensor:
     """The layer without its bias."""
-    if multiply := vars(linear).get(LOW_PRECISION):
-        return multiply("weight", inputs)
+    if multiply := vars(linear).get(LOW_PRECISION, {}).get("weight"):
+        return multiply(inputs)
     return inputs @ linear.weight if isinstance(linear, Conv1D) else F.linear(inputs, linear.weight)
 
 

@@ -30,7 +30,7 @@ from .units import Unit, form_units
 class Layout:
     """Everything that the passes apply. Modules and parameters go by their names in the model.
 
-    `tensor`, `experts`, `context` and `low_precision` are for the model without its adapters.
+    `tensor`, `experts` and `context` are for the model without its adapters.
     """
 
     config: ParallelEngineConfig
@@ -94,9 +94,7 @@ def resolve_layout(
     splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
     dealt = {renamed[name]: own for name, own in experts.placements.items()} | dealt_factors(model, experts)
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | dealt
-    with bare(model):
-        of_bare = {name: placements[own] for name, own in renamed.items() if own in placements}
-        low_precision = resolve_low_precision(config.quantization_plan, model, of_bare, head.output_layer)
+    low_precision = resolve_low_precision(config.quantization_plan, model, placements, head.output_layer)
     return Layout(
         config=_completed(config, sizes, tensor, experts, context, low_precision),
         sizes=sizes,

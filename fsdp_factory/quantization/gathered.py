@@ -14,7 +14,7 @@ from .scaling import Quantized, Scaling
 class GatheredWeight(DispatchingTensor):
     """Has the weight's shape and dtype, and takes its gradient, but holds only quantized copies.
 
-    Code that reads it as a tensor, as Mamba's does, gets the values of a copy.
+    Code that was not foreseen to read it as a tensor gets the values of a copy.
     """
 
     copies: dict[Scaling, Quantized]
@@ -45,6 +45,10 @@ class GatheredWeight(DispatchingTensor):
             return twin
         if func is torch.ops.aten.zeros_like.default:  # the gradient of an unused weight
             return torch.zeros(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+        log.warning_once(
+            "A weight that was gathered in 8 bits was read outside its layer, and gave its rounded values. "
+            "Put the layer in quant_ignored_modules, or set enable_fsdp_low_precision_all_gather=False."
+        )
         args, kwargs = map_tensors(
             lambda own: cls._restored(own) if isinstance(own, cls) else own, (args, kwargs)
         )

@@ -31,13 +31,14 @@ LAYOUTS = {
     "hsdp, by column": (4, {"fsdp_size": 2, "shard_placement_fn": "shard_by_dim_1"}),
 }
 LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
+DORA = LORA | {"use_dora": True, "target_modules": ["q_proj", "up_proj"]}
 MX = {"quant_recipe_name": "mxfp8"}
 
 
 def with_every_gather(pool, *args, **model_args):
     """Asserts that the gather changes no bit in any step, and returns the weights and the steps."""
     runs = [pool.run(observed, steps, *args, **model_args, **gather)[0] for gather in GATHERS.values()]
-    assert not any("rounded twice" in run.log for run in runs)
+    assert not any("rounded" in run.log for run in runs)
     first, *others = [(weights, [vars(step) for step in own]) for weights, own in (r.result for r in runs)]
     assert_identical(others, [first] * len(others))
     return runs[0].result
@@ -68,6 +69,8 @@ def test_sharding_changes_nothing(ranks, checkpoint, recipe, family, layout):
         ("phi", 4, {"recompute": True, "recompute_modules": "*.mlp", "ignored_modules": "*.fc1"}, {}),
         ("llama", 4, {"fsdp_modules": ["*.mlp", "*.q_proj"]}, {"optimization": ALL_ON}),
         ("mixtral", 2, {"recompute": True}, {"peft_config": LORA}),
+        ("llama", 2, {}, {"peft_config": DORA, "init_model_with_meta_device": False}),
+        ("mamba", 3, {}, {}),
     ],
 )
 def test_with_the_other_options(ranks, checkpoint, family, world, parallel, model_args):
@@ -158,6 +161,8 @@ def _step_after(path, change, **model_args):
         mlp.forward = lambda x, own=mlp.forward: torch.utils.checkpoint.checkpoint(
             own, x, use_reentrant=False
         )
+    elif change == "read by a hook":
+        model.model.layers[1].mlp.register_forward_hook(lambda mlp, _, output: output + mlp.up_proj.weight[0])
     elif change != "called twice":
         model.gradient_checkpointing_enable({"use_reentrant": change == "reentrant"})
     loss = sum(model(**batch, use_cache=False).loss for _ in range(1 + (change == "called twice")))
@@ -181,10 +186,11 @@ def test_a_pass_that_cannot_be_foreseen_is_served_and_pointed_out(ranks, checkpo
     assert [run.log.count("rounded twice") for run in (on_demand, both)] == [1, 0]
 
 
-def test_a_model_that_reads_a_converted_weight_itself(ranks, checkpoint):
-    path, batches = wide(checkpoint, "mamba", time_step_rank=32, state_size=16), text_batches(2)
-    _, (step,) = ranks(2).run(steps, path, batches, count=1, **MX)[0]
-    assert 0.01 < distance(step, reference_step(zoo.plain(path), batches)) < 0.2
+def test_a_weight_that_a_hook_reads_is_served_and_pointed_out(ranks, checkpoint):
+    arguments = (observed, _step_after, wide(checkpoint, "llama"), "read by a hook")
+    on, off = (ranks(2).run(*arguments, **GATHERS[gather])[0] for gather in ("on-demand", "off"))
+    assert distance(on.result, off.result) < 0.3  # the recipe's error
+    assert [run.log.count("read outside its layer") for run in (on, off)] == [1, 0]
 
 
 def test_a_checkpoint_resumes_bit_for_bit_and_in_high_precision(ranks, checkpoint, tmp_path):

@@ -37,6 +37,11 @@ def test_patterns_and_converters_choose():
     assert "Did you mean" in resolved("llama", ignored_modules=["model.layers.{*}.mpl"])[1]
 
 
+def test_what_could_surprise_is_pointed_out():
+    assert "experts: no converter takes a Llama4TextExperts" in resolved("llama4")[1]
+    assert "dt_proj.weight" in resolved("mamba")[1]
+
+
 def test_what_does_not_fit_is_listed_with_its_reason():
     names, warnings = resolved("llama", widths={"hidden_size": 128}, apply_modules=["*"], ignored_modules=[])
     assert names == ATTENTION
@@ -52,9 +57,9 @@ def test_what_does_not_fit_is_listed_with_its_reason():
     ("plan", "message"),
     [
         ({"recipe_name": "mxfp-8"}, "Did you mean 'mxfp8'"),
-        ({"block_size": 256}, "converts nothing: .* no multiple of 256"),
+        ({"block_size": 256}, "converts nothing.* no multiple of 256"),
         ({"ignored_modules": ["*"]}, "converts nothing"),
-        ({"quant_converters": ["quantize.moe.mx"]}, "converts nothing: quantize.moe.mx found no layer"),
+        ({"quant_converters": ["quantize.moe.mx"]}, "converts nothing with quantize.moe.mx"),
         ({"apply_modules": ["*.mlp", "decoder.{*}"]}, "quant_apply_modules: the pattern 'decoder"),
         ({"quant_converters": ["quantize.linear"]}, "Did you mean 'quantize.linear.mx'"),
         ({"quant_converters": ["quantize.linear.float8"]}, "is for other recipes"),
@@ -102,14 +107,23 @@ class PlainLinear(QuantConverter):
 def _with_own_recipe(path, **model_args):
     QuantRecipe.register("mine", QuantRecipe(weights="row", activations="row", power_of_2_scales=True))
     QuantConverter.register("my.linear", PlainLinear())
-    return vars(lean_step(path, text_batches(2), **model_args))
+    return vars(lean_step(path, text_batches(2), {"tp_size": 2}, **model_args))
 
 
 def test_users_add_recipes_and_converters(ranks, checkpoint):
     arguments = (_with_own_recipe, wide(checkpoint, "llama"))
     assert_identical(
-        ranks(2).run(*arguments, quant_recipe_name="mine", quant_converters="my.linear"),
-        ranks(2).run(*arguments, quant_recipe_name="float8-rowwise"),
+        ranks(4).run(*arguments, quant_recipe_name="mine", quant_converters="my.linear"),
+        ranks(4).run(*arguments, quant_recipe_name="float8-rowwise"),
+    )
+
+
+def test_a_converted_router_is_pointed_out(monkeypatch):
+    monkeypatch.setitem(converters._converters, "any linear", PlainLinear())
+    plan = {"quant_converters": ["any linear"], "ignored_modules": ["*.o_proj"]}
+    assert (
+        "may be a router"
+        in resolved("llama4", widths=WIDTHS["llama4"] | {"num_local_experts": 32}, **plan)[1]
     )
 
 

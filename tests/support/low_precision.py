@@ -25,7 +25,8 @@ WIDTHS = {
     "gpt2": {"n_embd": 64},
     "mixtral": _EXPERTS,
     "gpt_oss": _EXPERTS | {"head_dim": 32, "intermediate_size": 64},
-    "mamba": {"hidden_size": 32},
+    "mamba": {"hidden_size": 32, "time_step_rank": 32, "state_size": 16},
+    "llama4": _WIDE,
 }
 
 

@@ -66,8 +66,8 @@ def run_experts(
         return grouped.reference(inputs, weight, sizes) if sizes else grouped.fused(inputs, weight, counts)
 
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
-        if multiply := vars(experts).get(LOW_PRECISION):
-            outputs = multiply(name, inputs, counts, sizes)
+        if multiply := vars(experts).get(LOW_PRECISION, {}).get(name):
+            outputs = multiply(inputs, counts, sizes)
         else:
             outputs = product(inputs, matrices(experts, name))
         for down, up, scale in _active_factors(experts, name, len(counts)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import log
+from ...models.layers import LOW_PRECISION
 from ...quantization.arithmetic import Arithmetic, Groups
 from ...quantization.product import product
 from ...quantization.selection import choose_arithmetic, kernels_need
@@ -21,9 +22,12 @@ def apply_low_precision(
     arithmetic, recipe = choose_arithmetic(layout.scheme, device), layout.plan.recipe_name
     for name, conversion in layout.converted.items():
         module = model.get_submodule(name)
-        conversion.converter.convert(
-            module, functools.partial(_multiply, arithmetic, module, conversion.input_dims)
-        )
+        multiply = functools.partial(_multiply, arithmetic, module, conversion.input_dims)
+        # For split and dealt-out layers, which get another forward than the converter's.
+        vars(module)[LOW_PRECISION] = {
+            leaf: functools.partial(multiply, leaf) for leaf in conversion.input_dims
+        }
+        conversion.converter.convert(module, multiply)
     if need := kernels_need(layout.scheme, device):
         log.warning_once(
             f"{recipe} is emulated, which rounds alike but is slower than high precision. "

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import PlanError, did_you_mean
-from ...models.layers import LOW_PRECISION, is_experts, output_dim, product, projection_names
+from ...models.layers import is_experts, output_dim, product, projection_names
 from ..collectives import Peers
 from ..expert.slicing import apply_split_experts
 
@@ -38,7 +38,6 @@ class _Linear(QuantConverter):
         return {} if (dim := output_dim(module)) is None else {"weight": -1 - dim}
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        vars(module)[LOW_PRECISION] = multiply
         module.forward = functools.partial(_with_bias, module)
 
 
@@ -49,7 +48,6 @@ class _Experts(QuantConverter):
         )
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        vars(module)[LOW_PRECISION] = multiply
         apply_split_experts(module, Peers(None))
 
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..._compat.fsdp_gather import ShardHandle
 from ..._compat.torch_internals import is_in_backward
-from ...models.adapters.wrappers import adapted_names
 from ...models.structure import ancestors, enclosing
 from ...quantization.arithmetic import Arithmetic
 from ...quantization.gathered import GatheredWeight
@@ -23,21 +22,14 @@ from .parcels import Parcel, agree_on_scales
 def gather_in_low_precision(
     model: nn.Module, layout: Layout, mesh: Mesh, arithmetic: Arithmetic | None
 ) -> None:
-    if arithmetic is None or not layout.low_precision.plan.enable_fsdp_low_precision_all_gather:
+    if arithmetic is None:
         return
-    renamed = adapted_names(model)
-    input_dims = {
-        renamed[f"{module}.{leaf}"]: dim
-        for module, conversion in layout.low_precision.converted.items()
-        for leaf, dim in conversion.input_dims.items()
-    }
+    input_dims = layout.low_precision.gathered
+    names = {model.get_parameter(name): name for name in input_dims}
     for unit_name, unit in layout.units.items():
-        if unit.grid.shards > 1:
-            convoy = _Convoy(arithmetic, mesh.shard_peers(unit.grid))
-            names = {model.get_parameter(name): name for name in unit.parameters if name in input_dims}
-            for handle in ShardHandle.all_of(model.get_submodule(unit_name)):
-                if (name := names.get(handle.stored)) is None:
-                    continue
+        convoy = _Convoy(arithmetic, mesh.shard_peers(unit.grid))
+        for handle in ShardHandle.all_of(model.get_submodule(unit_name)):
+            if name := names.get(handle.stored):
                 scalings = weight_scalings(arithmetic.scheme.weights, input_dims[name])
                 handle.send_with(_Courier(convoy, handle, scalings, model, name, layout, mesh))
 

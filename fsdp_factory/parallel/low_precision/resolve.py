@@ -1,21 +1,26 @@
 """Which modules are converted, and why the others are not."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from ...config.patterns import generalize
 from ...config.plans import QuantizeConfig
 from ...errors import PlanError, Problems, abridge
+from ...models.adapters.wrappers import adapted_names, bare
 from ...models.structure import ancestors, find_blocks, parameter_aliases
 from ...quantization.recipes import Scheme
 from ..placement import Placement
 from ..selection import as_patterns, no_match, select
 from .converters import QuantConverter, converter_named, usual_converters
+from .readers import is_read_by_the_model, read_by_adapters
 
-USUALLY_IGNORED = ("*lm_head", "*gate", "*router")
-"""Routers, since a rounding there sends a token to another expert."""
+ROUTERS = ("*gate", "*router")
+"""A rounding there sends a token to another expert."""
+USUALLY_IGNORED = ("*lm_head", *ROUTERS)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class LowPrecisionLayout:
     plan: QuantizeConfig
     scheme: Scheme | None = None
     converted: dict[str, Conversion] = field(default_factory=dict)
+    """By module of the model without its adapters."""
+    weights: tuple[str, ...] = ()
+    gathered: dict[str, int] = field(default_factory=dict)
+    """Those of the weights that travel in 8 bits, each with its dimension of inputs."""
     warnings: tuple[str, ...] = ()
 
 
@@ -39,80 +48,115 @@ def resolve_low_precision(
     placements: Mapping[str, Placement],
     output_layer: str | None,
 ) -> LowPrecisionLayout:
-    """For the model without its adapters."""
     if plan.recipe_name is None:
         return LowPrecisionLayout(plan)
-    scheme, problems = Scheme.of(plan), Problems()
+    scheme, renamed, adapted = Scheme.of(plan), adapted_names(model), read_by_adapters(model)
+    with bare(model):
+        plan = _completed(plan, model, scheme)
+        own_placements = {name: placements[own] for name, own in renamed.items() if own in placements}
+        converted, left = _choose(plan, model, scheme, own_placements, output_layer)
+        dims = {
+            f"{name}.{leaf}": dim for name, own in converted.items() for leaf, dim in own.input_dims.items()
+        }
+        read = [
+            name for name in dims if name.rpartition(".")[0] in adapted or is_read_by_the_model(model, name)
+        ]
+        warnings = [*(f"Left in high precision: {line}." for line in left), *_doubts(plan, model, converted)]
+    if read:
+        warnings.append(
+            f"The model or an adapter also reads {_listed(read)} directly. Those uses, and the gather, "
+            "stay in high precision."
+        )
+    travelling = dims.keys() - read if plan.enable_fsdp_low_precision_all_gather else ()
+    gathered = {renamed[name]: dims[name] for name in travelling if own_placements[name].grid.shards > 1}
+    return LowPrecisionLayout(
+        plan, scheme, converted, tuple(map(renamed.__getitem__, dims)), gathered, tuple(warnings)
+    )
+
+
+def _completed(plan: QuantizeConfig, model: PreTrainedModel, scheme: Scheme) -> QuantizeConfig:
     applied = plan.apply_modules or as_patterns(model, find_blocks(model)) or ("*",)
     ignored = USUALLY_IGNORED if plan.ignored_modules is None else plan.ignored_modules
-    names, converters = plan.quant_converters or usual_converters(scheme.is_mx), []
+    names = plan.quant_converters or usual_converters(scheme.is_mx)
+    problems = Problems(f"quant_apply_modules: {no_match(model, p)}" for p in applied if not select(model, p))
     for name in names:
         with problems.collect():
-            converters.append(converter_named(name, scheme.is_mx))
-    problems.extend(f"quant_apply_modules: {no_match(model, p)}" for p in applied if not select(model, p))
+            converter_named(name, scheme.is_mx)
     problems.raise_if_any()
-
-    inside, outside = (
-        {name for p in patterns for name in select(model, p)} for patterns in (applied, ignored)
+    return plan.model_copy(
+        update={"apply_modules": applied, "ignored_modules": ignored, "quant_converters": names}
     )
-    shared = {name for tied in parameter_aliases(model).values() if len(tied) > 1 for name in tied}
-    converted, unfit = dict[str, Conversion](), dict[str, list[str]]()
-    for name, module in model.named_modules():
-        lineage = {name, *ancestors(name)}
-        if inside.isdisjoint(lineage) or not outside.isdisjoint(lineage):
+
+
+def _choose(
+    plan: QuantizeConfig,
+    model: nn.Module,
+    scheme: Scheme,
+    placements: Mapping[str, Placement],
+    output_layer: str | None,
+) -> tuple[dict[str, Conversion], list[str]]:
+    """Also returns a line for each reason for which modules were left."""
+    names = plan.quant_converters or ()
+    converters = [converter_named(name, scheme.is_mx) for name in names]
+    tied = {name for aliases in parameter_aliases(model).values() if len(aliases) > 1 for name in aliases}
+    ignored, converted, left = _within(model, plan.ignored_modules), {}, defaultdict(list)
+    for name, module in _within(model, plan.apply_modules).items():
+        if name in ignored:
             continue
         offers = (Conversion(converter, converter.weights(module)) for converter in converters)
         if (conversion := next((offer for offer in offers if offer.input_dims), None)) is None:
+            if _has_matrices(module, scheme.alignment):
+                left[f"no converter takes a {type(module).__name__}"].append(name)
             continue
-        weights = _checked(name, conversion, placements, shared)
+        weights = _weights_of(name, module, conversion)
         if name == output_layer:
-            reason: str | None = "the loss computes the output layer itself"
-        elif shared.intersection(weights):
-            reason = "the weight is tied to another"
-        else:
-            reason = _misfit((placements[weight] for weight in weights), scheme.alignment)
-        if reason:
-            unfit.setdefault(reason, []).append(name)
+            left["the loss computes the output layer itself"].append(name)
+        elif tied.intersection(weights):
+            left["the weight is tied to another"].append(name)
+        elif misfit := _misfit(map(placements.__getitem__, weights), scheme.alignment):
+            left[misfit].append(name)
         else:
             converted[name] = conversion
-
-    reasons = [f"{', '.join(generalize(modules))}: {reason}" for reason, modules in unfit.items()]
+    lines = [f"{_listed(modules)}: {reason}" for reason, modules in left.items()]
     if not converted:
         raise PlanError(
-            f"quant_recipe_name={plan.recipe_name!r} converts nothing: "
-            + (
-                "; ".join(reasons)
-                or f"{abridge(names)} found no layer in {abridge(applied)} that is not ignored"
-            )
-            + ". Check quant_apply_modules, quant_ignored_modules and quant_converters."
+            f"quant_recipe_name={plan.recipe_name!r} converts nothing with {abridge(names)}: "
+            f"{'; '.join(lines) or 'no layer is left by the patterns'}. "
+            "Check quant_apply_modules, quant_ignored_modules and quant_converters."
         )
-    dead = (p for p in ignored if p not in USUALLY_IGNORED and not select(model, p))
-    return LowPrecisionLayout(
-        plan.model_copy(
-            update={"apply_modules": applied, "ignored_modules": ignored, "quant_converters": names}
-        ),
-        scheme,
-        converted,
-        (
-            *(f"quant_ignored_modules: {no_match(model, pattern)}" for pattern in dead),
-            *(f"Left in high precision: {reason}." for reason in reasons),
-        ),
-    )
+    return converted, lines
 
 
-def _checked(
-    module: str, conversion: Conversion, placements: Mapping[str, Placement], shared: set[str]
-) -> list[str]:
-    """The full names of the weights. The converter may be a user's."""
-    dims = {f"{module}.{leaf}": dim for leaf, dim in conversion.input_dims.items()}
-    for name, dim in dims.items():
-        is_matrix = name in shared or (name in placements and len(placements[name].shape) in (2, 3))
-        if not is_matrix or dim not in (-1, -2):
+def _doubts(plan: QuantizeConfig, model: nn.Module, converted: Iterable[str]) -> Iterator[str]:
+    for pattern in plan.ignored_modules or ():
+        if pattern not in USUALLY_IGNORED and not select(model, pattern):
+            yield f"quant_ignored_modules: {no_match(model, pattern)}"
+    if routers := [name for name in _within(model, ROUTERS) if name in converted]:
+        yield f"{_listed(routers)} may be a router, and is converted. Add {ROUTERS} to quant_ignored_modules."
+
+
+def _within(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
+    matched = {name for pattern in patterns or () for name in select(model, pattern)}
+    return {
+        name: own for name, own in model.named_modules() if matched.intersection((name, *ancestors(name)))
+    }
+
+
+def _has_matrices(module: nn.Module, alignment: int) -> bool:
+    shapes = (parameter.shape for parameter in module.parameters(recurse=False))
+    return any(len(shape) in (2, 3) and min(shape[-2:]) >= alignment for shape in shapes)
+
+
+def _weights_of(name: str, module: nn.Module, conversion: Conversion) -> list[str]:
+    """The converter may be a user's."""
+    matrices = {leaf for leaf, own in module.named_parameters(recurse=False) if own.ndim in (2, 3)}
+    for leaf, dim in conversion.input_dims.items():
+        if leaf not in matrices or dim not in (-1, -2):
             raise PlanError(
-                f"{type(conversion.converter).__name__}.weights gave {name} with dimension {dim}. "
-                "It must name a parameter of two or three dimensions, with -1 or -2."
+                f"{type(conversion.converter).__name__}.weights gave {leaf!r} and {dim} for {name}. "
+                "It must name a parameter of that module with two or three dimensions, and -1 or -2."
             )
-    return list(dims)
+    return [f"{name}.{leaf}" for leaf in conversion.input_dims]
 
 
 def _misfit(placements: Iterable[Placement], alignment: int) -> str | None:
@@ -122,3 +166,7 @@ def _misfit(placements: Iterable[Placement], alignment: int) -> str | None:
             if odd := [size for shape in shapes for size in shape[-2:] if size % alignment or not size]:
                 return f"{what} of {odd[0]} is no multiple of {alignment}"
     return None
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(generalize(names))
