@@ -20,7 +20,7 @@ from .selection import as_patterns
 
 
 def plan_from_arguments(
-    model: PreTrainedModel, args: Arguments, features: Iterable[str]
+    model: PreTrainedModel, args: Arguments, features: Iterable[str] = ()
 ) -> ParallelEngineConfig:
     parallel = args.parallel
     options = ShardOptions(
