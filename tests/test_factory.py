@@ -204,7 +204,7 @@ def test_the_facade_forwards_by_framework(monkeypatch):
         def create(model_args, parallel_args, optimization_args):
             return model_args.model_name_or_path
 
-    monkeypatch.setattr(AutoModelFactory, "_factories", dict(AutoModelFactory._factories))
+    monkeypatch.setattr("fsdp_factory.features.plugins.registered_factories", {})
     arguments = ({"model_name_or_path": "m"}, None, {"ai_framework": "other"})
     with pytest.raises(PlanError, match="Installed: pytorch"):
         AutoModelFactory.create(*arguments)
