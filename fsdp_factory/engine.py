@@ -151,10 +151,8 @@ class ParallelEngine:
         self.model, self.config, self.mesh, self.device = outer, layout.config, mesh.dense, device
         self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
         scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
-        self._shards, self._stepper = (
-            shards,
-            Stepper(model, objective, sharded, shards, mesh, scaler, is_quantized=arithmetic is not None),
-        )
+        self._shards, is_quantized = shards, arithmetic is not None
+        self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler, is_quantized)
         self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
         choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, None)
         outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained

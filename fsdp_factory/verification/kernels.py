@@ -71,9 +71,8 @@ def _check(case: Case, dtype_name: str, device: torch.device) -> Result:
         errors = torch.stack([_error(*pair) for pair in zip(actual, expected, strict=True)])
     except Exception as error:  # the other ops are still worth checking
         return Result(case.name, dtype_name, "FAILED", f"{type(error).__name__}: {error}")
-    is_right = (errors <= (case.tolerance or TOLERANCES[dtype])).all() and bool(vendor.names) == (
-        device.type == "npu"
-    )
+    tolerance = case.tolerance or TOLERANCES[dtype]
+    is_right = (errors <= tolerance).all() and bool(vendor.names) == (device.type == "npu")
     ran = ", ".join(vendor.names) or "torch"
     return Result(
         case.name, dtype_name, "ok" if is_right else "FAILED", ran, float(errors[0]), float(errors[1:].max())
