@@ -100,10 +100,13 @@ class Peers:
         return result
 
 
-def padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+def padded(tensor: Tensor, dim: int, size: int, start: int = 0) -> Tensor:
+    """With zeros, of which `start` come first."""
     if tensor.shape[dim] == size:
         return tensor
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim % tensor.ndim) + (0, size - tensor.shape[dim]))
+    return F.pad(
+        tensor, (0, 0) * (tensor.ndim - 1 - dim % tensor.ndim) + (start, size - start - tensor.shape[dim])
+    )
 
 
 class _Linear(torch.autograd.Function):

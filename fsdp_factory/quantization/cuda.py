@@ -1,7 +1,6 @@
 """CUDA's 8-bit products, through torchao."""
 
 import importlib.util
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from .._compat.torchao_products import float8_product, mx_product
 from ..errors import PlanError
 from .arithmetic import Arithmetic
-from .formats import E4M3, E5M2, Float8
+from .formats import E4M3, E5M2
 from .recipes import Scheme
 from .scaling import Quantized
 
@@ -37,13 +36,9 @@ class OnCuda(Arithmetic):
         super().__init__(scheme)
 
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        first, second = _typed(left), _typed(right).T
+        first, second = left.typed(), right.typed().T
         if self.scheme.is_mx:
             return mx_product(first, left.scales_by_row(), second, right.scales_by_row()).to(dtype)
         if left.scaling.tile[0] is right.scaling.tile[0] is None:
             return float8_product(first, left.scales.view(()), second, right.scales.view(()), dtype)
         return float8_product(first, left.scales_by_row(), second, right.scales_by_row().T, dtype)
-
-
-def _typed(operand: Quantized) -> Tensor:
-    return operand.data.contiguous().view(cast(Float8, operand.scaling.format).dtype)

@@ -53,7 +53,7 @@ class OnAscend(Arithmetic):
             if not isinstance(left.scaling.format, Float8):
                 options = {"x1_dtype": ASCEND_HIFLOAT8, "x2_dtype": ASCEND_HIFLOAT8}
         return ascend.ops().npu_quant_matmul(
-            _typed(left), _typed(right).T, second, pertoken_scale=first, output_dtype=dtype, **options
+            left.typed(), right.typed().T, second, pertoken_scale=first, output_dtype=dtype, **options
         )
 
     def by_weight(self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: Groups | None) -> Tensor:
@@ -62,7 +62,7 @@ class OnAscend(Arithmetic):
         left = self.quantize(rows, scaling)
         options = _grouped_mx(_paired(left), _paired(weight).transpose(1, 2), rows.dtype)
         return multiply_on_ascend(
-            _typed(left), _typed(weight).mT, groups.counts.cumsum(0), OVER_ROWS, **options
+            left.typed(), weight.typed().mT, groups.counts.cumsum(0), OVER_ROWS, **options
         )
 
     def over_rows(
@@ -94,11 +94,6 @@ class OnAscend(Arithmetic):
 
 def _dtype(scaling: Scaling) -> torch.dtype:
     return cast(Float8, scaling.format).dtype
-
-
-def _typed(operand: Quantized) -> Tensor:
-    data = operand.data.contiguous()
-    return data.view(_dtype(operand.scaling)) if isinstance(operand.scaling.format, Float8) else data
 
 
 def _paired(operand: Quantized) -> Tensor:

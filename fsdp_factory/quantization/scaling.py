@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .formats import Format, look_up
+from .formats import Float8, Format, look_up
 
 _BIAS, _NOT_A_NUMBER = 127, 255
 _LEAST_PEAK = 1e-12
@@ -81,6 +81,11 @@ class Quantized:
     def restored(self) -> Tensor:
         """In fp32."""
         return self.scaling.restore(self.data, self.scales)
+
+    def typed(self) -> Tensor:
+        """As kernels take it: contiguous, and in the format's own dtype if torch has one."""
+        data, format = self.data.contiguous(), self.scaling.format
+        return data.view(format.dtype) if isinstance(format, Float8) else data
 
     def scales_by_row(self) -> Tensor:
         rows = self.scaling.tile[0] or self.data.shape[-2]

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...quantization.arithmetic import Arithmetic
 from ...quantization.scaling import Scaling
-from ..collectives import Peers
+from ..collectives import Peers, padded
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Parcel:
         if self.step:
             length = self.shard.shape[self.dim]
             total = math.ceil(length * self.peers.size / self.step)
-            magnitudes = _placed(magnitudes, self.dim, self._start // self.step, total)
+            magnitudes = padded(magnitudes, self.dim, total, self._start // self.step)
         return self.scaling.peaks(magnitudes)
 
     def contents(self, arithmetic: Arithmetic) -> list[Tensor]:
@@ -66,7 +65,7 @@ class Parcel:
             return self.shard
         offset = self._start % self.step
         tiles = math.ceil((offset + self.shard.shape[self.dim]) / self.step)
-        return _placed(self.shard, self.dim, offset, tiles * self.step)
+        return padded(self.shard, self.dim, tiles * self.step, offset)
 
 
 def agree_on_scales(parcels: Sequence[Parcel], peers: Peers) -> None:
@@ -77,10 +76,3 @@ def agree_on_scales(parcels: Sequence[Parcel], peers: Peers) -> None:
         scales = parcels[0].scaling.scales(peaks).split([table.numel() for table in tables])
         for parcel, table, own in zip(parcels, tables, scales, strict=True):
             parcel.scales = own.view(table.shape)
-
-
-def _placed(tensor: Tensor, dim: int, start: int, total: int) -> Tensor:
-    """Among zeros."""
-    if tensor.shape[dim] == total:
-        return tensor
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (start, total - start - tensor.shape[dim]))
