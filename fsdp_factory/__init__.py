@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .devices.cann import explaining_torch_npu
 
 if TYPE_CHECKING:
+    from .cluster.probing import probe as probe
+    from .cluster.report import ClusterReport as ClusterReport
     from .config.arguments import ModelArguments as ModelArguments
     from .config.arguments import OptimizationArguments as OptimizationArguments
     from .config.arguments import ParallelArguments as ParallelArguments
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "AutoModelFactory": ".factory",
     "CPPlanConfig": ".config.plans",
+    "ClusterReport": ".cluster.report",
     "EPPlanConfig": ".config.plans",
     "FSDPPlanConfig": ".config.plans",
     "Feature": ".features.feature",
@@ -56,6 +59,7 @@ _HOMES = {
     "QuantizeConfig": ".config.plans",
     "TPPlanConfig": ".config.plans",
     "load_arguments": ".config.files",
+    "probe": ".cluster.probing",
     "repatch": ".features.adaptor",
 }
 __all__ = list(_HOMES)

@@ -1,0 +1,116 @@
+"""Timing matrix products, memory and collectives. All ranks work at once, as they do in training."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from ..devices.ranks import together
+from ..devices.selection import DTYPES
+from .figures import Figures
+
+_ROUND_SECONDS = 0.03
+_ROUNDS = 3
+_TILE = 128
+
+
+def measure_rank(device: torch.device, nodes: Sequence[Sequence[int]], free_memory: int) -> Figures:
+    """This rank's figures. `nodes` lists each node's ranks; all ranks pass the same, and the same memory."""
+    # Larger than the caches, and small beside what is free.
+    size = min(2**26 if device.type == "cpu" else 2**28, max(free_memory // 8, 2**20))
+    with together(device), torch.autocast(device.type, enabled=False):
+        flops = {name: _matmul_flops(device, DTYPES[name], size) for name in ("fp32", "bf16")}
+        memory = _memory_bandwidth(device, size)
+    across = [[ranks[i] for ranks in nodes if i < len(ranks)] for i in range(max(map(len, nodes)))]
+    gathered = size // 4 if device.type == "cpu" else size
+    figures = Figures(
+        matmul_flops=flops,
+        memory_bandwidth=memory,
+        intra_node_bandwidth=_gather_bandwidth(device, nodes, gathered),
+        inter_node_bandwidth=_gather_bandwidth(device, across, gathered),
+        latency=_latency(device) if sum(map(len, nodes)) > 1 else None,
+    )
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+    return figures
+
+
+def slowest(everyones: Sequence[Figures]) -> Figures:
+    """Ranks wait for each other, so the slowest sets the pace."""
+
+    def known(values: Iterable[float | None]) -> list[float]:
+        return [value for value in values if value is not None]
+
+    return Figures(
+        {name: min(own.matmul_flops[name] for own in everyones) for name in everyones[0].matmul_flops},
+        min(own.memory_bandwidth for own in everyones),
+        min(known(own.intra_node_bandwidth for own in everyones), default=None),
+        min(known(own.inter_node_bandwidth for own in everyones), default=None),
+        max(known(own.latency for own in everyones), default=None),
+    )
+
+
+def _matmul_flops(device: torch.device, dtype: torch.dtype, size: int) -> float:
+    # Constants would flatter a device that is bound by power. The user's random state is left alone.
+    tile = torch.randn(_TILE, _TILE, generator=torch.Generator(), device="cpu").to(device, dtype)
+    side = _TILE
+    while True:  # grows, since a processor without bf16 units takes minutes over a large product
+        matrix = tile.repeat(side // _TILE, side // _TILE)
+        product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+        product()
+        if 4 * matrix.nbytes > size or _time(product, 1, device) > _ROUND_SECONDS / 4:
+            return 2 * side**3 / _seconds_each(product, device)
+        side *= 2
+
+
+def _memory_bandwidth(device: torch.device, size: int) -> float:
+    source = torch.ones(size // 4, dtype=torch.float32, device=device)
+    scale = partial(torch.mul, source, 2.0, out=torch.empty_like(source))
+    return 2 * source.nbytes / _seconds_each(scale, device)
+
+
+def _gather_bandwidth(device: torch.device, groups: Sequence[Sequence[int]], size: int) -> float | None:
+    if max(map(len, groups)) == 1:
+        return None
+    members = next(len(ranks) for ranks in groups if dist.get_rank() in ranks)
+    group = None
+    if len(groups) > 1:
+        group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
+    try:
+        with together(device):
+            part = torch.ones(max(size // 4 // members, 1), dtype=torch.float32, device=device)
+            whole = part.new_empty(members * len(part))
+        seconds = _seconds_each(partial(dist.all_gather_single, whole, part, group), device, collective=True)
+    finally:
+        if group is not None:
+            dist.destroy_process_group(group)
+    return (members - 1) * part.nbytes / seconds if members > 1 else None
+
+
+def _latency(device: torch.device) -> float:
+    zero = torch.zeros(1, dtype=torch.float32, device=device)
+    return _seconds_each(partial(dist.all_reduce, zero), device, collective=True)
+
+
+def _seconds_each(work: Callable[[], object], device: torch.device, collective: bool = False) -> float:
+    """The best of a few rounds, since noise only ever slows one."""
+    _time(work, 1, device)  # pays for first touches, kernel choice and connections
+    once = _time(work, 1, device)
+    if collective:  # every rank must make the same number of calls
+        longest = torch.tensor([once], dtype=torch.float32, device=device)
+        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        once = longest.item()
+    calls = min(max(int(_ROUND_SECONDS / once), 1), 200)
+    return min(_time(work, calls, device) for _ in range(_ROUNDS)) / calls
+
+
+def _time(work: Callable[[], object], calls: int, device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return max(time.perf_counter() - start, 1e-9)
