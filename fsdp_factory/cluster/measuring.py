@@ -55,13 +55,17 @@ def slowest(everyones: Sequence[Figures]) -> Figures:
 def _matmul_flops(device: torch.device, dtype: torch.dtype, size: int) -> float:
     # Constants would flatter a device that is bound by power. The user's random state is left alone.
     tile = torch.randn(_TILE, _TILE, generator=torch.Generator(), device="cpu").to(device, dtype)
-    side = _TILE
+    side, best = _TILE, 0.0
     while True:  # grows, since a processor without bf16 units takes minutes over a large product
         matrix = tile.repeat(side // _TILE, side // _TILE)
         product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-        product()
-        if 4 * matrix.nbytes > size or _time(product, 1, device) > _ROUND_SECONDS / 4:
-            return 2 * side**3 / _seconds_each(product, device)
+        seconds = min(_time(product, 1, device) for _ in range(_ROUNDS))
+        is_last = 4 * matrix.nbytes > size or seconds > _ROUND_SECONDS
+        if is_last and seconds < _ROUND_SECONDS:  # one call would mostly time the launch and the wait
+            seconds = _seconds_each(product, device)
+        best = max(best, 2 * side**3 / seconds)
+        if is_last:
+            return best
         side *= 2
 
 
