@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
     from .parallel.low_precision.converters import QuantConverter as QuantConverter
+    from .planner.api import plan as plan
+    from .planner.result import Plan as Plan
     from .quantization.recipes import QuantRecipe as QuantRecipe
     from .training.packing import PackingCollator as PackingCollator
 
@@ -53,12 +55,14 @@ _HOMES = {
     "ParallelEngine": ".engine",
     "ParallelEngineConfig": ".config.plans",
     "PatchManager": ".features.patches",
+    "Plan": ".planner.result",
     "PlanError": ".errors",
     "QuantConverter": ".parallel.low_precision.converters",
     "QuantRecipe": ".quantization.recipes",
     "QuantizeConfig": ".config.plans",
     "TPPlanConfig": ".config.plans",
     "load_arguments": ".config.files",
+    "plan": ".planner.api",
     "probe": ".cluster.probing",
     "repatch": ".features.adaptor",
 }

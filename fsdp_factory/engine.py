@@ -19,42 +19,34 @@ from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
 from .devices.ranks import join_ranks, require_agreement, together
 from .errors import PlanError
-from .features.models import apply_features, with_features
+from .features.models import with_features
 from .models.adapters.export import choose_export
 from .models.adapters.files import PREFIX
 from .models.adapters.inject import check_adapter_configs
 from .models.adapters.weights import AdaptedWeights
-from .models.adapters.wrappers import bare, find_wrappers, inner_model, is_peft_model
+from .models.adapters.wrappers import find_wrappers, inner_model, is_peft_model
 from .models.construct import drop_parameters
 from .models.loader import InitDevice, check_init_device
 from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
 from .outside import prepare_for_outside
-from .parallel.adapters import apply_expert_factors, linear_factors
-from .parallel.batch_norm import apply_batch_norm
 from .parallel.batches import share_batches
-from .parallel.context.apply import Streams
-from .parallel.expert.dispatch import apply_expert_parallel
-from .parallel.expert.usage import ExpertUsage
 from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
-from .parallel.low_precision.apply import apply_low_precision
 from .parallel.low_precision.gather import gather_in_low_precision
 from .parallel.mesh import Mesh
 from .parallel.randomness import seed_each_forward
-from .parallel.recompute import apply_recompute
 from .parallel.shadow import weightless_copy
 from .parallel.sharded import FullySharded
 from .parallel.shards import Shards
-from .parallel.tensor.apply import apply_tensor_parallel
 from .parallel.wrapping import Outermost
+from .passes import apply_passes
 from .resume import loading, saving
 from .resume.run import Companions, Run
 from .summary import summarize
 from .training import gradients
 from .training.data import ShardedDataLoader
 from .training.fillers import Fillers
-from .training.objective import Objective
 from .training.packing import PackingCollator
 from .training.scaler import LossScaler
 from .training.step import Stepper
@@ -122,22 +114,8 @@ class ParallelEngine:
 
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
-            outermost, factors = Outermost(model), linear_factors(model)
-            with bare(model):
-                streams = Streams(model, layout.context, mesh)
-            objective = Objective(model, layout, mesh, streams)
-            with bare(model):
-                features = apply_features(model, layout.config)
-                arithmetic = apply_low_precision(model, layout.low_precision, device)
-            apply_expert_factors(model)
-            with bare(model):
-                self._usage = ExpertUsage(model, mesh)
-                sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
-                apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)
-            streams.attach()
-            apply_batch_norm(model, layout)
-            with bare(model):
-                apply_recompute(model, layout, sequences)
+            outermost = Outermost(model)
+            objective, self._usage, features, arithmetic = apply_passes(model, layout, mesh)
             seed_each_forward(model, mesh)
             share_batches(model, mesh)
             generate_in_step(model, mesh)

@@ -6,17 +6,32 @@ from collections.abc import Sequence
 
 from ..devices.cann import BrokenTorchNpu, explaining_torch_npu
 from ..errors import PlanError
-from . import doctor, export, verify
+from . import doctor, export, plan, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="fsdp-factory", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("doctor", doctor), ("export", export), ("verify", verify)):
+    for name, command in (("doctor", doctor), ("export", export), ("plan", plan), ("verify", verify)):
         command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    flags = parser.parse_args(arguments)
+    words, overrides = _without_overrides(sys.argv[1:] if arguments is None else arguments)
+    flags = parser.parse_args(words)
+    if overrides and "overrides" not in flags:
+        parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    flags.overrides = overrides
     try:
         with explaining_torch_npu():
             flags.run(flags)
     except (PlanError, OSError, BrokenTorchNpu) as error:
         sys.exit(f"error: {error}")
+
+
+def _without_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Takes out each `--section.field` with its values, which argparse would take for positional ones."""
+    words, overrides = list[str](), list[str]()
+    is_override = False
+    for word in arguments:
+        if word.startswith("--"):
+            is_override = "." in word.partition("=")[0]
+        (overrides if is_override else words).append(word)
+    return words, overrides

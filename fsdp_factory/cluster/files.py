@@ -2,10 +2,10 @@
 
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 from ..errors import PlanError
+from ..writing import write_whole
 
 
 def read_small(path: Path, limit: int, *, cut: bool = False) -> bytes:
@@ -40,15 +40,5 @@ def check_destination(path: Path) -> None:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, also when several nodes write to a shared folder."""
     check_destination(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".report-")  # mode 0600
-    try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)  # would replace a link made since the check, not follow it
-    finally:
-        Path(name).unlink(missing_ok=True)
+    write_whole(path, text, mode=0o600)

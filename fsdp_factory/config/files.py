@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from ..errors import PlanError, Problems, did_you_mean
+from ..writing import write_whole
 from . import mindspeed
 from .arguments import SECTION_NAMES, Arguments, OptimizationArguments
 from .overrides import apply_overrides
@@ -41,6 +42,30 @@ def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[obje
         )
     problems.raise_if_any()
     return arguments
+
+
+def save_arguments(path: Path, arguments: Arguments) -> None:
+    """Writes the fields that were set. Never the Hub token."""
+    check_savable(path)
+    sections: dict[str, Any] = {"version": FILE_VERSION}
+    for section in arguments:
+        try:
+            values = section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        except ValueError as error:
+            raise PlanError(f"the {section.section} arguments cannot be written: {error}.") from None
+        sections |= {section.section: values} if values else {}
+    is_json = path.suffix.lower() == ".json"
+    write_whole(
+        path,
+        json.dumps(sections, indent=2)
+        if is_json
+        else yaml.dump(sections, Dumper=_YamlDumper, sort_keys=False),
+    )
+
+
+def check_savable(path: Path) -> None:
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise PlanError(f"{path} must end in .yaml, .yml or .json.")
 
 
 def _lift_optimization_fields(sections: dict[str, Any]) -> None:
@@ -85,12 +110,17 @@ class _YamlLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _YamlDumper(yaml.SafeDumper):
+    """Quotes text that the loader would read as a number."""
+
+
 # YAML 1.1 reads 1e-5 as text, which would reach a model's config unconverted.
-_YamlLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,3}$"),
-    list("-+0123456789"),
-)
+for _resolver in (_YamlLoader, _YamlDumper):
+    _resolver.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,3}$"),
+        list("-+0123456789"),
+    )
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".yaml": lambda text: yaml.load(text, _YamlLoader),

@@ -4,24 +4,22 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat.torch_internals import is_in_backward
 from .collectives import Peers
 from .layout import Layout
+from .mesh import Mesh
 
 _FORWARD = nn.BatchNorm2d.forward  # shared by all dimensions
 
 
-def apply_batch_norm(model: nn.Module, layout: Layout) -> None:
+def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     for name, module in model.named_modules():
         if type(module).forward is _FORWARD:
             # An ignored module may run on some ranks only, so it cannot wait for the others.
             is_local = f"{name}.weight" in layout.replicated
-            peers, copies = (
-                (Peers(None), 1) if is_local else (Peers(dist.group.WORLD), layout.sizes.ranks_per_batch)
-            )
+            peers, copies = (Peers(None), 1) if is_local else (mesh.all_peers, layout.sizes.ranks_per_batch)
             module.forward = functools.partial(_normalize, module, peers, copies)
 
 

@@ -33,15 +33,14 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         original_class: type = type(module)
         shards = {model.get_parameter(n): Shard(layout.placements[n].shard_dim) for n in unit.parameters}
         is_dense = name not in layout.experts.grids
-        casts = is_dense and compute_dtype != torch.float32  # routing weights may be finer on purpose
-        module.register_forward_hook(_without_views)
+        module.register_forward_hook(without_views)
         fully_shard(
             module,
             mesh=mesh.for_fsdp(unit.grid),
             reshard_after_forward=unit.reshard_after_forward,
             shard_placement_fn=shards.__getitem__,
             mp_policy=MixedPrecisionPolicy(
-                compute_dtype, DTYPES[plan.reduce_dtype], cast_forward_inputs=casts
+                compute_dtype, DTYPES[plan.reduce_dtype], cast_forward_inputs=casts_inputs(layout, name)
             ),
             offload_policy=offload,
             ignored_params=set(module.parameters()) - shards.keys(),
@@ -65,9 +64,7 @@ def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def sliced(parameter: nn.Parameter) -> Tensor:
-        name, dtype = names[id(parameter)], parameter.dtype
-        if parameter.is_floating_point():
-            dtype = torch.float32 if parameter.requires_grad else compute_dtype
+        name, dtype = names[id(parameter)], stored_dtype(parameter, compute_dtype)
         placement = layout.placements[name]
         grid, split = placement.grid, placement.split
         own = torch.empty(placement.slice_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta")
@@ -82,7 +79,18 @@ def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
     map_parameters(model, sliced)
 
 
-def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+def casts_inputs(layout: Layout, unit: str) -> bool:
+    """The routing weights that experts get may be finer on purpose."""
+    return unit not in layout.experts.grids and layout.compute_dtype != torch.float32
+
+
+def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:
+    if not parameter.is_floating_point():
+        return parameter.dtype
+    return torch.float32 if parameter.requires_grad else compute_dtype
+
+
+def without_views(module: nn.Module, args: Any, output: Any) -> Any:
     """FSDP hooks a unit's outputs, and an in-place step on a view would drop the hook."""
     return map_tensors(
         lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, output

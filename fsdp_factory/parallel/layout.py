@@ -20,6 +20,7 @@ from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .low_precision.resolve import LowPrecisionLayout, resolve_low_precision
+from .memo import Memo
 from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
@@ -54,13 +55,20 @@ class Layout:
 
 
 def resolve_layout(
-    config: ParallelEngineConfig, model: PreTrainedModel, world_size: int, device_type: str
+    config: ParallelEngineConfig,
+    model: PreTrainedModel,
+    world_size: int,
+    device_type: str,
+    memo: Memo | None = None,
 ) -> Layout:
-    """Raises one `PlanError` with all that is wrong with the plan."""
-    problems = Problems()
+    """Raises one `PlanError` with all that is wrong with the plan.
+
+    Plans that share a `memo` are for one model, and differ only in their sizes and in `recompute`.
+    """
+    problems, memo = Problems(), memo or Memo()
     with problems.collect():
         sizes = resolve_sizes(world_size, config)
-    head = examine_head(model)
+    head = memo.recall("head", lambda: examine_head(model))
     if world_size > 1:
         _refuse_layerdrop(model, problems)
     if device_type == "npu":
@@ -83,9 +91,9 @@ def resolve_layout(
             experts = resolve_expert_layout(config, model, world_size, whole, device_type)
         reserved |= {*whole, *experts.common, *experts.placements}
         with problems.collect():
-            tensor = resolve_tensor_layout(config, model, world_size, reserved)
+            tensor = resolve_tensor_layout(config, model, world_size, reserved, memo)
         with problems.collect():
-            context = resolve_context_layout(config, model)
+            context = resolve_context_layout(config, model, memo)
     problems.raise_if_any()
 
     replicated = tuple(

@@ -24,6 +24,7 @@ class Mesh:
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
+        self.all_peers = Peers(dist.group.WORLD)
         self.batch_peers, self.context_peers = self.peers(sizes.dense), Peers(None)
         """The ranks that share this one's batch, and those of them that have other tokens of it."""
         if sizes.cp > 1:

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from .._compat.torch_internals import clear_unsharded_gradients, map_tensors
-from ..config.patterns import generalize
 from ..errors import PlanError
 from ..models.structure import contains
 from ..scoped import overridden
@@ -19,7 +18,7 @@ from .guards import ParameterGuard
 from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
-from .units import ROOT
+from .units import ROOT, prefetch_lists
 from .wrapping import Forward, wrap_forward, wrap_method
 
 
@@ -71,12 +70,9 @@ class FullySharded:
                 self._units[name].set_reshard_after_forward(reshards, recurse=False)
 
     def _set_prefetch(self) -> None:
-        """Within each list of blocks only: the order of anything else is known only by running it."""
         plan = self._layout.config.fsdp_plan
-        lists: dict[str, list[Any]] = {}
-        for name, unit in self._units.items():
-            lists.setdefault(generalize([name])[0], []).append(unit)
-        for units in lists.values():
+        for names in prefetch_lists(self._units):
+            units = [self._units[name] for name in names]
             for index, unit in enumerate(units):
                 unit.set_modules_to_forward_prefetch(units[index + 1 :][: plan.num_to_forward_prefetch])
                 # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces

@@ -1,10 +1,11 @@
 """Dividing a model's parameters among FSDP units, the modules that are gathered as one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
+from ..config.patterns import generalize
 from ..config.plans import ShardOptions
 from ..config.sizes import Grid
 from ..models.structure import contains, enclosing, parameter_aliases
@@ -47,6 +48,14 @@ def form_units(
         for name, _ in model.named_modules()
         if name in members
     }
+
+
+def prefetch_lists(units: Iterable[str]) -> list[list[str]]:
+    """Units that run in a known order: those of one list of blocks. Any other order shows only in a run."""
+    lists: dict[str, list[str]] = {}
+    for name in units:
+        lists.setdefault(generalize([name])[0], []).append(name)
+    return list(lists.values())
 
 
 def _home(tied: tuple[str, ...], units: set[str]) -> str | None:

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 
 from ...config.plans import CPPlanConfig, ParallelEngineConfig
 from ...errors import PlanError
+from ..memo import Memo
 from .passage import Backbone
 from .rehearsal import rehearse
 
@@ -20,7 +21,7 @@ class ContextLayout:
     warnings: tuple[str, ...] = ()
 
 
-def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel) -> ContextLayout:
+def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel, memo: Memo) -> ContextLayout:
     size, own, plans = (
         config.context_parallel_size,
         config.context_parallel_type,
@@ -35,7 +36,7 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel)
     if not uses:
         return ContextLayout(plan)
     try:
-        backbone = rehearse(model)
+        backbone = memo.recall("backbone", lambda: rehearse(model))
     except PlanError as error:
         raise PlanError(
             *(

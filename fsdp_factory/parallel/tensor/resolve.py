@@ -13,6 +13,7 @@ from ...errors import PlanError, Problems, abridge
 from ...models.layers import is_experts, output_dim, widths
 from ...models.structure import ancestors, enclosing, first_names, parameter_aliases
 from ..expert.slicing import split_inside_experts
+from ..memo import Memo
 from ..placement import Split, chunks
 from ..selection import as_patterns, select_callable
 from ..shadow import Shadow
@@ -39,7 +40,7 @@ class TensorLayout:
 
 
 def resolve_tensor_layout(
-    config: ParallelEngineConfig, model: PreTrainedModel, world: int, reserved: Collection[str]
+    config: ParallelEngineConfig, model: PreTrainedModel, world: int, reserved: Collection[str], memo: Memo
 ) -> TensorLayout:
     """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
     plan, ways = config.tp_plan, config.tensor_parallel_size
@@ -50,14 +51,15 @@ def resolve_tensor_layout(
             )
         return TensorLayout(plan)
     try:
-        shadow = Shadow(model)
-        survey = take_survey(shadow, ways)
+        shadow = memo.recall("shadow", lambda: Shadow(model))
+        survey = memo.recall(("survey", ways), lambda: take_survey(shadow, ways))
     except Exception as error:
         raise PlanError(
             f"tp_size={ways} cannot be used: {type(model).__name__} could not be traced on input_ids alone "
             f"({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
-    return _Resolver(plan, model, shadow, survey, ways, reserved).resolve(world)
+    resolver = _Resolver(plan, model, shadow, survey, ways, reserved)
+    return memo.recall(("tensor", ways, frozenset(reserved)), lambda: resolver.resolve(world))
 
 
 class _Resolver:

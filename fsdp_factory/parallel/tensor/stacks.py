@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..._compat.torch_internals import tensors_in
 from ...errors import PlanError
 from ...models.layers import is_experts
+from ...models.outline import StandIn
 from ...models.structure import ancestors, contains, is_callable
 from ...scoped import overridden
 from ..randomness import seeded
@@ -176,7 +177,8 @@ def _prove_chained(shadow: Shadow, lists: list[tuple[str, ...]]) -> None:
             stack.enter_context(block.register_forward_hook(after))
         shadow.run(shadow.linear)
     for blocks in lists:
-        all_members = len(shadow.model.get_submodule(next(ancestors(blocks[0]))))
+        members = shadow.model.get_submodule(next(ancestors(blocks[0])))
+        all_members = sum(not isinstance(member, StandIn) for member in members)
         if len(blocks) != all_members or any(order.count(name) != 1 for name in blocks):
             raise _refusal(f"the blocks beside {blocks[0]} do not each run once")
         for previous, name in pairwise(blocks):

@@ -1,0 +1,48 @@
+"""The passes that change what a model computes, in their order. FSDP, which comes after, only stores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from .features.models import apply_features
+from .models.adapters.wrappers import bare
+from .parallel.adapters import apply_expert_factors, linear_factors
+from .parallel.batch_norm import apply_batch_norm
+from .parallel.context.apply import Streams
+from .parallel.expert.dispatch import apply_expert_parallel
+from .parallel.expert.usage import ExpertUsage
+from .parallel.layout import Layout
+from .parallel.low_precision.apply import apply_low_precision
+from .parallel.mesh import Mesh
+from .parallel.recompute import apply_recompute
+from .parallel.tensor.apply import apply_tensor_parallel
+from .quantization.arithmetic import Arithmetic
+from .training.objective import Objective
+
+
+class Applied(NamedTuple):
+    objective: Objective
+    usage: ExpertUsage
+    features: dict[str, Sequence[str] | None]
+    arithmetic: Arithmetic | None
+
+
+def apply_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> Applied:
+    factors = linear_factors(model)
+    with bare(model):
+        streams = Streams(model, layout.context, mesh)
+    objective = Objective(model, layout, mesh, streams)
+    with bare(model):
+        features = apply_features(model, layout.config)
+        arithmetic = apply_low_precision(model, layout.low_precision, mesh.device)
+    apply_expert_factors(model)
+    with bare(model):
+        usage = ExpertUsage(model, mesh)
+        sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
+        apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)
+    streams.attach()
+    apply_batch_norm(model, layout, mesh)
+    with bare(model):
+        apply_recompute(model, layout, sequences)
+    return Applied(objective, usage, features, arithmetic)

@@ -1,0 +1,1 @@
+"""Memory, traffic and time of a layout, from a model's config alone."""

@@ -1,0 +1,94 @@
+"""Where a layout puts each module and parameter of the whole model."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from ..boxes import shape_of
+from ..config.arguments import ParallelArguments
+from ..config.patterns import ModulePattern
+from ..models.adapters.wrappers import bare
+from ..models.outline import Outline
+from ..parallel.layout import Layout
+from ..parallel.selection import as_patterns, select
+
+
+class Match(NamedTuple):
+    field: str
+    pattern: str
+    modules: tuple[str, ...]
+
+
+class Place(NamedTuple):
+    """One parameter. It is split `ways` ways, and each slice is then sharded."""
+
+    name: str
+    shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    """On rank 0."""
+    split_by: str | None
+    split_dim: int | None
+    ways: int
+    shard_dim: int | None
+    shards: int
+    copies: int
+    """How many ranks store each element, not counting key-value heads that several ways need."""
+
+
+class Details(NamedTuple):
+    matches: tuple[Match, ...]
+    placements: tuple[Place, ...]
+    warnings: tuple[str, ...]
+
+
+def details_of(model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments) -> Details:
+    with bare(model), bare(outline.model):
+        matches = tuple(_matches(model, outline, layout, given))
+    places = (_place(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
+    return Details(matches, tuple(places), layout.warnings)
+
+
+def _matches(
+    model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments
+) -> Iterator[Match]:
+    plan, is_split = layout.config, layout.sizes.tp > 1
+    resolved: dict[str, Iterable[str] | None] = {
+        "fsdp_modules": plan.fsdp_plan.apply_modules,
+        "ignored_modules": plan.fsdp_plan.ignored_modules,
+        "recompute_modules": plan.recompute_plan if plan.recompute else (),
+        "tp_colwise": plan.tp_plan.colwise_parallel if is_split else (),
+        "tp_rowwise": plan.tp_plan.rowwise_parallel if is_split else (),
+        "tp, gathered": plan.tp_plan.gathered_parallel if is_split else (),
+        "ep_modules": plan.ep_plan.apply_modules if layout.sizes.experts else (),
+        "ep_fsdp_modules": plan.ep_plan.apply_efsdp_modules if layout.sizes.experts else (),
+        "quant_apply_modules": plan.quantization_plan.apply_modules if layout.low_precision.scheme else (),
+    }
+    kept_names = {name: outline.kept_name(name) for name, _ in model.named_modules() if name}
+    for field, patterns in resolved.items():
+        if not patterns:
+            continue
+        if (own := getattr(given, field, None)) is None:  # those that were found name the outline's blocks
+            kept = {name for pattern in patterns for name in select(outline.model, pattern)}
+            own = as_patterns(model, [name for name in kept_names if kept_names[name] in kept])
+        yield from (
+            Match(field, pattern, tuple(ModulePattern(pattern).select(kept_names))) for pattern in own
+        )
+
+
+def _place(name: str, kept_name: str, layout: Layout) -> Place:
+    placement = layout.placements[kept_name]
+    grid, split = placement.grid, placement.split
+    ways = grid.ways if split else 1
+    is_dealt = any(kept_name.startswith(f"{experts}.") for experts in layout.experts.grids)
+    return Place(
+        name,
+        placement.shape,
+        shape_of(placement.shard_box(0, 0)),
+        split_by=split and ("ep" if is_dealt else "tp"),
+        split_dim=split and split.dim,
+        ways=ways,
+        shard_dim=placement.shard_dim if grid.shards > 1 else None,
+        shards=grid.shards,
+        copies=grid.world // (ways * grid.shards),
+    )

@@ -1,0 +1,106 @@
+"""Marking the moments at which FSDP would act, with hooks placed as FSDP places its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
+
+from .._compat.torch_internals import is_in_backward, map_tensors, tensors_in
+from ..models.structure import find_blocks
+from ..parallel.fsdp import casts_inputs, without_views
+from ..parallel.layout import Layout
+from .hollow import booking_of
+from .ledger import Ledger, Moment, Use
+
+
+class Hooks:
+    def __init__(self, model: nn.Module, layout: Layout, ledger: Ledger) -> None:
+        self._layout, self._ledger, self._blocks = layout, ledger, set(find_blocks(model))
+        self._trainable = {
+            name: [p for p in map(model.get_parameter, unit.parameters) if p.requires_grad]
+            for name, unit in layout.units.items()
+        }
+        self._reduced: set[str] = set()
+        for name in self._blocks | layout.units.keys():
+            module = model.get_submodule(name)
+            module.register_forward_pre_hook(
+                functools.partial(self._before, name), prepend=True, with_kwargs=True
+            )
+            if name in layout.units:
+                module.register_forward_hook(without_views)
+            module.register_forward_hook(functools.partial(self._after, name))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(_book_gradient)
+        if layer := layout.head.output_layer:
+            model.get_submodule(layer).register_forward_pre_hook(self._loss_begins)
+
+    def finish(self) -> None:
+        """Units whose inputs need no gradient are reduced when backward ends."""
+        for name in self._layout.units:
+            if name not in self._reduced:
+                self._reduce(name)
+
+    def _loss_begins(self, *_: object) -> None:
+        self._ledger.use = Use.LOSS
+
+    def _before(self, name: str, _: object, args: Any, kwargs: Any) -> Any:
+        is_repeat, inputs = is_in_backward(), (args, kwargs)
+        if name in self._blocks and not is_repeat:
+            self._ledger.mark(Moment.BLOCK, name)
+        if name not in self._layout.units:
+            return None
+        if casts_inputs(self._layout, name):
+            dtype = self._layout.compute_dtype
+            inputs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
+        self._ledger.mark(Moment.RECOMPUTE if is_repeat else Moment.FORWARD, name)
+        if not (needing := [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]):
+            return inputs
+        hooked = iter(_AtBackward.apply(functools.partial(self._reduce, name), *needing))
+        return map_tensors(lambda tensor: next(hooked) if tensor.requires_grad else tensor, inputs)
+
+    def _after(self, name: str, _: object, args: object, output: Any) -> None:
+        if is_in_backward():
+            return
+        if name in self._layout.units:
+            self._ledger.mark(Moment.FORWARD_ENDS, name)
+        if needing := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
+            register_multi_grad_hook(needing, functools.partial(self._backward_begins, name), mode="any")
+
+    def _backward_begins(self, name: str, _: object) -> None:
+        if name in self._blocks:
+            self._ledger.use = Use.ACTIVATIONS
+            self._ledger.mark(Moment.BLOCK_BACKWARD, name)
+        if name in self._layout.units:
+            self._ledger.mark(Moment.BACKWARD, name)
+
+    def _reduce(self, name: str) -> None:
+        self._reduced.add(name)
+        for parameter in self._trainable[name]:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+                _book_gradient(parameter)
+        self._ledger.mark(Moment.BACKWARD_ENDS, name)
+        for parameter in self._trainable[name]:
+            parameter.grad = None
+        self._ledger.mark(Moment.GRADIENTS_COPIED, name)
+
+
+def _book_gradient(parameter: Tensor) -> None:
+    if parameter.grad is not None and (booking := booking_of(parameter.grad)):
+        booking.move(Use.WHOLE_GRADIENTS)
+
+
+class _AtBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, callback: Callable[[], None], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return inputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.callback()
+        return None, *grads

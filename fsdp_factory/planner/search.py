@@ -1,0 +1,157 @@
+"""Every layout that the given arguments leave open, with its cost, best first."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..config.sizes import Sizes, divisors, resolve_sizes
+from ..errors import PlanError
+from ..models.layers import is_experts
+from .costs import Cost, Part, Step
+from .study import Choice, Study, Untraceable
+from .trace import Trace
+
+_MOST_TP, _MOST_CP = 16, 64
+"""Larger sizes are planned only when they are given."""
+_MOST_TRACES = 24
+"""Beyond this many, the traces of middle sizes are interpolated."""
+_SPLITS = ("tp_size", "cp_size", "ep_size")
+
+
+class Found(NamedTuple):
+    choice: Choice
+    cost: Cost
+    peak: int
+    batches: int
+    """How many different ones the ranks work on."""
+    is_traced: bool
+
+
+class Search:
+    refusals: dict[str, PlanError]
+    """Why sizes were left out."""
+
+    def __init__(self, study: Study, world: int, given: Mapping[str, Any], memory: int) -> None:
+        self._study, self._world, self._given, self._memory = study, world, given, memory
+        self.refusals = {}
+        self._options = self._accepted_options()
+
+    def run(self, only_leanest: bool = False) -> list[Found]:
+        """`only_leanest` leaves out replicas, which never save memory."""
+        choices = list(self._computed_choices())
+        is_exact = len(choices) <= _MOST_TRACES
+        found = {choice: self._shardings(choice, is_exact, only_leanest) for choice in choices}
+        while layouts := [layout for own in found.values() for layout in own]:
+            if (best := min(layouts, key=self._rank)).is_traced:
+                return sorted(layouts, key=self._rank)
+            found[best.choice.as_computed()] = self._shardings(best.choice.as_computed(), True, only_leanest)
+        raise next(iter(self.refusals.values()))
+
+    def _rank(self, found: Found) -> tuple[float, ...]:
+        if found.peak > self._memory:
+            return 1, found.peak, found.cost.seconds / found.batches
+        return 0, found.cost.seconds / found.batches, found.peak
+
+    def _values(self, field: str, open_values: list[Any]) -> list[Any]:
+        return [self._given[field]] if field in self._given else open_values
+
+    def _accepted_options(self) -> dict[str, list[Any]]:
+        """Tries each value beside the first accepted ones of the other fields."""
+        study, sizes = self._study, divisors(self._world)
+        experts = [len(module.down_proj) for module in study.outline.model.modules() if is_experts(module)]
+        most_cp = min(_MOST_CP, study.tokens)
+        candidates = {
+            "tp_size": [n for n in sizes if n <= max(_MOST_TP, study.hardware.devices_per_node)],
+            "cp_size": [n for n in sizes if n <= most_cp],
+            "ep_size": divisors(math.gcd(self._world, *experts)) if experts else [1],
+            "recompute": [False, True],
+        }
+        base, options = Choice(**self._given), dict[str, list[Any]]()
+        for field, values in candidates.items():
+            values = self._values(field, values)
+            if field == "ep_size" and "ep_size" not in self._given and (base.ep_fsdp_size or 1) > 1:
+                values = values[1:] or values
+            accepted = [v for v in values if self._accepts(base._replace(**{field: v}), f"{field}={v}")]
+            if not accepted:
+                raise next(iter(self.refusals.values()))
+            options[field], base = accepted, base._replace(**{field: accepted[0]})
+        return options
+
+    def _accepts(self, choice: Choice, what: str) -> bool:
+        try:
+            self._study.layout(choice, self._world)
+        except PlanError as refusal:
+            self.refusals.setdefault(what, refusal)
+            return False
+        return True
+
+    def _computed_choices(self) -> Iterator[Choice]:
+        for values in itertools.product(*self._options.values()):
+            choice = Choice(**dict(zip(self._options, values, strict=True)))
+            if self._sizes(choice):
+                yield choice
+
+    def _sizes(self, choice: Choice) -> Sizes | None:
+        try:
+            return resolve_sizes(self._world, self._study.config(choice))
+        except PlanError:
+            return None
+
+    def _shardings(self, choice: Choice, is_exact: bool, only_leanest: bool) -> list[Found]:
+        """The layouts that compute as `choice` does."""
+        study, world = self._study, self._world
+        # Dense parameters are stored alike for any ep_size above 1, and experts for any tp_size.
+        dense = Choice(tp_size=choice.tp_size, ep_size=self._anchors("ep_size", choice.ep_size)[0])
+        experts = Choice(tp_size=self._options["tp_size"][0], ep_size=choice.ep_size)
+        try:
+            trace = (
+                study.trace(choice, world) if is_exact or study.has_traced(choice) else self._between(choice)
+            )
+            replay = study.replay(trace, study.layout(dense, world))
+        except PlanError as refusal:
+            if isinstance(refusal, Untraceable) and study.outline.prototypes:
+                raise
+            self.refusals.setdefault(_described(choice), refusal)
+            return []
+
+        def parts(base: Choice, field: str, ways: int) -> Iterator[tuple[int | None, tuple[Part, ...]]]:
+            for size in self._values(field, divisors(world // ways)[-1 if only_leanest else 0 :]):
+                if self._accepts(sharded := base._replace(**{field: size}), _described(sharded)):
+                    yield size, (study.part(sharded, world, replay, field == "ep_fsdp_size"),)
+
+        sizes = resolve_sizes(world, study.config(choice))
+        step = Step(trace, replay, sizes, study.hardware, study.micro_batches)
+        found = []
+        for (fsdp, own), (ep_fsdp, dealt) in itertools.product(
+            parts(dense, "fsdp_size", choice.tp_size),
+            parts(experts, "ep_fsdp_size", choice.ep_size) if choice.ep_size > 1 else [(None, ())],
+        ):
+            cost, whole = step.cost((*own, *dealt)), choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp)
+            found.append(Found(whole, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
+        return found
+
+    def _anchors(self, field: str, size: int) -> tuple[int, int]:
+        """The least and the largest size of the same sort: a size of 1 runs other code than the rest."""
+        alike = [option for option in self._options[field] if (option > 1) == (size > 1)]
+        return alike[0], alike[-1]
+
+    def _between(self, choice: Choice) -> Trace:
+        """What a rank holds and computes is about linear in 1 / size, for each of the sizes."""
+        for field in _SPLITS:
+            size = getattr(choice, field)
+            least, largest = self._anchors(field, size)
+            if least < size < largest:
+                low, high = (self._between(choice._replace(**{field: end})) for end in (least, largest))
+                if low.events != high.events:
+                    break
+                return low.towards(high, (1 / least - 1 / size) / (1 / least - 1 / largest))
+        # An anchor need not fit this world.
+        return self._study.trace(choice, math.lcm(self._world, choice.tp_size * choice.cp_size))
+
+
+def _described(choice: Choice) -> str:
+    return (
+        ", ".join(f"{f}={v}" for f, v in choice._asdict().items() if v != Choice._field_defaults[f])
+        or "FSDP alone"
+    )

@@ -1,0 +1,125 @@
+"""The bytes that rank 0 stores for a layout's parameters, and the buffers that FSDP needs for them.
+
+No rank has more: uneven cuts leave the short pieces to the last ranks.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..boxes import shape_of
+from ..config.sizes import Grid
+from ..devices.selection import DTYPES
+from ..models.outline import Outline
+from ..models.structure import enclosing
+from ..parallel.fsdp import stored_dtype
+from ..parallel.layout import Layout
+from ..parallel.placement import Placement
+from .hardware import Hardware
+
+REPLICATED = "<replicated>"
+"""The parameters outside FSDP, as if they were a unit."""
+
+
+class Buffer(IntEnum):
+    """What FSDP allocates for a unit."""
+
+    WHOLE = 0
+    RECEIVED = auto()
+    """What the all-gather fills. The parameters are copied out of it."""
+    CAST = auto()
+    REARRANGED = auto()
+    """A second copy of parameters that are not sharded on their first dimension."""
+    REDUCE_INPUT = auto()
+    REDUCE_SCRATCH = auto()
+    REDUCE_OUTPUT = auto()
+    """What an all-reduce over replicas keeps until backward ends, beside the gradient."""
+    GRADIENT = auto()
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Of some of a layout's units."""
+
+    buffers: dict[str, np.ndarray]
+    """By unit of the outline, and `Buffer`."""
+    grids: dict[str, Grid]
+    weights: int
+    gradients: int
+    optimizer_scratch: int
+
+
+def storage_of(
+    units: Iterable[str], outline: Outline, layout: Layout, hardware: Hardware, accumulates: bool
+) -> Storage:
+    copies = Counter(outline.prototypes.values())
+    buffers, grids, weights, gradients, updated = {}, {}, 0, 0, [0]
+    is_offloaded = layout.config.fsdp_plan.cpu_offload and hardware.is_accelerator
+    for unit in units:
+        is_sharded = unit != REPLICATED
+        grids[unit] = layout.units[unit].grid if is_sharded else Grid(layout.sizes.world, 1)
+        buffers[unit] = np.zeros(len(Buffer))
+        for name in layout.units[unit].parameters if is_sharded else layout.replicated:
+            parameter, placement = outline.model.get_parameter(name), layout.placements[name]
+            count = 1 + copies[enclosing(name, copies)]
+            elements = math.prod(shape_of(placement.shard_box(0, 0)))
+            dtype = stored_dtype(parameter, layout.compute_dtype) if is_sharded else parameter.dtype
+            own = dict(_buffers(parameter, placement, layout, elements, dtype, accumulates, is_offloaded))
+            if not is_sharded:
+                own = _outside_fsdp(own, dtype != layout.compute_dtype)
+            for buffer, size in own.items():
+                # A unit around the blocks, such as the root, holds the parameters of those left out too.
+                is_repeated = unit in copies or enclosing(unit, copies)
+                buffers[unit][buffer] += size * (1 if is_repeated else count)
+            if is_offloaded and is_sharded:
+                continue
+            weights += count * elements * dtype.itemsize
+            if parameter.requires_grad:
+                gradients += count * elements * dtype.itemsize
+                updated.append(elements * dtype.itemsize)
+    # AdamW takes the root of all second moments at once on an accelerator. On the CPU it goes parameter by
+    # parameter, with two temporaries, and the last one's denominator still alive.
+    scratch = max((last + 2 * size for last, size in pairwise(updated)), default=0)
+    return Storage(buffers, grids, weights, gradients, gradients if hardware.is_accelerator else scratch)
+
+
+def _buffers(
+    parameter: Tensor,
+    placement: Placement,
+    layout: Layout,
+    elements: int,
+    stored: torch.dtype,
+    accumulates: bool,
+    is_offloaded: bool,
+) -> Iterator[tuple[Buffer, int]]:
+    """A parameter's part in its unit's buffers. Its shard has `elements`."""
+    shards = placement.grid.shards
+    computed = layout.compute_dtype if parameter.is_floating_point() else stored
+    whole = elements * shards * computed.itemsize
+    yield Buffer.WHOLE, whole
+    if shards > 1:
+        yield Buffer.RECEIVED, whole
+        yield Buffer.REARRANGED, whole * bool(placement.shard_dim)
+        casts = (stored != computed) * computed.itemsize + is_offloaded * stored.itemsize
+        yield Buffer.CAST, elements * casts
+    if parameter.requires_grad:
+        reduced = elements * DTYPES[layout.config.fsdp_plan.reduce_dtype].itemsize
+        gradient = elements * stored.itemsize
+        is_cast, is_new = reduced != gradient, not (accumulates or is_offloaded)
+        yield Buffer.REDUCE_INPUT, reduced * shards
+        yield Buffer.REDUCE_SCRATCH, reduced * (is_cast + (shards == 1)) + gradient * (not is_new)
+        yield Buffer.REDUCE_OUTPUT, reduced * (placement.grid.replicas > 1 and (is_cast or not is_new))
+        yield Buffer.GRADIENT, gradient * is_new
+
+
+def _outside_fsdp(buffers: dict[Buffer, int], is_cast: bool) -> dict[Buffer, int]:
+    """The stored parameter itself computes, unless it is cast, and its gradient is reduced in place."""
+    kept = {buffer: buffers.get(buffer, 0) for buffer in (Buffer.REDUCE_INPUT, Buffer.GRADIENT)}
+    return kept | {Buffer.WHOLE: buffers[Buffer.WHOLE] * is_cast}
