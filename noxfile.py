@@ -72,6 +72,12 @@ def benchmark_8bit(session: nox.Session) -> None:
     session.run("python", "benchmarks/low_precision.py", *session.posargs)
 
 
+@nox.session(name="benchmark-planner")
+def benchmark_planner(session: nox.Session) -> None:
+    """Compare the planner's memory and ranking with real runs."""
+    session.run("python", "benchmarks/planner.py", *session.posargs)
+
+
 @nox.session
 def install(session: nox.Session) -> None:
     """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""

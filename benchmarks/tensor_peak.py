@@ -1,0 +1,55 @@
+"""Measuring what the planner predicts. It shares no code with the planner."""
+
+import weakref
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fsdp_factory import ParallelEngine
+
+
+class TensorPeak(TorchDispatchMode):
+    """After each operator, adds up the storages that any operator has touched and that are still alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._storages = 0, weakref.WeakValueDictionary()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on the local tensors
+        output = operator(*args, **kwargs or {})
+        for tensor in tree_leaves((args, kwargs, output)):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                self._storages[id(storage)] = storage
+        # FSDP resizes storages, so their sizes are read anew.
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._storages.values()))
+        return output
+
+
+def steady_step(model, batches):
+    """This rank's bytes in the second of two steps with AdamW. An accelerator's allocator gives its peak."""
+    engine, meter = ParallelEngine.of(model), TensorPeak()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6)
+    with meter:
+        for _ in range(2):
+            optimizer.zero_grad()
+            meter.peak = 0
+            if engine.device.type != "cpu":
+                torch.accelerator.reset_peak_memory_stats()
+            engine.forward_backward(batches)
+            optimizer.step()
+    moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    return {
+        "peak": meter.peak if engine.device.type == "cpu" else torch.accelerator.max_memory_allocated(),
+        "weights": _local_bytes(model.parameters()),
+        "gradients": _local_bytes(p.grad for p in model.parameters() if p.grad is not None),
+        "optimizer": _local_bytes(moments),
+    }
+
+
+def _local_bytes(tensors):
+    return sum(tensor.to_local().nbytes for tensor in tensors)
