@@ -1,5 +1,6 @@
 """The life of a sharded model: built, prefetching, and kept sound between calls."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from .._compat.torch_internals import clear_unsharded_gradients, map_tensors
+from .._compat.torch_internals import clear_unsharded_gradients, is_in_backward, map_tensors
 from ..errors import PlanError
 from ..models.structure import contains
 from ..scoped import overridden
@@ -74,7 +75,8 @@ class FullySharded:
         for names in prefetch_lists(self._units):
             units = [self._units[name] for name in names]
             for index, unit in enumerate(units):
-                unit.set_modules_to_forward_prefetch(units[index + 1 :][: plan.num_to_forward_prefetch])
+                if ahead := units[index + 1 :][: plan.num_to_forward_prefetch]:
+                    unit.register_forward_pre_hook(functools.partial(_prefetch_in_forward, ahead), prepend=True)
                 # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces
                 # it, and a unit that names itself gathers nothing more.
                 if plan.num_to_backward_prefetch == 0:
@@ -119,6 +121,11 @@ class FullySharded:
         # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
         if not (torch.is_grad_enabled() and model.training):
             self.reshard()
+
+
+def _prefetch_in_forward(ahead: list[Any], unit: Any, _: object) -> None:
+    """While a unit is recomputed, those after it are done. Gathered again, they would stay to the end."""
+    unit.set_modules_to_forward_prefetch([] if is_in_backward() else ahead)
 
 
 def _refuse_if_sharded(embedding: nn.Module, _: object) -> None:
