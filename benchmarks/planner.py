@@ -34,7 +34,8 @@ def results_of(group):
 
 def memory(group="MEMORY"):
     print(
-        "| model | ranks | batch | arguments | state | measured, MiB | predicted |\n|---|---|---|---|---|---|---|"
+        "| model | ranks | batch | arguments | state | measured, MiB | predicted |\n"
+        "|---|---|---|---|---|---|---|"
     )
     for case, result in results_of(group):
         measured, predicted = result["measured"], result["predicted"]

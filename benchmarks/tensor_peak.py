@@ -31,20 +31,26 @@ class TensorPeak(TorchDispatchMode):
 
 
 def steady_step(model, batches):
-    """This rank's bytes in the second of two steps with AdamW. An accelerator's allocator gives its peak."""
-    engine, meter = ParallelEngine.of(model), TensorPeak()
+    """This rank's bytes in a step with AdamW after the first. An accelerator's allocator gives its peak.
+
+    It is the lower of two steps, since gloo's threads let go of a collective's buffers late at random.
+    """
+    engine, meter, peaks = ParallelEngine.of(model), TensorPeak(), []
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6)
     with meter:
-        for _ in range(2):
+        for _ in range(3):
             optimizer.zero_grad()
             meter.peak = 0
             if engine.device.type != "cpu":
                 torch.accelerator.reset_peak_memory_stats()
             engine.forward_backward(batches)
             optimizer.step()
+            peaks.append(
+                meter.peak if engine.device.type == "cpu" else torch.accelerator.max_memory_allocated()
+            )
     moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     return {
-        "peak": meter.peak if engine.device.type == "cpu" else torch.accelerator.max_memory_allocated(),
+        "peak": min(peaks[1:]),
         "weights": _local_bytes(model.parameters()),
         "gradients": _local_bytes(p.grad for p in model.parameters() if p.grad is not None),
         "optimizer": _local_bytes(moments),

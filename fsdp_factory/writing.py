@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    """Readers see the old file or the new one, also when several write it. A link is replaced, not followed."""
+    """Readers see the old file or the new one, also when several write it. It follows no link."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{uuid.uuid4().hex}")
     try:

@@ -29,7 +29,9 @@ class StridedWrapper(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
+        return Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
+        )
 
 
 def is_in_place(operator: Operator) -> bool:

@@ -122,7 +122,7 @@ class _Kinds:
         # Backward stops at the first trainable parameter.
         return self._follows_trainable[block], *by_layer, *self._traits(block)
 
-    def _traits(self, block: str) -> Iterator[Hashable]:
+    def _traits(self, block: str) -> Iterator[object]:
         for path, module in self._model.get_submodule(block).named_modules(prefix=block):
             yield path.removeprefix(block), type(module), *(path in matched for matched in self._matches)
             for name, value in vars(module).items():

@@ -76,7 +76,9 @@ class FullySharded:
             units = [self._units[name] for name in names]
             for index, unit in enumerate(units):
                 if ahead := units[index + 1 :][: plan.num_to_forward_prefetch]:
-                    unit.register_forward_pre_hook(functools.partial(_prefetch_in_forward, ahead), prepend=True)
+                    unit.register_forward_pre_hook(
+                        functools.partial(_prefetch_in_forward, ahead), prepend=True
+                    )
                 # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces
                 # it, and a unit that names itself gathers nothing more.
                 if plan.num_to_backward_prefetch == 0:

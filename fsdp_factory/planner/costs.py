@@ -68,7 +68,7 @@ def part_of(storage: Storage, replay: Replay, hardware: Hardware, is_experts: bo
             if volume:
                 own, seconds = _collectives(volume, calls, peers, hardware.bandwidth(peers, stride), hardware)
                 sent[axis], sending = sent[axis] + own, sending + seconds
-    return Part(storage, gathered, gradients, sent, copied / hardware.memory_bandwidth, sending)
+    return Part(storage, gathered, gradients, sent, float(copied) / hardware.memory_bandwidth, sending)
 
 
 class Step:
@@ -77,7 +77,7 @@ class Step:
     def __init__(
         self, trace: Trace, replay: Replay, sizes: Sizes, hardware: Hardware, micro_batches: int
     ) -> None:
-        self._hardware, self._micro_batches, self._computing = hardware, micro_batches, trace.seconds
+        self._hardware, self._micro_batches, self._computing = hardware, micro_batches, float(trace.seconds)
         between = replay.is_between_events[:, None]
         self._uses = np.where(between, trace.peaks[replay.event_of], trace.starts[replay.event_of])
         self._traced, self._most = self._uses.sum(1), self._uses.max(0).tolist()

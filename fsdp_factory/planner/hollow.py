@@ -45,7 +45,9 @@ class Hollow(StridedWrapper):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if operator is not _aten.detach.default:  # which making a parameter calls
             raise RuntimeError(f"{operator} was called on a hollow tensor outside its trace")
         return cls.of(args[0].shape, args[0].dtype)
@@ -75,6 +77,8 @@ class Hollowing(DispatchMode):
                 return 1.0 if args[0].is_floating_point() else 0
             if operator is _aten.equal.default:
                 return False
+            if operator is _aten.embedding.default:
+                _check_lookup(*args[:2])
             operator, args = _without_masks(operator, args)
             outcome = outcome_of(operator, args, kwargs, tensors)
         elif (found := _outcome_if_known(operator, args, kwargs, tensors)) is None:
@@ -175,6 +179,12 @@ def _without_masks(operator: Operator, args: Any) -> tuple[Operator, Any]:
         else:
             indices += index.nonzero(as_tuple=True)
     return operator, (args[0], indices)
+
+
+def _check_lookup(table: Tensor, indices: Tensor) -> None:
+    """A row that is longer than a table of positions must fail here, as it would in training."""
+    if not isinstance(indices, Hollow) and indices.numel() and (last := int(indices.max())) >= len(table):
+        raise IndexError(f"an embedding with {len(table)} entries is asked for entry {last}")
 
 
 def _without_memory(tensor: Tensor) -> Tensor:

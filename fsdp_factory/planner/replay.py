@@ -101,11 +101,11 @@ class Replay:
             return
         self._arriving.remove(unit)
         self._whole.add(unit)
-        if in_forward:
-            self._keep_received(unit)
         with self._briefly(unit, Buffer.REARRANGED):
             self._change(unit, Buffer.WHOLE, 1)
-        if not in_forward:
+        if in_forward:
+            self._keep_received(unit)
+        else:
             self._change(unit, Buffer.RECEIVED, -1)
 
     def _reshard(self, unit: str) -> None:
@@ -114,7 +114,7 @@ class Replay:
             self._change(unit, Buffer.WHOLE, -1)
 
     def _keep_received(self, unit: str | None) -> None:
-        """In forward, each gather's buffer lives until the next one has arrived."""
+        """In forward, each gather's buffer lives until the next one has been copied out."""
         if self._last_received is not None:
             self._change(self._last_received, Buffer.RECEIVED, -1)
         self._last_received = unit

@@ -1,5 +1,6 @@
 """Every layout that the given arguments leave open, with its cost, best first."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ _MOST_TP, _MOST_CP = 16, 64
 """Larger sizes are planned only when they are given."""
 _MOST_TRACES = 24
 """Beyond this many, the traces of middle sizes are interpolated."""
+_TRACED_LEADERS = 10
 _SPLITS = ("tp_size", "cp_size", "ep_size")
 
 
@@ -36,17 +38,18 @@ class Search:
         self._study, self._world, self._given, self._memory = study, world, given, memory
         self.refusals = {}
         self._options = self._accepted_options()
+        self._choices = dict.fromkeys(self._computed_choices())
 
     def run(self, only_leanest: bool = False) -> list[Found]:
         """`only_leanest` leaves out replicas, which never save memory."""
-        choices = list(self._computed_choices())
-        is_exact = len(choices) <= _MOST_TRACES
-        found = {choice: self._shardings(choice, is_exact, only_leanest) for choice in choices}
+        is_exact = len(self._choices) <= _MOST_TRACES
+        found = {choice: self._shardings(choice, is_exact, only_leanest) for choice in self._choices}
         while layouts := [layout for own in found.values() for layout in own]:
-            if (best := min(layouts, key=self._rank)).is_traced:
+            leaders = heapq.nsmallest(1 if only_leanest else _TRACED_LEADERS, layouts, key=self._rank)
+            if not (guessed := [layout.choice.as_computed() for layout in leaders if not layout.is_traced]):
                 return sorted(layouts, key=self._rank)
-            found[best.choice.as_computed()] = self._shardings(best.choice.as_computed(), True, only_leanest)
-        raise next(iter(self.refusals.values()))
+            found[guessed[0]] = self._shardings(guessed[0], True, only_leanest)
+        raise self.refusals.get(_described(next(iter(found)))) or next(reversed(self.refusals.values()))
 
     def _rank(self, found: Found) -> tuple[float, ...]:
         if found.peak > self._memory:
@@ -61,7 +64,7 @@ class Search:
         study, sizes = self._study, divisors(self._world)
         experts = [len(module.down_proj) for module in study.outline.model.modules() if is_experts(module)]
         most_cp = min(_MOST_CP, study.tokens)
-        candidates = {
+        candidates: dict[str, list[Any]] = {
             "tp_size": [n for n in sizes if n <= max(_MOST_TP, study.hardware.devices_per_node)],
             "cp_size": [n for n in sizes if n <= most_cp],
             "ep_size": divisors(math.gcd(self._world, *experts)) if experts else [1],
@@ -74,7 +77,7 @@ class Search:
                 values = values[1:] or values
             accepted = [v for v in values if self._accepts(base._replace(**{field: v}), f"{field}={v}")]
             if not accepted:
-                raise next(iter(self.refusals.values()))
+                raise self.refusals[f"{field}={values[0]}"]
             options[field], base = accepted, base._replace(**{field: accepted[0]})
         return options
 
@@ -102,7 +105,7 @@ class Search:
         """The layouts that compute as `choice` does."""
         study, world = self._study, self._world
         # Dense parameters are stored alike for any ep_size above 1, and experts for any tp_size.
-        dense = Choice(tp_size=choice.tp_size, ep_size=self._anchors("ep_size", choice.ep_size)[0])
+        dense = Choice(tp_size=choice.tp_size, ep_size=self._alike("ep_size", choice)[0].ep_size)
         experts = Choice(tp_size=self._options["tp_size"][0], ep_size=choice.ep_size)
         try:
             trace = (
@@ -110,7 +113,9 @@ class Search:
             )
             replay = study.replay(trace, study.layout(dense, world))
         except PlanError as refusal:
-            if isinstance(refusal, Untraceable) and study.outline.prototypes:
+            # Where the least split layout fails, so would the others, if on another rank than the one traced.
+            is_first = choice == next(iter(self._choices))
+            if isinstance(refusal, Untraceable) and (is_first or study.outline.prototypes):
                 raise
             self.refusals.setdefault(_described(choice), refusal)
             return []
@@ -131,23 +136,21 @@ class Search:
             found.append(Found(whole, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
         return found
 
-    def _anchors(self, field: str, size: int) -> tuple[int, int]:
-        """The least and the largest size of the same sort: a size of 1 runs other code than the rest."""
-        alike = [option for option in self._options[field] if (option > 1) == (size > 1)]
-        return alike[0], alike[-1]
+    def _alike(self, field: str, choice: Choice) -> list[Choice]:
+        """With each size of one field that runs the same code: a size of 1 runs other code than the rest."""
+        sizes = (size for size in self._options[field] if (size > 1) == (getattr(choice, field) > 1))
+        return [other for size in sizes if (other := choice._replace(**{field: size})) in self._choices]
 
     def _between(self, choice: Choice) -> Trace:
         """What a rank holds and computes is about linear in 1 / size, for each of the sizes."""
         for field in _SPLITS:
-            size = getattr(choice, field)
-            least, largest = self._anchors(field, size)
-            if least < size < largest:
-                low, high = (self._between(choice._replace(**{field: end})) for end in (least, largest))
-                if low.events != high.events:
-                    break
-                return low.towards(high, (1 / least - 1 / size) / (1 / least - 1 / largest))
-        # An anchor need not fit this world.
-        return self._study.trace(choice, math.lcm(self._world, choice.tp_size * choice.cp_size))
+            alike = self._alike(field, choice)
+            if choice in alike[1:-1]:
+                low, high = self._between(alike[0]), self._between(alike[-1])
+                least, own, largest = (1 / getattr(c, field) for c in (alike[0], choice, alike[-1]))
+                if low.events == high.events:
+                    return low.towards(high, (least - own) / (least - largest))
+        return self._study.trace(choice, self._world)
 
 
 def _described(choice: Choice) -> str:

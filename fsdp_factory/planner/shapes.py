@@ -59,7 +59,7 @@ def attention_flops(query: Tensor, value: Tensor, is_causal: bool) -> float:
 
 
 def _key(values: Any, tensors: list[Tensor]) -> Hashable:
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)

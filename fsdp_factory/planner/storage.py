@@ -71,10 +71,12 @@ def storage_of(
             count = 1 + copies[enclosing(name, copies)]
             elements = math.prod(shape_of(placement.shard_box(0, 0)))
             dtype = stored_dtype(parameter, layout.compute_dtype) if is_sharded else parameter.dtype
-            own = dict(_buffers(parameter, placement, layout, elements, dtype, accumulates, is_offloaded))
-            if not is_sharded:
-                own = _outside_fsdp(own, dtype != layout.compute_dtype)
-            for buffer, size in own.items():
+            own = (
+                _buffers(parameter, placement, layout, elements, dtype, accumulates, is_offloaded)
+                if is_sharded
+                else _replicated_buffers(parameter, layout, accumulates)
+            )
+            for buffer, size in own:
                 # A unit around the blocks, such as the root, holds the parameters of those left out too.
                 is_repeated = unit in copies or enclosing(unit, copies)
                 buffers[unit][buffer] += size * (1 if is_repeated else count)
@@ -119,7 +121,14 @@ def _buffers(
         yield Buffer.GRADIENT, gradient * is_new
 
 
-def _outside_fsdp(buffers: dict[Buffer, int], is_cast: bool) -> dict[Buffer, int]:
-    """The stored parameter itself computes, unless it is cast, and its gradient is reduced in place."""
-    kept = {buffer: buffers.get(buffer, 0) for buffer in (Buffer.REDUCE_INPUT, Buffer.GRADIENT)}
-    return kept | {Buffer.WHOLE: buffers[Buffer.WHOLE] * is_cast}
+def _replicated_buffers(parameter: Tensor, layout: Layout, accumulates: bool) -> Iterator[tuple[Buffer, int]]:
+    """As `ReplicatedParameters` allocates: the gradients are cast, joined, summed and cast back."""
+    elements, computed = parameter.numel(), layout.compute_dtype
+    if parameter.is_floating_point() and parameter.dtype != computed:
+        yield Buffer.WHOLE, elements * computed.itemsize
+    if parameter.requires_grad:
+        reduced = DTYPES[layout.config.fsdp_plan.reduce_dtype]
+        copies = (reduced != computed) + (reduced != parameter.dtype or accumulates)
+        yield Buffer.REDUCE_INPUT, elements * reduced.itemsize
+        yield Buffer.REDUCE_SCRATCH, elements * reduced.itemsize * copies
+        yield Buffer.GRADIENT, parameter.nbytes * (not accumulates)

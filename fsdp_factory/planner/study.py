@@ -12,7 +12,7 @@ from .costs import Part, part_of
 from .hardware import Hardware
 from .replay import Replay
 from .storage import REPLICATED, storage_of
-from .trace import Trace, tokens_in, trace_step
+from .trace import Trace, runnable_copy, tokens_in, trace_step
 
 
 class Choice(NamedTuple):
@@ -93,7 +93,8 @@ class Study:
     def _trace(self, choice: Choice, world: int) -> Trace:
         layout = self.layout(choice, world)
         try:
-            return trace_step(self.outline, layout, self.batch, self.hardware)
+            runnable = self._memo.recall("runnable", lambda: runnable_copy(self.outline.model))
+            return trace_step(runnable, self.outline, layout, self.batch, self.hardware)
         except PlanError:
             raise
         except Exception as error:

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import gc
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +53,11 @@ class Trace:
         )
 
 
-def trace_step(outline: Outline, layout: Layout, batch: Mapping[str, Any], hardware: Hardware) -> Trace:
-    model, ledger = copy.deepcopy(outline.model), Ledger()
+def trace_step(
+    runnable: PreTrainedModel, outline: Outline, layout: Layout, batch: Mapping[str, Any], hardware: Hardware
+) -> Trace:
+    model, ledger = copy.deepcopy(runnable), Ledger()
     mesh = ImaginedMesh(layout.sizes, ledger)
-    _make_runnable(model)
     objective = apply_passes(model, layout, mesh).objective
     _hollow_out(model, layout)
     for name, unit in layout.units.items():
@@ -66,17 +68,14 @@ def trace_step(outline: Outline, layout: Layout, batch: Mapping[str, Any], hardw
     # Routing holds some integers for each token and chosen expert.
     most_integers = max(2**22, 64 * tokens_in(batch))
     kernels = accelerator_kernels(ledger, hardware) if hardware.is_accelerator else nullcontext()
-    with kernels, Hollowing(ledger, hardware, most_integers):
+    with kernels, _without_collections(), Hollowing(ledger, hardware, most_integers):
         inputs = dict(objective.admit(map_tensors(torch.clone, dict(batch))))
         with objective.lean(Pool(mesh), 1.0):
             if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
                 raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}.")
             loss.backward()
         hooks.finish()
-    # What is freed from here on goes to a segment that is not read.
-    segments = ledger.segments[:]
-    ledger.mark(Moment.START, "")
-    return _summed(list(_at_full_depth(segments, outline)))
+        return _summed(list(_at_full_depth(ledger.segments, outline)))
 
 
 def tokens_in(batch: Mapping[str, Any]) -> int:
@@ -86,12 +85,25 @@ def tokens_in(batch: Mapping[str, Any]) -> int:
     return len(next(value for value in batch.values() if isinstance(value, Tensor) and value.ndim))
 
 
-def _make_runnable(model: PreTrainedModel) -> None:
+def runnable_copy(skeleton: PreTrainedModel) -> PreTrainedModel:
+    model = copy.deepcopy(skeleton)
     materialize_buffers(model, {}, seed=0)
     for config in (c for owner in (model, *inner_models(model)) for c in all_configs(owner.config)):
         if attention_of(config) not in ("sdpa", "eager", None):  # other fused kernels hold about the same
             set_attention(config, "sdpa")
-    model.train()
+    return model.train()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """When a collection frees a tensor is chance, and all ranks must arrive at the same plan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _hollow_out(model: PreTrainedModel, layout: Layout) -> None:

@@ -68,9 +68,11 @@ def _against(best: Estimate, second: Estimate) -> str:
 
 
 def why_none(leanest: Estimate, memory: int, smallest: tuple[int, Choice] | None) -> str:
-    reason = f"No layout fits in {size(memory)}: the leanest, {label(leanest.choice)}, needs {size(leanest.peak_bytes)}."
+    needs = f"the leanest, {label(leanest.choice)}, needs {size(leanest.peak_bytes)}"
+    reason = f"No layout fits in {size(memory)}: {needs}."
     if smallest:
-        return f"{reason} The smallest cluster that would do has {smallest[0]:,} ranks, with {label(smallest[1])}."
+        ranks, choice = smallest
+        return f"{reason} The smallest cluster that would do has {ranks:,} ranks, with {label(choice)}."
     return (
         f"{reason} No cluster of up to {MOST_RANKS:,} ranks would do. Use shorter or fewer sequences in a "
         "micro-batch, or leave more of the parallel arguments open."

@@ -73,15 +73,16 @@ class _Walk:
     def blocks(self, turn: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
         (_, heads, features), seeds = query.shape, count(self.seed + turn, len(self.visits))
 
-        def of(tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Kernel, Block]]:
-            for tile in tiles:
-                own, (key, value) = query[tile.queries], key_value[tile.keys].tensor_split([features], -1)
-                block = Block(
-                    own, key, value, self.scoring, tile.is_causal, tile.mask(), next(seeds), tile.band
-                )
-                yield from [(tile, kernel, block)] if (kernel := kernel_for(block)) else of(tile.parts())
-
-        return of(self.visits[turn].tiles if heads else ())
+        # Not a recursive closure: that is a cycle, which would keep the keys until a garbage collection.
+        waiting = list(reversed(self.visits[turn].tiles)) if heads else []
+        while waiting:
+            tile = waiting.pop()
+            own, (key, value) = query[tile.queries], key_value[tile.keys].tensor_split([features], -1)
+            block = Block(own, key, value, self.scoring, tile.is_causal, tile.mask(), next(seeds), tile.band)
+            if kernel := kernel_for(block):
+                yield tile, kernel, block
+            else:
+                waiting += reversed(tile.parts())
 
 
 class _BlockwiseAttention(torch.autograd.Function):

@@ -1,0 +1,126 @@
+"""The planner's bytes against those of real steps."""
+
+import gc
+
+import pytest
+import torch
+
+import fsdp_factory
+from benchmarks.tensor_peak import steady_step
+from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine
+
+DEEP = {"num_hidden_layers": 5}
+WIDE = DEEP | {"hidden_size": 128, "intermediate_size": 300}
+"""Parameters outweigh activations, so that FSDP's own buffers decide the peak."""
+BF16, RECOMPUTE = {"param_dtype": "bf16"}, {"recompute": True}
+LAYERS = "model.layers.{*}"
+SWITCHES = dict.fromkeys(
+    ("use_fused_rmsnorm", "use_fused_swiglu", "use_flash_attn", "moe_grouped_gemm"), True
+)
+
+
+def case(family, changes, parallel, **more):
+    return family, changes, parallel, more
+
+
+CASES = {
+    "fsdp": case("llama", DEEP, {}),
+    "fsdp's buffers": case("qwen3", WIDE, {}, length=4),
+    "replicas": case("qwen3", WIDE, {"fsdp_size": 2, "reduce_dtype": "bf16"} | BF16, length=4),
+    "no shards": case("llama", WIDE, {"fsdp_size": 1}, length=4),
+    "kept gathered": case("llama", WIDE, {"reshard_after_forward": False}, length=4),
+    "second dimension": case("llama", WIDE, {"shard_placement_fn": "shard_by_dim_1"}, length=4),
+    "no prefetch": case(
+        "llama", WIDE, {"num_to_forward_prefetch": 0, "num_to_backward_prefetch": 0}, length=4
+    ),
+    "deep prefetch": case(
+        "llama", WIDE, {"num_to_forward_prefetch": 3, "num_to_backward_prefetch": 3}, length=4
+    ),
+    "own units": case("llama", WIDE, {"fsdp_modules": [f"{LAYERS}.mlp"]} | RECOMPUTE, length=4),
+    "ignored": case("llama", WIDE, {"ignored_modules": [f"{LAYERS}.self_attn"]} | BF16, length=4),
+    "offload": case("llama", WIDE, {"cpu_offload": True}, length=4),
+    "accumulated": case("llama", WIDE, BF16, length=4, micro_batches=2),
+    "frozen": case(
+        "qwen3", DEEP, BF16, model={"freeze_modules": ["model.embed_tokens", "model.layers.{0-2}"]}
+    ),
+    "lora": case(
+        "llama", DEEP, {"tp_size": 2}, model={"peft_config": {"r": 4, "target_modules": "all-linear"}}
+    ),
+    "eager attention": case("gemma2", DEEP, {"param_dtype": "fp16"}, model={"attn_implementation": "eager"}),
+    "dropout": case("gpt2", {"n_layer": 5}, RECOMPUTE, model={"config_overrides": {"attn_pdrop": 0.1}}),
+    "tp with shared heads": case("llama", DEEP, {"tp_size": 4}),
+    "sequence parallel": case("qwen3", DEEP, {"tp_size": 2, "sequence_parallel": True} | RECOMPUTE),
+    "ulysses": case("llama", DEEP, {"cp_size": 2, "tp_size": 2}, length=128),
+    "ring": case("llama", DEEP, {"cp_size": 4, "cp_type": "ring"} | RECOMPUTE, length=128),
+    "experts whole": case("mixtral", DEEP, {}),
+    "ep": case("qwen3_moe", DEEP, {"ep_size": 4} | BF16),
+    "eager ep beside cp": case("mixtral", DEEP, {"ep_size": 2, "cp_size": 2, "ep_dispatcher": "eager"}),
+    "recomputed experts": case(
+        "deepseek_v3",
+        {"num_hidden_layers": 8, "moe_intermediate_size": 256},
+        {"ep_size": 2} | RECOMPUTE,
+        length=4,
+    ),
+    "kernel switches": case("mixtral", DEEP, {"tp_size": 2}, optimization=SWITCHES),
+    "encoder and decoder": case("t5", {"num_layers": 5}, {}),
+    "whole logits": case("bert", DEEP, {}),
+    "state space": case("mamba", DEEP, RECOMPUTE, length=8),
+}
+
+
+def measure(model_args, parallel, optimization, length, micro_batches):
+    model = ModelFactory.create(model_args, parallel, optimization)
+    engine = ParallelEngine.of(model)
+    generator = torch.Generator().manual_seed(engine.dp_rank)
+    rows = torch.randint(3, 60, (micro_batches, 2, length), generator=generator)
+    sizes = {
+        "fsdp_size": engine.config.fully_shard_parallel_size,
+        "ep_fsdp_size": engine.config.expert_fully_shard_parallel_size,
+    }
+    return sizes, steady_step(model, [{"input_ids": tokens, "labels": tokens} for tokens in rows])
+
+
+@pytest.mark.parametrize(("family", "changes", "parallel", "more"), CASES.values(), ids=CASES)
+def test_state_is_exact_and_the_peak_near(ranks, checkpoint, family, changes, parallel, more):
+    model_args = {"model_name_or_path": str(checkpoint(family, **changes))} | more.get("model", {})
+    optimization, length, count = (
+        more.get("optimization"),
+        more.get("length", 32),
+        more.get("micro_batches", 1),
+    )
+    sizes, measured = zip(
+        *ranks(4, "cpu").run(measure, model_args, parallel, optimization, length, count), strict=True
+    )
+    (layout,) = fsdp_factory.plan(
+        model_args,
+        dict(ParallelArguments(**sizes[0] | parallel)),
+        optimization,
+        world_size=4,
+        device="cpu",
+        memory="1GiB",
+        seq_len=length,
+        micro_batch=2,
+        micro_batches=count,
+    ).layouts
+    busiest = {name: max(own[name] for own in measured) for name in measured[0]}
+    assert layout.peak_bytes == pytest.approx(busiest.pop("peak"), rel=0.1)
+    assert {name: getattr(layout.memory, name) for name in busiest} == busiest
+
+
+def tensors_in_cycles(path, parallel):
+    model, tokens = ModelFactory.create({"model_name_or_path": path}, parallel), torch.full((2, 32), 3)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        ParallelEngine.of(model).forward_backward([{"input_ids": tokens, "labels": tokens}])
+        gc.collect()
+        return [list(found.shape) for found in gc.garbage if isinstance(found, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+@pytest.mark.parametrize("cp_type", ["ring", "ulysses", "kvallgather"])
+def test_no_activation_waits_for_the_garbage_collector(ranks, checkpoint, cp_type):
+    parallel = {"cp_size": 2, "ep_size": 2, "tp_size": 2, "cp_type": cp_type}
+    assert ranks(4, "cpu").run(tensors_in_cycles, str(checkpoint("mixtral")), parallel) == [[]] * 4
