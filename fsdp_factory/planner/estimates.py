@@ -19,7 +19,7 @@ class Estimate:
     memory: Memory
     """The most that each kind ever takes."""
     at_peak: Memory
-    """What each takes at the peak."""
+    """What each takes at the peak. If that is in AdamW's update, `optimizer` includes its temporaries."""
     sent_bytes: Mapping[str, int]
     """In a step, by axis."""
     step_seconds: float

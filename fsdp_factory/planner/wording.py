@@ -28,8 +28,8 @@ def counted(count: int, noun: str) -> str:
 
 def label(choice: Choice) -> str:
     sizes = {name.removesuffix("_size"): n for name, n in choice._asdict().items() if name != "recompute"}
-    words = [f"{name} {n}" for name, n in sizes.items() if n and (n > 1 or "fsdp" in name)]
-    return ", ".join([*words, "recompute"] if choice.recompute else words)
+    words = [f"{name}={n}" for name, n in sizes.items() if n and (n > 1 or "fsdp" in name)]
+    return " ".join([*words, "recompute"] if choice.recompute else words)
 
 
 def why_first(layouts: Sequence[Estimate], memory: int) -> str:
@@ -62,6 +62,8 @@ def _against(best: Estimate, second: Estimate) -> str:
         cause = f"it waits for other ranks {waits[0]:.0%} of the time, against {waits[1]:.0%}"
     elif second.choice.recompute and not best.choice.recompute:
         cause = "it computes each block twice"
+    elif second.choice.as_computed() == best.choice.as_computed():
+        cause = "each rank updates and copies more of the weights"
     else:
         cause = "its ranks repeat more of each other's work"
     return f"The next, {label(second.choice)}, takes {loss:.0%} longer per token: {cause}."
@@ -108,8 +110,14 @@ def layout_table(layouts: Iterable[Estimate]) -> Table:
 
 
 def memory_table(layout: Estimate) -> Table:
-    rows = zip(layout.memory._fields, map(size, layout.at_peak), map(size, layout.memory), strict=True)
-    return [("memory per rank", "at the peak", "at most"), *rows, ("peak", size(layout.peak_bytes), "")]
+    scratch = layout.at_peak.optimizer - layout.memory.optimizer
+    at_peak = layout.at_peak._replace(optimizer=layout.memory.optimizer)
+    return [
+        ("memory per rank", "at the peak", "at most"),
+        *zip(at_peak._fields, map(size, at_peak), map(size, layout.memory), strict=True),
+        *([("AdamW's temporaries", size(scratch), size(scratch))] if scratch else []),
+        ("peak", size(layout.peak_bytes), ""),
+    ]
 
 
 def traffic_table(layout: Estimate) -> Table:
