@@ -15,6 +15,7 @@ from fsdp_factory._compat import (
     hf_conversion,
     hf_models,
     torch_attention,
+    torch_dispatch,
     torch_internals,
     trainers,
 )
@@ -53,6 +54,25 @@ def test_backward_is_recognised():
     leaf.register_hook(lambda _: seen.append(torch_internals.is_in_backward()))
     leaf.backward()
     assert seen == [False, True]
+
+
+def test_operators_are_seen_and_described():
+    class Watch(torch_dispatch.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs)
+
+    seen = []
+    with Watch():
+        ones = torch.ones(1)
+        ones.add_(1).item()
+        with torch_dispatch.without_dispatch():
+            view = ones.view(1, 1)
+    assert seen[2:] == [torch_dispatch.item]
+    assert list(map(torch_dispatch.is_in_place, seen)) == [False, True, False]
+    assert list(map(torch_dispatch.takes_device, seen)) == [True, False, False]
+    assert torch_dispatch.storage_id(view) == torch_dispatch.storage_id(ones)
+    assert torch_dispatch.storage_id(view) != torch_dispatch.storage_id(ones.clone())
 
 
 def _types_of_stored_and_gathered(path):
