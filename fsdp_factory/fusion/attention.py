@@ -46,7 +46,7 @@ def _intercept(reader: MaskReader, trials: dict[object, bool], call: Call) -> An
     if is_decoding or call.implementation not in ("sdpa", "eager") or (is_fused and call.mask is None):
         return call.run()  # there is nothing to gain
     obstacle = _obstacle(call, trials)
-    if obstacle or not (schedule := _schedule(call, reader)):
+    if obstacle or not (schedule := schedule_of(call, reader)):
         log.warning_once(f"Attention with {obstacle or 'a bias or gaps in its mask'} is left as it is.")
         return call.run()
     scores = call.query.shape[:-1].numel() * call.key.shape[2]
@@ -66,12 +66,12 @@ def _obstacle(call: Call, trials: dict[object, bool]) -> str | None:
     if call.query.ndim != 4 or len(call.query) != len(call.key) or not call.key.numel():
         return "unusual shapes"
     if (kind := (call.implementation, _scoring(call), call.options.get("s_aux") is None)) not in trials:
-        trials[kind] = _is_softmax_attention(call)
+        trials[kind] = is_softmax_attention(call)
     return None if trials[kind] else "a formula of its own"
 
 
 @torch.no_grad()
-def _is_softmax_attention(call: Call) -> bool:
+def is_softmax_attention(call: Call) -> bool:
     """A model's eager function may do more than its arguments say, or less."""
     device = call.query.device
     # Values that no matrix unit rounds, and scores large enough to meet a cap.
@@ -92,7 +92,7 @@ def _is_softmax_attention(call: Call) -> bool:
     return alike(actual, expected[None], 5e-3)
 
 
-def _schedule(call: Call, reader: MaskReader) -> Schedule | None:
+def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:
     rows, queries, keys = len(call.query), call.query.shape[2], call.key.shape[2]
     if call.mask is not None:
         return reader.read(call.mask, rows, queries, keys) if isinstance(call.mask, Tensor) else None

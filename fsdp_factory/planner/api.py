@@ -19,10 +19,12 @@ from ..models.census import take_census
 from ..models.loader import build_skeleton
 from ..models.outline import Outline, outline_of
 from ..parallel.defaults import plan_from_arguments
+from ..scoped import overridden
 from . import inputs, wording
 from .details import Details, details_of
 from .estimates import Estimate
 from .hardware import Hardware
+from .notes import notes_on
 from .result import Plan
 from .search import Found, Search
 from .smallest import smallest_cluster
@@ -63,9 +65,11 @@ def plan(
         raise PlanError(
             "give either seq_len, the tokens in a row, or `batch`, one of your own micro-batches."
         )
+    if batch is not None and micro_batch != 1:
+        raise PlanError("`batch` already has its rows. Leave micro_batch out.")
     world, limit, hardware = inputs.choose_hardware(world_size, memory, devices_per_node, device, cluster)
     with _undisturbed():
-        skeleton = build_skeleton(args.model, ModelSource(args.model))
+        skeleton = build_skeleton(inputs.buildable_here(args.model, hardware), ModelSource(args.model))
         model = inner_model(adapt(skeleton, args.model))
         batch = inputs.text_batch(model, micro_batch, seq_len) if seq_len else inputs.own_batch(batch)
 
@@ -84,7 +88,12 @@ def _undisturbed() -> Iterator[None]:
     level = log.logger.level
     log.logger.setLevel(logging.ERROR)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        with (
+            overridden(log, "warning_once", log.warning),  # training must still get its one warning
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             yield
     finally:
         log.logger.setLevel(level)
@@ -136,7 +145,7 @@ def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, mem
         layouts=layouts,
         reason=reason,
         smallest_cluster=smallest and smallest[0],
-        notes=(*first.warnings, *_notes(search, study, args)),
+        notes=tuple(notes_on(model, args, first, study.hardware, search.refusals)),
         _arguments=args,
         _details=details,
     )
@@ -157,16 +166,3 @@ def _estimate(found: Found, study: Study, memory: int, given: Mapping[str, Any])
         choice=found.choice,
         given=given,
     )
-
-
-def _notes(search: Search, study: Study, args: Arguments) -> Iterator[str]:
-    if args.model.quant_recipe_name not in (None, "none"):
-        yield "The figures are those without the 8-bit recipe, which is only checked."
-    if args.parallel.cpu_offload and study.hardware.is_accelerator:
-        yield "The figures leave out what cpu_offload keeps on the host, and the time of copying it."
-    by_field: dict[str, list[str]] = {}
-    for what in search.refusals:
-        by_field.setdefault(what.partition("=")[0], []).append(what)
-    for first, *others in by_field.values():
-        also = f", with {len(others)} more" if others else ""
-        yield f"{first} is left out{also}: {search.refusals[first].problems[0]}"

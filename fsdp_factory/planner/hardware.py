@@ -9,7 +9,7 @@ import torch
 
 from ..cluster.figures import Figures
 from ..cluster.report import ClusterReport
-from ..errors import PlanError, did_you_mean
+from ..errors import PlanError
 
 _USABLE = 0.9
 """Of a device's memory. The rest is for the allocator's waste and the communication library."""
@@ -33,6 +33,7 @@ class Hardware:
     overlap: float
     """How much of FSDP's traffic can hide behind computing."""
     is_measured: bool = False
+    unmeasured_links: tuple[str, ...] = ()
 
     @property
     def is_accelerator(self) -> bool:
@@ -63,7 +64,10 @@ def named(name: str) -> Hardware:
     known = _known()
     by_type = {hardware.device_type: hardware for hardware in reversed(known.values())}
     if (hardware := (by_type | known).get(name.lower())) is None:
-        raise PlanError(f"no figures are known for the device {name!r}. {did_you_mean(name.lower(), known)}")
+        raise PlanError(
+            f"no figures are known for the device {name!r}. Name the nearest of {', '.join(known)} and give "
+            "its memory, or plan from a report of `doctor` with --cluster."
+        )
     return hardware
 
 
@@ -87,6 +91,7 @@ def reported(report: ClusterReport) -> Hardware:
 
 
 def _measured(hardware: Hardware, figures: Figures, world: int) -> Hardware:
+    links = {"in a node": figures.intra_node_bandwidth, "between nodes": figures.inter_node_bandwidth}
     return replace(
         hardware,
         matmul_flops=hardware.matmul_flops | figures.matmul_flops,
@@ -95,6 +100,7 @@ def _measured(hardware: Hardware, figures: Figures, world: int) -> Hardware:
         inter_node_bandwidth=figures.inter_node_bandwidth or hardware.inter_node_bandwidth,
         latency=figures.latency / hops(world) if figures.latency and world > 1 else hardware.latency,
         is_measured=True,
+        unmeasured_links=tuple(link for link, speed in links.items() if speed is None),
     )
 
 

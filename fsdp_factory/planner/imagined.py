@@ -10,10 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.sizes import Grid, Sizes
+from ..fusion import attention as fused_attention
+from ..fusion.interface import Call
+from ..fusion.masks import MaskReader, Schedule, unmasked
 from ..parallel.collectives import Peers
 from ..parallel.mesh import Mesh
 from ..scoped import overridden
 from .hardware import Hardware
+from .hollow import Hollow
 from .ledger import Ledger
 from .shapes import ATTENTION_BACKWARD, attention_flops
 
@@ -80,6 +84,26 @@ class ImaginedMesh(Mesh):
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         return tensor.detach() * self.dp_size
+
+
+@contextmanager
+def ordinary_attention() -> Iterator[None]:
+    """`use_flash_attn` reads values to learn a formula and a mask. Hollow ones count as the usual."""
+    read = fused_attention.schedule_of
+
+    def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:
+        if not isinstance(call.mask, Hollow):
+            return read(call, reader)
+        rows, _, queries, _ = call.query.shape
+        keys = call.key.shape[2]
+        is_causal = queries == keys and getattr(call.module, "is_causal", True)
+        return unmasked(rows, queries, keys, is_causal, call.key.device)
+
+    with (
+        overridden(fused_attention, "is_softmax_attention", lambda _: True),
+        overridden(fused_attention, "schedule_of", schedule_of),
+    ):
+        yield
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from .._compat.torch_internals import map_tensors
 from ..cluster.probing import probe
 from ..cluster.report import ClusterReport
-from ..config.arguments import Arguments
+from ..config.arguments import Arguments, ModelArguments
 from ..devices.selection import device_type
 from ..errors import PlanError, Problems
 from .hardware import Hardware, named, nearest, reported
@@ -99,6 +99,13 @@ def choose_hardware(
         limit,
         replace(hardware, devices_per_node=devices_per_node or hardware.devices_per_node),
     )
+
+
+def buildable_here(args: ModelArguments, hardware: Hardware) -> ModelArguments:
+    """FlashAttention need not be installed to be planned: torch's own fused attention holds the same."""
+    if hardware.device_type == "cuda" and "flash" in (args.attn_implementation or ""):
+        return args.model_copy(update={"attn_implementation": None})
+    return args
 
 
 def own_batch(batch: object) -> dict[str, Any]:

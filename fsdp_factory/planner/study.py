@@ -98,8 +98,15 @@ class Study:
         except PlanError:
             raise
         except Exception as error:
+            model = self.outline.model
+            positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+            length = self.batch["input_ids"].shape[-1] if "input_ids" in self.batch else 0
+            fix = (
+                f"Its config has {positions} positions, and a row has {length} tokens. Use shorter rows."
+                if positions and 0 < positions < length
+                else "It needs a batch that it can train on; fsdp_factory.plan takes your own as `batch`."
+            )
             raise Untraceable(
-                f"{type(self.outline.model).__name__} could not be traced on a batch of "
-                f"{', '.join(self.batch)} ({type(error).__name__}: {error}). Check the sequence length, or "
-                "give fsdp_factory.plan one of your own micro-batches as `batch`."
+                f"{type(model).__name__} could not be traced on a batch of {', '.join(self.batch)} "
+                f"({type(error).__name__}: {error}). {fix}"
             ) from error

@@ -29,7 +29,7 @@ from ..training.pool import Pool
 from .hardware import Hardware
 from .hollow import Hollow, Hollowing
 from .hooks import Hooks
-from .imagined import ImaginedMesh, accelerator_kernels
+from .imagined import ImaginedMesh, accelerator_kernels, ordinary_attention
 from .ledger import Event, Ledger, Moment, Segment
 
 
@@ -58,7 +58,9 @@ def trace_step(
 ) -> Trace:
     model, ledger = copy.deepcopy(runnable), Ledger()
     mesh = ImaginedMesh(layout.sizes, ledger)
-    objective = apply_passes(model, layout, mesh).objective
+    # The CPU only emulates 8 bits, at a cost that says nothing of an accelerator's.
+    unquantized = dataclasses.replace(layout.low_precision, scheme=None)
+    objective = apply_passes(model, dataclasses.replace(layout, low_precision=unquantized), mesh).objective
     _hollow_out(model, layout)
     for name, unit in layout.units.items():
         if name not in layout.experts.grids and layout.sizes.tp > 1:
@@ -68,11 +70,11 @@ def trace_step(
     # Routing holds some integers for each token and chosen expert.
     most_integers = max(2**22, 64 * tokens_in(batch))
     kernels = accelerator_kernels(ledger, hardware) if hardware.is_accelerator else nullcontext()
-    with kernels, _without_collections(), Hollowing(ledger, hardware, most_integers):
+    with kernels, ordinary_attention(), _without_collections(), Hollowing(ledger, hardware, most_integers):
         inputs = dict(objective.admit(map_tensors(torch.clone, dict(batch))))
         with objective.lean(Pool(mesh), 1.0):
             if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
-                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}.")
+                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
             loss.backward()
         hooks.finish()
         return _summed(list(_at_full_depth(ledger.segments, outline)))

@@ -75,10 +75,10 @@ def why_none(leanest: Estimate, memory: int, smallest: tuple[int, Choice] | None
     if smallest:
         ranks, choice = smallest
         return f"{reason} The smallest cluster that would do has {ranks:,} ranks, with {label(choice)}."
-    return (
-        f"{reason} No cluster of up to {MOST_RANKS:,} ranks would do. Use shorter or fewer sequences in a "
-        "micro-batch, or leave more of the parallel arguments open."
-    )
+    fixes = ["Leave more of the parallel arguments open, and see the notes."]
+    if leanest.at_peak.activations + leanest.at_peak.loss > leanest.peak_bytes / 10:
+        fixes.append("Shorter or fewer rows in a micro-batch would help too.")
+    return f"{reason} No cluster of up to {MOST_RANKS:,} ranks would do. {' '.join(fixes)}"
 
 
 def setting(findings: Findings) -> list[str]:

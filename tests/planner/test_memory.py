@@ -62,6 +62,7 @@ CASES = {
         length=4,
     ),
     "kernel switches": case("mixtral", DEEP, {"tp_size": 2}, optimization=SWITCHES),
+    "fused eager attention": case("gpt_oss", DEEP, {}, length=128, optimization={"use_flash_attn": True}),
     "encoder and decoder": case("t5", {"num_layers": 5}, {}),
     "whole logits": case("bert", DEEP, {}),
     "state space": case("mamba", DEEP, RECOMPUTE, length=8),

@@ -132,6 +132,7 @@ def test_a_report_gives_the_figures(config_only, tmp_path):
     assert found.memory == int(0.9 * report.free_memory)
     assert found.hardware.matmul_flops == report.figures.matmul_flops
     assert "measured speeds" in str(found)
+    assert found.notes == ("The report has no speed for links between nodes, so a nominal one is used.",)
 
 
 def test_an_accelerator_computes_in_bf16_with_fused_attention(checkpoint):
@@ -142,6 +143,23 @@ def test_an_accelerator_computes_in_bf16_with_fused_attention(checkpoint):
     assert activations("h100", 2048) == activations("910b", 2048, param_dtype="bf16")
     assert activations("h100", 2048) == pytest.approx(2 * activations("h100", 1024), rel=0.02)
     assert activations("cpu", 2048) > 3 * activations("cpu", 1024)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"quant_recipe_name": "float8"}, {"attn_implementation": "flash_attention_2"}]
+)
+def test_kernels_that_are_not_here_are_planned_as_plain_ones(checkpoint, changes):
+    model = {"model_name_or_path": str(checkpoint("llama", intermediate_size=64))}
+    assert plan(model | changes, ONE, device="h100").layouts == plan(model, ONE, device="h100").layouts
+
+
+def test_notes_name_what_would_save_memory(checkpoint):
+    def notes(parallel, optimization):
+        return " ".join(plan(checkpoint("gpt_oss"), ONE | parallel, optimization, world_size=8).notes)
+
+    assert "Try use_flash_attn=True" in notes({}, {})
+    assert "experts.gate_up_proj" in notes({}, {})
+    assert "Try" not in notes({"shard_placement_fn": "shard_by_dim_1"}, {"use_flash_attn": True})
 
 
 def test_a_model_without_text_takes_a_batch(tmp_path):
@@ -177,8 +195,13 @@ def test_planning_leaves_the_caller_as_it_was(checkpoint):
         ({"world_size": 0}, "world_size must be a whole number"),
         ({"micro_batch": 1.5}, "micro_batch must be a whole number"),
         ({"seq_len": None}, "give either seq_len"),
-        ({"seq_len": 33}, "32 entries is asked for entry 32"),
-        ({"device": "h10"}, "Did you mean 'h100'"),
+        ({"seq_len": 33}, "32 positions, and a row has 33 tokens"),
+        ({"seq_len": None, "batch": {"input_ids": torch.ones(1, 4).long()}}, "Add labels"),
+        (
+            {"seq_len": None, "batch": {"input_ids": torch.ones(1, 4)}, "micro_batch": 2},
+            "already has its rows",
+        ),
+        ({"device": "h10"}, "Name the nearest of cpu, h100"),
         ({"world_size": None}, "needs a world size"),
         ({"cluster": "report.json"}, "Leave one of them out"),
         ({"parallel_args": {"tp_size": 3}}, "tp_size=3 does not divide the world size, 2"),
