@@ -41,7 +41,7 @@ class Search:
         self._choices = dict.fromkeys(self._computed_choices())
 
     def run(self, only_leanest: bool = False) -> list[Found]:
-        """`only_leanest` leaves out replicas, which never save memory."""
+        """`only_leanest` leaves out replicas, which save no memory but that of padding."""
         is_exact = len(self._choices) <= _MOST_TRACES
         found = {choice: self._shardings(choice, is_exact, only_leanest) for choice in self._choices}
         while layouts := [layout for own in found.values() for layout in own]:
