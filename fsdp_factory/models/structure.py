@@ -3,10 +3,11 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._compat.hf_models import block_class_names
 from .._compat.torch_internals import put
+from .configuration import all_configs
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -92,6 +93,11 @@ def inner_models(model: nn.Module) -> list[PreTrainedModel]:
     return [
         module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model
     ]
+
+
+def configs_in(model: PreTrainedModel) -> Iterator[PreTrainedConfig]:
+    """Those of its inner models too, which may hold copies."""
+    return (config for owner in (model, *inner_models(model)) for config in all_configs(owner.config))
 
 
 def _is_composite(module: nn.Module) -> bool:

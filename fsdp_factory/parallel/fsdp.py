@@ -32,7 +32,6 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         module = model.get_submodule(name)
         original_class: type = type(module)
         shards = {model.get_parameter(n): Shard(layout.placements[n].shard_dim) for n in unit.parameters}
-        is_dense = name not in layout.experts.grids
         module.register_forward_hook(without_views)
         fully_shard(
             module,
@@ -52,9 +51,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         # Ranks may use different parameters, such as experts, and must still send equal buffers.
         module.set_reduce_scatter_unused_params(True, recurse=False)
         gather_as_plain_tensors(module)
-        if is_dense and layout.sizes.tp > 1:
-            splits = {n: layout.placements[n].split for n in unit.parameters}
-            sum_shared_gradients(model, module, splits, mesh.peers(unit.grid))
+        sum_over_tp_peers(model, name, layout, mesh)
         if isinstance(module, PreTrainedModel):
             module.__class__ = _under_own_name(original_class)
 
@@ -77,6 +74,14 @@ def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
         )
 
     map_parameters(model, sliced)
+
+
+def sum_over_tp_peers(model: nn.Module, name: str, layout: Layout, mesh: Mesh) -> None:
+    """Hooks those gradients of a unit that several tensor-parallel peers hold."""
+    if name not in layout.experts.grids and layout.sizes.tp > 1:
+        unit = layout.units[name]
+        splits = {n: layout.placements[n].split for n in unit.parameters}
+        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.peers(unit.grid))
 
 
 def casts_inputs(layout: Layout, unit: str) -> bool:

@@ -18,10 +18,9 @@ from transformers import PreTrainedModel
 
 from .._compat.hf_models import attention_of, set_attention
 from .._compat.torch_internals import tensors_in
-from ..models.configuration import all_configs
 from ..models.layers import is_experts, output_dim, stacked_names, widths
 from ..models.origin import origin_of
-from ..models.structure import inner_models, map_parameters
+from ..models.structure import configs_in, map_parameters
 from ..models.weights import materialize_buffers
 from .randomness import seeded
 
@@ -152,7 +151,7 @@ def weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
 
 def _make_runnable(twin: PreTrainedModel) -> None:
     materialize_buffers(twin, {}, seed=0)
-    for config in (config for owner in (twin, *inner_models(twin)) for config in all_configs(owner.config)):
+    for config in configs_in(twin):
         config.use_cache = False
         if attention_of(config) != "sdpa":  # other kernels need their device
             set_attention(config, "eager")

@@ -76,9 +76,12 @@ def plan(
         def plan_on(outline: Outline) -> Plan:
             return _plan(model, _study(outline, args, hardware, batch, micro_batches), args, world, limit)
 
+        outline = outline_of(model, _patterns(args))
         try:
-            return plan_on(outline_of(model, _patterns(args)))
+            return plan_on(outline)
         except Untraceable:
+            if not outline.prototypes:
+                raise
             return plan_on(Outline(model))  # its blocks may talk to each other in ways that stand-ins do not
 
 
@@ -126,7 +129,7 @@ def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, mem
     if layouts[0].fits:
         reason = wording.why_first(layouts, memory)
     else:
-        reason = wording.why_none(layouts[0], memory, smallest and (smallest[0], smallest[1].choice))
+        reason = wording.why_none(layouts[0], memory, smallest)
 
     def details(layout: Estimate) -> Details:
         with _undisturbed():

@@ -39,14 +39,13 @@ class Place(NamedTuple):
 class Details(NamedTuple):
     matches: tuple[Match, ...]
     placements: tuple[Place, ...]
-    warnings: tuple[str, ...]
 
 
 def details_of(model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments) -> Details:
     with bare(model), bare(outline.model):
         matches = tuple(_matches(model, outline, layout, given))
     places = (_place(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
-    return Details(matches, tuple(places), layout.warnings)
+    return Details(matches, tuple(places))
 
 
 def _matches(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import PlanError
-from .search import Found, Search
-from .study import Study
+from .search import Search
+from .study import Choice, Study
 
 MOST_RANKS = 16384
 _MOST_STEPS = 16
@@ -15,15 +15,15 @@ _MOST_STEPS = 16
 
 def smallest_cluster(
     study: Study, world: int, given: Mapping[str, Any], memory: int
-) -> tuple[int, Found] | None:
+) -> tuple[int, Choice] | None:
     """Larger than `world`, on which none fits, and of whole nodes unless one node is enough."""
 
-    def fitting(ranks: int) -> Found | None:
+    def fitting(ranks: int) -> Choice | None:
         try:
             best = Search(study, ranks, given, memory).run(only_leanest=True)[0]
         except PlanError:
             return None
-        return best if best.peak <= memory else None
+        return best.choice if best.peak <= memory else None
 
     low, high = world, 2 * world
     while not (best := fitting(high)):

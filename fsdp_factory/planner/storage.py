@@ -66,6 +66,8 @@ def storage_of(
         is_sharded = unit != REPLICATED
         grids[unit] = layout.units[unit].grid if is_sharded else Grid(layout.sizes.world, 1)
         buffers[unit] = np.zeros(len(Buffer))
+        # A unit around the blocks, such as the root, holds the parameters of those left out too.
+        is_repeated = unit in copies or enclosing(unit, copies)
         for name in layout.units[unit].parameters if is_sharded else layout.replicated:
             parameter, placement = outline.model.get_parameter(name), layout.placements[name]
             count = 1 + copies[enclosing(name, copies)]
@@ -77,8 +79,6 @@ def storage_of(
                 else _replicated_buffers(parameter, layout, accumulates)
             )
             for buffer, size in own:
-                # A unit around the blocks, such as the root, holds the parameters of those left out too.
-                is_repeated = unit in copies or enclosing(unit, copies)
                 buffers[unit][buffer] += size * (1 if is_repeated else count)
             if is_offloaded and is_sharded:
                 continue

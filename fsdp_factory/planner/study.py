@@ -46,7 +46,7 @@ class Study:
         self.outline, self.hardware, self.batch, self.micro_batches = outline, hardware, batch, micro_batches
         self.tokens = tokens_in(batch)
         self._plan, self._resolving, self._memo = plan, Memo(), Memo()
-        self._traces: dict[Choice, Trace] = {}
+        self._traced: set[Choice] = set()
 
     def config(self, choice: Choice) -> ParallelEngineConfig:
         return self._plan.model_copy(
@@ -68,13 +68,14 @@ class Study:
         )
 
     def has_traced(self, choice: Choice) -> bool:
-        return choice.as_computed() in self._traces
+        return choice.as_computed() in self._traced
 
     def trace(self, choice: Choice, world: int) -> Trace:
         """Any `world` on which the choice is valid gives the same."""
         choice = choice.as_computed()
-        self._traces[choice] = self._memo.recall(("trace", choice), lambda: self._trace(choice, world))
-        return self._traces[choice]
+        trace = self._memo.recall(("trace", choice), lambda: self._trace(choice, world))
+        self._traced.add(choice)
+        return trace
 
     def replay(self, trace: Trace, layout: Layout) -> Replay:
         return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.outline, layout))

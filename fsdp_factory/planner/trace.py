@@ -16,13 +16,12 @@ from transformers import PreTrainedModel
 from .._compat.hf_models import attention_of, set_attention
 from .._compat.torch_internals import map_tensors
 from ..errors import PlanError
-from ..models.configuration import all_configs
 from ..models.outline import Outline
-from ..models.structure import contains, inner_models, map_parameters
+from ..models.structure import configs_in, contains, map_parameters
 from ..models.weights import materialize_buffers
+from ..parallel.fsdp import sum_over_tp_peers
 from ..parallel.layout import Layout
 from ..parallel.recompute import without_cache
-from ..parallel.tensor.gradients import sum_shared_gradients
 from ..passes import apply_passes
 from ..training.objective import loss_of
 from ..training.pool import Pool
@@ -62,10 +61,8 @@ def trace_step(
     unquantized = dataclasses.replace(layout.low_precision, scheme=None)
     objective = apply_passes(model, dataclasses.replace(layout, low_precision=unquantized), mesh).objective
     _hollow_out(model, layout)
-    for name, unit in layout.units.items():
-        if name not in layout.experts.grids and layout.sizes.tp > 1:
-            splits = {parameter: layout.placements[parameter].split for parameter in unit.parameters}
-            sum_shared_gradients(model, model.get_submodule(name), splits, mesh.peers(layout.sizes.dense))
+    for name in layout.units:
+        sum_over_tp_peers(model, name, layout, mesh)
     hooks = Hooks(model, layout, ledger)
     # Routing holds some integers for each token and chosen expert.
     most_integers = max(2**22, 64 * tokens_in(batch))
@@ -90,7 +87,7 @@ def tokens_in(batch: Mapping[str, Any]) -> int:
 def runnable_copy(skeleton: PreTrainedModel) -> PreTrainedModel:
     model = copy.deepcopy(skeleton)
     materialize_buffers(model, {}, seed=0)
-    for config in (c for owner in (model, *inner_models(model)) for c in all_configs(owner.config)):
+    for config in configs_in(model):
         if attention_of(config) not in ("sdpa", "eager", None):  # other fused kernels hold about the same
             set_attention(config, "sdpa")
     return model.train()
