@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from .planner.result import Plan as Plan
     from .quantization.recipes import QuantRecipe as QuantRecipe
     from .training.packing import PackingCollator as PackingCollator
+    from .verification.api import verify as verify
+    from .verification.result import Verification as Verification
 
 # Resolved on first use, so that reading arguments never waits for torch.
 _HOMES = {
@@ -61,10 +63,12 @@ _HOMES = {
     "QuantRecipe": ".quantization.recipes",
     "QuantizeConfig": ".config.plans",
     "TPPlanConfig": ".config.plans",
+    "Verification": ".verification.result",
     "load_arguments": ".config.files",
     "plan": ".planner.api",
     "probe": ".cluster.probing",
     "repatch": ".features.adaptor",
+    "verify": ".verification.api",
 }
 __all__ = list(_HOMES)
 

@@ -4,8 +4,12 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm.auto import tqdm
+
+from .scoped import overridden
 
 logger = logging.getLogger("fsdp_factory")
 
@@ -21,6 +25,18 @@ def warning(message: str) -> None:
 @functools.cache
 def warning_once(message: str) -> None:
     warning(message)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For rehearsals. Training must still get its one warning."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with overridden(sys.modules[__name__], "warning_once", warning):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def progress(description: str, total_bytes: int) -> tqdm:

@@ -1,20 +1,60 @@
-"""Check that this machine gives the right numbers."""
+"""Check that a model and layout, or this machine's fused ops, give the numbers of one process."""
 
 import argparse
+import contextlib
 import sys
+from pathlib import Path
+
+from ..errors import PlanError
+
+_OPTIONS = ("nproc", "full", "device", "max_ranks", "tolerance", "timeout")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--kernels",
-        action="store_true",
-        required=True,
-        help="compare each fused op, forward and backward, with its plain reference",
+    parser.allow_abbrev = False
+    parser.epilog = (
+        "Any argument of create can follow, as in --parallel.tp_size 2 or --model.trust_remote_code True. "
+        "The exit status is 0 only with parity."
     )
-    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", nargs="?", help="a Hub id, or a folder with a config.json (default: that of --config)")
+    add("--nproc", type=int, metavar="N", help="the ranks of the layout (default: 2)")
+    add("--config", type=Path, metavar="FILE", help="arguments in YAML, JSON or TOML")
+    add("--full", action="store_true", default=None, help="use the real sizes and weights")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--device", metavar="NAME", help="cpu, cuda or npu (default: cpu)")
+    add("--max-ranks", type=int, metavar="N", help="scale down a layout with more (default: by the machine)")
+    add("--tolerance", type=float, metavar="X", help="of a tensor's largest entry (default: 1e-4)")
+    add("--timeout", type=float, metavar="S", help="seconds for each stage (default: 600)")
+    add("--kernels", action="store_true", help="instead, compare each fused op with its plain reference")
+    parser.set_defaults(run=run, overrides=[])
 
 
 def run(flags: argparse.Namespace) -> None:
+    options = {name: value for name in _OPTIONS if (value := getattr(flags, name)) is not None}
+    if flags.kernels:
+        if flags.model or flags.config or flags.overrides or flags.json or options:
+            raise PlanError("--kernels checks this machine, and takes no model and no other option.")
+        _run_kernels()
+        return
+    if not (flags.model or flags.config):
+        raise PlanError("name a model, or give --config or --kernels.")
+
+    from ..config.files import load_arguments
+
+    named = [f"--model.model_name_or_path={flags.model}"] if flags.model else []
+    arguments = load_arguments(flags.config, [*flags.overrides, *named])
+
+    from ..verification.api import verify
+
+    with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
+        result = verify(*arguments, **options)
+    print(result.to_json() if flags.json else result, flush=True)
+    if not result:
+        sys.exit(1)
+
+
+def _run_kernels() -> None:
     import torch
     import torch.distributed as dist
 

@@ -1,6 +1,7 @@
 """What a user asks for. Plans (`plans.py`) are what that comes to for one model on one cluster."""
 
 import dataclasses
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -216,8 +217,12 @@ class Arguments(NamedTuple):
     ) -> Self:
         """Checks all three, each given as our class, a dict, a dataclass, a Namespace or None.
 
+        The model's may be just its name or folder.
+
         `beside` names what the caller has already passed over, so that one log line covers it all.
         """
+        if isinstance(model, str | os.PathLike):
+            model = {"model_name_or_path": os.fspath(model)}
         problems = Problems()
         parsed: list[Any] = []
         passed_over = list(beside)

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from .._compat.hf_models import attention_of, set_attention
 from .._compat.torch_internals import tensors_in
 from ..models.layers import is_experts, output_dim, stacked_names, widths
+from ..models.noise import silence_noise
 from ..models.origin import origin_of
 from ..models.structure import configs_in, map_parameters
 from ..models.weights import materialize_buffers
@@ -155,19 +156,10 @@ def _make_runnable(twin: PreTrainedModel) -> None:
         config.use_cache = False
         if attention_of(config) != "sdpa":  # other kernels need their device
             set_attention(config, "eager")
-        _silence_noise(config)
-    for module in twin.modules():
-        _silence_noise(module)
-
-
-def _silence_noise(owner: object) -> None:
-    settings = vars(owner)
-    for name, value in settings.items():
-        is_rate = isinstance(owner, nn.Dropout) or any(word in name for word in ("drop", "jitter", "noise"))
-        if is_rate and isinstance(value, float):
-            settings[name] = 0.0
-    if "gradient_checkpointing" in settings:
-        settings["gradient_checkpointing"] = False
+    silence_noise(twin)
+    for owner in (*configs_in(twin), *twin.modules()):
+        if "gradient_checkpointing" in vars(owner):
+            vars(owner)["gradient_checkpointing"] = False
 
 
 def _fill_parameters(model: nn.Module, unused: list[Any]) -> None:

@@ -1,6 +1,5 @@
 """From arguments to a ranked plan."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +18,6 @@ from ..models.census import take_census
 from ..models.loader import build_skeleton
 from ..models.outline import Outline, outline_of
 from ..parallel.defaults import plan_from_arguments
-from ..scoped import overridden
 from . import inputs, wording
 from .details import Details, details_of
 from .estimates import Estimate
@@ -88,18 +86,8 @@ def plan(
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Traces neither depend on the caller's modes nor draw from its random numbers, and say nothing."""
-    level = log.logger.level
-    log.logger.setLevel(logging.ERROR)
-    try:
-        with (
-            overridden(log, "warning_once", log.warning),  # training must still get its one warning
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            yield
-    finally:
-        log.logger.setLevel(level)
+    with log.quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def _patterns(args: Arguments) -> list[str]:

@@ -32,8 +32,6 @@ _OWN_BATCH = "Give fsdp_factory.plan one of your own micro-batches as `batch`."
 
 def parse_arguments(model: object, parallel: object, optimization: object) -> Arguments:
     """Only the fields that the user set count as set."""
-    if isinstance(model, str | os.PathLike):
-        model = {"model_name_or_path": os.fspath(model)}
     sections = (
         {name: getattr(given, name) for name in given.model_fields_set}
         if isinstance(given, BaseModel)

@@ -1,0 +1,107 @@
+"""The yardstick: plain transformers in one process, on the whole global batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ..errors import PlanError
+from ..models.adapters.wrappers import inner_model
+from ..models.labels import IGNORE_INDEX
+from .batches import Batch, Round
+from .errors import Errors, largest
+
+_LARGEST_MOVE = 0.1
+
+
+class Reference:
+    def __init__(self, outer: Any) -> None:
+        self.outer, self.model = outer.train(), inner_model(outer)
+
+    def state(self) -> dict[str, Tensor]:
+        return {n: t.detach() for n, t in (*self.model.named_parameters(), *self.model.named_buffers())}
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        return {name: parameter.grad for name, parameter in self.model.named_parameters()}
+
+    @torch.no_grad()
+    def is_repeatable(self, batch: Batch) -> bool:
+        before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        losses = [self.loss_of(batch).loss for _ in range(2)]
+        for name, buffer in self.model.named_buffers():
+            if buffer.shape == before[name].shape:
+                buffer.copy_(before[name])
+        return torch.equal(*losses)
+
+    def loss_of(self, batch: Batch) -> Any:
+        try:
+            output = self.outer(**batch)
+        except Exception as error:
+            raise PlanError(
+                f"plain transformers cannot run {type(self.model).__name__} on a batch with "
+                f"{', '.join(batch)} ({type(error).__name__}: {error}). Give a make_batch that suits it."
+            ) from error
+        if not isinstance(getattr(output, "loss", None), Tensor):
+            raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}.")
+        return output
+
+    def backward(self, step: Round) -> Tensor:
+        """Returns the loss."""
+        self.model.zero_grad()
+        turns = [_joined(same_turn) for same_turn in zip(*step.batches, strict=True)]
+        prepare = one_document_a_row if step.is_packed else dict
+        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):  # noqa: SLF001
+            # Batch statistics are those of one micro-batch of all ranks.
+            loss = torch.stack([self.loss_of(prepare(turn)).loss for turn in turns]).mean()
+        else:
+            output = self.loss_of(prepare(_joined(turns)))
+            loss, balance = output.loss, getattr(output, "aux_loss", None)
+            if len(turns) > 1 and isinstance(balance, Tensor) and balance.requires_grad:
+                # So are a router's, and its balance loss is averaged over the micro-batches.
+                (weight,) = torch.autograd.grad(loss, balance, retain_graph=True, materialize_grads=True)
+                by_turn = torch.stack([self.loss_of(prepare(turn)).aux_loss for turn in turns])
+                loss = loss + weight * (by_turn.mean() - balance)
+        loss.backward()
+        return loss.detach()
+
+    def norm(self) -> Tensor:
+        """In float64: over a large embedding, a sum in fp32 is off by more than the ranks may be."""
+        norms = [grad.double().norm() for grad in self.gradients().values() if grad is not None]
+        return torch.stack(norms).norm().float()
+
+    @torch.no_grad()
+    def clip_and_step(self) -> tuple[float, Errors]:
+        """Halves the gradient and takes a step of SGD. Returns its rate, and how far each weight moved."""
+        sizes = {name: largest(grad) / 2 for name, grad in self.gradients().items()}
+        rate, norm = _LARGEST_MOVE / max(sizes.values()), float(self.norm())
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.sub_(parameter.grad, alpha=rate * norm / 2 / (norm + 1e-6))
+        self.model.zero_grad()
+        return rate, {name: size * rate for name, size in sizes.items()}
+
+
+def one_document_a_row(packed: Batch) -> Batch:
+    is_real = packed["attention_mask"].bool()
+    starts = (packed["position_ids"][is_real] == 0).nonzero().squeeze(1)[1:]
+    pad_token = next(iter(packed["input_ids"][~is_real].tolist()), 0)
+    padding = {"input_ids": pad_token, "attention_mask": 0, "labels": IGNORE_INDEX}
+    rows = {
+        name: pad_sequence(list(packed[name][is_real].tensor_split(starts)), True, value)
+        for name, value in padding.items()
+    }
+    rows["labels"][:, 0] = IGNORE_INDEX
+    return rows
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    """Some batches may lack what others have, such as images."""
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    try:
+        return {name: torch.cat([batch[name] for batch in batches if name in batch]) for name in names}
+    except (RuntimeError, TypeError) as error:
+        raise PlanError(
+            f"make_batch must give tensors that differ only in their first size: {error}"
+        ) from None

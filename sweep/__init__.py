@@ -1,0 +1,1 @@
+"""`verify` over every model type of transformers that has a causal language model."""

@@ -1,0 +1,6 @@
+def faults(records):
+    return []
+
+
+def write_table(*a):
+    pass

@@ -1,0 +1,64 @@
+"""One model type in each mode."""
+
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+from fsdp_factory import PlanError
+from fsdp_factory.config.arguments import Arguments
+from fsdp_factory.models.construct import construct_on_meta
+from fsdp_factory.verification.api import undisturbed
+from fsdp_factory.verification.specimen import Specimen
+from fsdp_factory.verification.trial import Trial
+
+from .starters import BATCHES, starter
+from .traits import has_experts, mixes_by_attention_alone
+
+RANKS = 2
+MODES = {
+    "fsdp": {},
+    "tp": {"tp_size": RANKS},
+    "cp": {"cp_size": RANKS, "recompute": True},
+    "ep": {"ep_size": RANKS},
+}
+
+
+def try_type(crew, model_type, modes=tuple(MODES)):
+    """A record of each mode's outcome, or of why plain transformers cannot train the type."""
+    with undisturbed(), warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as name:
+        folder, make_batch = Path(name), BATCHES.get(model_type)
+        try:
+            real = construct_on_meta(*starter(model_type))
+            args = Arguments.parse(model_type).model
+            specimen = Specimen.shrunk(args, real, (RANKS, RANKS), make_batch, folder / "model")
+        except (PlanError, ImportError) as error:
+            cause = error.__cause__ or error
+            return {"unrunnable": f"{type(cause).__name__}: {' '.join(str(cause).split())}"}
+        model = specimen.skeleton
+        outcomes = {}
+        for mode in modes:
+            if mode != "ep" or has_experts(model):
+                try:
+                    outcomes[mode] = _try_mode(
+                        Trial(crew, specimen, folder, make_batch), specimen, MODES[mode]
+                    )
+                except Exception:  # one type must not end the sweep
+                    outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
+        return {"attention_only": mixes_by_attention_alone(model), "modes": outcomes}
+
+
+def _try_mode(trial, specimen, parallel):
+    ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1)
+    try:
+        result = trial.run(Arguments.parse(specimen.args, parallel), {"dp": RANKS // ranks_per_batch}, None)
+    except PlanError as error:
+        return {"status": "refused", "cause": str(error)}
+    return {
+        "status": result.status,
+        "cause": f"{result.module or ''} {result.cause}".strip(),
+        "error": max((check.error for check in result.checks), default=0.0),
+        "packs": any(check.name.startswith("packed") for check in result.checks),
+        "notes": result.notes[1:],
+        "plan": {name: trial.plan.get(name) for name in ("tp_plan", "cp_plan")},
+    }
