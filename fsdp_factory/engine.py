@@ -35,6 +35,7 @@ from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
 from .parallel.low_precision.gather import gather_in_low_precision
 from .parallel.mesh import Mesh
+from .parallel.modalities.apply import apply_modalities
 from .parallel.randomness import seed_each_forward
 from .parallel.shadow import weightless_copy
 from .parallel.sharded import FullySharded
@@ -121,6 +122,7 @@ class ParallelEngine:
             generate_in_step(model, mesh)
             sharded = FullySharded(model, layout, mesh)
             gather_in_low_precision(model, layout, mesh, arithmetic)
+            apply_modalities(model, layout, mesh)
             shards = Shards(model, layout, mesh)
             outermost.seal()
         with together(device):

@@ -9,6 +9,7 @@ from .config.patterns import generalize
 from .config.sizes import Grid
 from .errors import abridge
 from .models.origin import origin_of
+from .parallel.context.resolve import ContextLayout
 from .parallel.layout import Layout
 from .parallel.mesh import Mesh
 from .parallel.shards import Shards, local
@@ -33,7 +34,7 @@ def summarize(
         ("ranks", f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"),
         ("tensor", sizes.tp > 1 and _tensor(layout.tensor)),
         ("experts", sizes.experts and f"{_grid(sizes.experts, 'ep')}, {layout.experts.plan.dispatcher}"),
-        ("context", sizes.cp > 1 and f"{context.context_parallel_type} over {sizes.cp} ranks"),
+        ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
@@ -63,6 +64,10 @@ def _modules(names: list[str]) -> str:
 
 def _grid(grid: Grid, ways: str) -> str:
     return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {ways} {grid.ways}" * (grid.ways > 1)
+
+
+def _context(layout: ContextLayout) -> str | None:
+    return "a relay" if layout.backbone and layout.backbone.relaying else layout.plan.context_parallel_type
 
 
 def _tensor(layout: TensorLayout) -> str:

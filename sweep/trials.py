@@ -60,5 +60,5 @@ def _try_mode(trial, specimen, parallel):
         "error": max((check.error for check in result.checks), default=0.0),
         "packs": any(check.name.startswith("packed") for check in result.checks),
         "notes": result.notes[1:],
-        "plan": {name: trial.plan.get(name) for name in ("tp_plan", "cp_plan")},
+        "tp_plan": trial.plan.get("tp_plan"),
     }

@@ -13,6 +13,7 @@ from torch import nn
 from ..config.plans import ParallelEngineConfig
 from ..errors import Problems
 from ..models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
+from ..models.banks import find_banks
 from ..models.layers import is_experts, output_dim, projection_names
 from ..models.structure import contains, find_blocks
 from .collectives import Peers
@@ -27,6 +28,7 @@ def check_adapters(config: ParallelEngineConfig, model: nn.Module) -> None:
     wrappers, problems = find_wrappers(model), Problems()
     with bare(model):
         blocks = find_blocks(model)
+        banks = find_banks(model) if wrappers and config.expert_parallel_size > 1 else {}
     held = {p for wrapper in wrappers.values() for p in wrapper.parameters() if not p.is_meta}
     if len({parameter.data_ptr() for parameter in held}) < len(held):
         problems.append(
@@ -35,7 +37,12 @@ def check_adapters(config: ParallelEngineConfig, model: nn.Module) -> None:
     splits_blocks = config.tensor_parallel_size > 1 or config.expert_parallel_size > 1
     for name, wrapper in wrappers.items():
         layer = layer_in(wrapper)
-        if is_auxiliary(wrapper):
+        if any(contains(bank, name) for bank in banks):
+            problems.append(
+                f"{name} bypasses transformers' experts interface, so it cannot both have an adapter and be "
+                "dealt out. Adapt other layers, or use ep_size=1."
+            )
+        elif is_auxiliary(wrapper):
             is_composite = is_experts(layer) or any(True for _ in layer.children())
             if any(contains(name, block) and name != block for block in blocks) or (
                 splits_blocks and is_composite and any(contains(block, name) for block in blocks)

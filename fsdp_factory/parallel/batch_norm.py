@@ -14,12 +14,19 @@ from .mesh import Mesh
 _FORWARD = nn.BatchNorm2d.forward  # shared by all dimensions
 
 
+def pooled_norms(model: nn.Module, layout: Layout) -> list[str]:
+    """An ignored module may run on some ranks only, so it cannot wait for the others."""
+    norms = (name for name, module in model.named_modules() if type(module).forward is _FORWARD)
+    return [name for name in norms if f"{name}.weight" not in layout.replicated]
+
+
 def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
+    pooled = set(pooled_norms(model, layout))
     for name, module in model.named_modules():
         if type(module).forward is _FORWARD:
-            # An ignored module may run on some ranks only, so it cannot wait for the others.
-            is_local = f"{name}.weight" in layout.replicated
-            peers, copies = (Peers(None), 1) if is_local else (mesh.all_peers, layout.sizes.ranks_per_batch)
+            peers, copies = (
+                (mesh.all_peers, mesh.sizes.ranks_per_batch) if name in pooled else (Peers(None), 1)
+            )
             module.forward = functools.partial(_normalize, module, peers, copies)
 
 

@@ -16,6 +16,7 @@ from ..config.plans import (
 )
 from ..models.head import Head, examine_head
 from ..models.structure import find_blocks, parameter_aliases
+from .modalities.resolve import Modalities, find_modalities
 from .selection import as_patterns
 
 
@@ -26,7 +27,7 @@ def plan_from_arguments(
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
     )
-    patterns = parallel.fsdp_modules or _default_units(model, examine_head(model))
+    patterns = parallel.fsdp_modules or _default_units(model, examine_head(model), find_modalities(model))
     return ParallelEngineConfig(
         fully_shard_parallel_size=parallel.fsdp_size,
         fsdp_plan=FSDPPlanConfig(
@@ -76,12 +77,12 @@ def _quantization_plan(args: ModelArguments) -> QuantizeConfig:
 
 
 def with_defaults(
-    config: ParallelEngineConfig, model: PreTrainedModel, head: Head, device_type: str
+    config: ParallelEngineConfig, model: PreTrainedModel, head: Head, modalities: Modalities, device_type: str
 ) -> ParallelEngineConfig:
     plan = config.fsdp_plan
     modules = plan.apply_modules
     if modules is None:
-        modules = dict.fromkeys(_default_units(model, head), ShardOptions())
+        modules = dict.fromkeys(_default_units(model, head, modalities), ShardOptions())
     param_dtype = plan.param_dtype or ("fp32" if device_type == "cpu" else "bf16")
     plan = plan.model_copy(update={"apply_modules": modules, "param_dtype": param_dtype})
     recompute_plan = config.recompute_plan
@@ -90,9 +91,9 @@ def with_defaults(
     return config.model_copy(update={"fsdp_plan": plan, "recompute_plan": recompute_plan})
 
 
-def _default_units(model: PreTrainedModel, head: Head) -> list[str]:
-    """The blocks, and the output layer unless it is tied: it is then freed as soon as backward starts."""
-    patterns = list(as_patterns(model, find_blocks(model)))
+def _default_units(model: PreTrainedModel, head: Head, modalities: Modalities) -> list[str]:
+    """The blocks that every batch runs, and an untied output layer, which is freed as backward starts."""
+    patterns = list(as_patterns(model, [n for n in find_blocks(model) if n not in modalities.optional]))
     if (name := head.output_layer) and parameter_aliases(model).get(f"{name}.weight") == (f"{name}.weight",):
         patterns.append(name)
     return patterns

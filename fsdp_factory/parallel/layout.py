@@ -21,6 +21,7 @@ from .defaults import with_defaults
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .low_precision.resolve import LowPrecisionLayout, resolve_low_precision
 from .memo import Memo
+from .modalities.resolve import Modalities, find_modalities
 from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
@@ -42,6 +43,7 @@ class Layout:
     experts: ExpertLayout
     context: ContextLayout
     low_precision: LowPrecisionLayout
+    modalities: Modalities
     units: dict[str, Unit]
     replicated: tuple[str, ...]
     """Parameters outside FSDP: the ignored ones, and those that no unit can hold, such as scalars."""
@@ -76,7 +78,8 @@ def resolve_layout(
     check_adapters(config, model)
     reserved, renamed = unsplittable(model), adapted_names(model)
     with bare(model):
-        config = with_defaults(config, model, head, device_type)
+        modalities = memo.recall("modalities", lambda: find_modalities(model))
+        config = with_defaults(config, model, head, modalities, device_type)
         chosen = {
             name: options
             for pattern, options in (config.fsdp_plan.apply_modules or {}).items()
@@ -88,7 +91,9 @@ def resolve_layout(
         ignored = {name for names in matches.values() for name in names}
         whole, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
         with problems.collect():
-            experts = resolve_expert_layout(config, model, world_size, whole, device_type)
+            experts = resolve_expert_layout(
+                config, model, world_size, whole, modalities.optional, device_type
+            )
         reserved |= {*whole, *experts.common, *experts.placements}
         with problems.collect():
             tensor = resolve_tensor_layout(config, model, world_size, reserved, memo)
@@ -111,6 +116,7 @@ def resolve_layout(
         experts=experts,
         context=context,
         low_precision=low_precision,
+        modalities=modalities,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
         placements=placements,

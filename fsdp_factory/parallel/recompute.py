@@ -14,6 +14,7 @@ from .._compat.hf_models import checkpoint_function
 from ..models.structure import contains
 from ..scoped import overridden
 from .context.passage import current_passage, within
+from .context.relay import RelayCache
 from .layout import Layout
 from .tensor.sequence import SequenceSplit
 from .wrapping import Forward, wrap_forward
@@ -57,7 +58,7 @@ def _recomputing(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+    if any(isinstance(v, Cache) and not isinstance(v, RelayCache) for v in (*args, *kwargs.values())):
         log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
         return forward(*args, **kwargs)
     stream, passages = current_passage(), [sequence.passage for sequence in sequences]

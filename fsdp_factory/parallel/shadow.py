@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from .._compat.hf_models import attention_of, set_attention
 from .._compat.torch_internals import tensors_in
+from ..models.banks import find_banks
 from ..models.layers import is_experts, output_dim, stacked_names, widths
 from ..models.noise import silence_noise
 from ..models.origin import origin_of
@@ -31,6 +32,8 @@ OUTPUT = ""
 """The name under which the model's own output is fingerprinted."""
 
 _LARGEST_RANDOM_WEIGHT = 2**18
+_LARGEST_WRITTEN_WEIGHT = 2**8
+"""A model may clamp a few coefficients in place."""
 _OFFSETS = 997
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad"}
 
@@ -49,7 +52,9 @@ class Shadow:
             if isinstance(m, nn.Embedding) and _looks_up_tokens(m, self.model)
         }
         experts = [module for module in modules.values() if is_experts(module)]
+        banks = {modules[name]: bank for name, bank in find_banks(self.model).items()}
         unused = [m.weight for m in (*self.linears.values(), *embeddings.values())]
+        unused += [parameter for module in banks for parameter in module.parameters()]
         _fill_parameters(
             self.model, unused + [getattr(m, name) for m in experts for name in stacked_names(m)]
         )
@@ -63,6 +68,10 @@ class Shadow:
             module.forward = functools.partial(self._embed, name, module.embedding_dim)
         for module in experts:
             module.forward = _mix_in_place_of_experts
+        for module, bank in banks.items():
+            module.forward = bank.answering(
+                module, functools.partial(_mix_in_place_of_bank, bank.output_width)
+            )
 
     def tokens(self) -> Tensor:
         tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0))
@@ -168,12 +177,14 @@ def _fill_parameters(model: nn.Module, unused: list[Any]) -> None:
 
     def filled(parameter: nn.Parameter) -> Tensor:
         if id(parameter) in unused_ids or parameter.numel() > _LARGEST_RANDOM_WEIGHT:
-            return torch.tensor(1 / parameter.shape[-1]).expand(parameter.shape)
+            shared = torch.tensor(1 / parameter.shape[-1]).expand(parameter.shape)
+            return shared.clone() if shared.numel() <= _LARGEST_WRITTEN_WEIGHT else shared
         return torch.rand(parameter.shape, generator=generator) / 2 + 0.5
 
+    is_random = [id(p) not in unused_ids and p.numel() <= _LARGEST_RANDOM_WEIGHT for p in model.parameters()]
     map_parameters(model, filled)
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_contiguous())
+    for parameter, wants_grad in zip(model.parameters(), is_random, strict=True):
+        parameter.requires_grad_(wants_grad)
 
 
 def _looks_up_tokens(embedding: nn.Embedding, model: PreTrainedModel) -> bool:
@@ -183,3 +194,7 @@ def _looks_up_tokens(embedding: nn.Embedding, model: PreTrainedModel) -> bool:
 def _mix_in_place_of_experts(hidden_states: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
     _, weights = (*routing, *named_routing.values())
     return hidden_states * weights.reshape(len(hidden_states), -1)[:, :1].sin()
+
+
+def _mix_in_place_of_bank(width: int, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    return _mix_in_place_of_experts(hidden, chosen, weights)[:, torch.arange(width) % hidden.shape[1]]

@@ -8,7 +8,7 @@ from .._compat.hf_models import attention_of
 from ..config.arguments import Arguments
 from ..config.patterns import generalize
 from ..errors import PlanError, abridge
-from ..models.layers import is_experts
+from ..models.structure import enclosing
 from ..parallel.layout import Layout
 from .hardware import Hardware
 
@@ -42,7 +42,7 @@ def _advice(model: PreTrainedModel, args: Arguments, layout: Layout) -> Iterator
         for path, module in model.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim > 1 and len(parameter) < layout.sizes.world // layout.sizes.tp
-        if not (layout.sizes.experts and is_experts(module))
+        if not enclosing(f"{path}.{name}", layout.experts.grids)
     }
     if sum(sizes.values()) > _LARGE_SHARE * model.num_parameters() and not args.parallel.shard_placement_fn:
         yield (

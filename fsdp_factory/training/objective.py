@@ -147,9 +147,9 @@ class Objective:
         weight = pool.weight((targets != ignore_index).sum())
         peers = Peers(None)
         if (passage := current_passage()) and not passage.ends_whole:
-            if len(targets) != len(passage.exchange.documents):
-                raise PlanError(f"{len(targets)} labels do not fit {len(passage.exchange.documents)} tokens.")
-            targets, peers = passage.exchange.share(targets), passage.exchange.peers
+            if len(targets) != len(passage.shares.documents):
+                raise PlanError(f"{len(targets)} labels do not fit {len(passage.shares.documents)} tokens.")
+            targets, peers = passage.shares.share(targets), passage.shares.peers
         if self._micro_batch and isinstance(logits, DeferredLogits) and logits.computed is None:
             if len(targets) != logits.shape[:-1].numel():
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")

@@ -82,8 +82,11 @@ def _randomized(model: PreTrainedModel) -> PreTrainedModel:
     stored = model.state_dict().keys()
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            inputs = max(parameter.shape[-2:]) if parameter.ndim > 1 else 25
-            parameter.add_(torch.randn_like(parameter), alpha=0.5 / inputs**0.5)
+            if sum(size > 1 for size in parameter.shape) > 1:
+                spread = 0.5 / max(parameter.shape[1:]) ** 0.5
+            else:  # a small scale may stand for a large one, and noise on it would amplify rounding
+                spread = 0.1 * min(float(parameter.abs().mean()) or 1, 1)
+            parameter.add_(torch.randn_like(parameter), alpha=spread)
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point() and buffer.unique().numel() == 1:
             buffer.add_(torch.rand_like(buffer), alpha=0.05)

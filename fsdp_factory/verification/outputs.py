@@ -47,10 +47,8 @@ def first_departure(model: nn.Module, batch: Batch, expected: Outputs, tolerance
             counted, passage = _real(batch), current_passage()
             if (by_token := _by_token(output, batch)) is not None:
                 output = by_token
-            elif passage and len(passage.exchange.own) in output.shape[:2]:
-                wanted, counted = (
-                    passage.exchange.share(t.to(model.device)).cpu() for t in (wanted, counted)
-                )
+            elif passage and len(passage.shares.own) in (len(output), output.shape[:2].numel()):
+                wanted, counted = (passage.shares.share(t.to(model.device)).cpu() for t in (wanted, counted))
                 output = output.reshape(len(wanted), -1)
         if output.shape == wanted.shape and relative_error(output[counted], wanted[counted]) > tolerance:
             departed.append(name)
@@ -73,7 +71,8 @@ def _watching(model: nn.Module, on_output: Callable[[str, Tensor], None]) -> Ite
 
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            stack.enter_context(module.register_forward_hook(functools.partial(hook, name)))
+            if any(True for _ in module.parameters()):  # a rotary embedding's calls may come in any order
+                stack.enter_context(module.register_forward_hook(functools.partial(hook, name)))
         yield
 
 

@@ -1,5 +1,6 @@
 """The yardstick: plain transformers in one process, on the whole global batch."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..errors import PlanError
 from ..models.adapters.wrappers import inner_model
 from ..models.labels import IGNORE_INDEX
 from .batches import Batch, Round
-from .errors import Errors, largest
+from .errors import Errors, gradient_errors, largest
 
 _LARGEST_MOVE = 0.1
 
@@ -65,6 +66,16 @@ class Reference:
                 loss = loss + weight * (by_turn.mean() - balance)
         loss.backward()
         return loss.detach()
+
+    def sensitivity(self, step: Round) -> float:
+        """How far the gradients just found move when each weight is rounded another way."""
+        twin = Reference(copy.deepcopy(self.outer))
+        twin.outer.train(self.outer.training)
+        with torch.no_grad():
+            for parameter in filter(Tensor.is_floating_point, twin.model.parameters()):
+                parameter.copy_(parameter.nextafter(torch.randn_like(parameter) * torch.inf))
+        twin.backward(step)
+        return max(gradient_errors(twin.gradients().get, self.gradients()).values())
 
     def norm(self) -> Tensor:
         """In float64: over a large embedding, a sum in fp32 is off by more than the ranks may be."""

@@ -9,6 +9,8 @@ import re
 
 class Role(enum.Enum):
     KEPT = r"patch_size|head.*mult|seed|_iters|mel_bins|type_vocab_size|num_labels|.*_window_layers"
+    INDEXER_HEADS = r"index.*heads"
+    """Kept: with few, scores tie at zero, and which tokens win then depends on the padding."""
     TOKEN = r"(.*_)?token_(ids?|index)|.*_token|(pad|bos|eos|unk|mask)_index"
     VOCABULARY = r".*vocab(_size.*)?"
     LAYERS = r"(.*_)?num_hidden_layers|(n|num|(num_)?(en|de)coder)_layers?|depth|num_blocks"

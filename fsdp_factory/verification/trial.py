@@ -22,6 +22,7 @@ from .specimen import Specimen
 
 TOLERANCE = 1e-4
 """fp32 rounding, with sums taken in another order."""
+_MARGIN, _MOST_ROUNDING = 10, 5e-3
 _LOADED = 1e-6
 """Weights are copied, but a buffer may be computed anew."""
 
@@ -101,10 +102,22 @@ class Trial:
                 raise
             self._result.notes.append(f"Packed batches are refused: {error}")
             return
+        if max(max(error, *errors.values()) for error, errors in answers) > self._tolerance:
+            self._allow_for_rounding(step)
         has_other_loss = self._check(f"{step.name}: loss", [{"": error} for error, _ in answers])
         departed = self._check(f"{step.name}: gradients", [errors for _, errors in answers])
         if has_other_loss or departed:
             raise self._located(step, bool(has_other_loss), departed)
+
+    def _allow_for_rounding(self, step: Round) -> None:
+        """Some models amplify it, so that one process does not even agree with itself."""
+        own = self._reference.sensitivity(step)
+        if (allowed := min(_MARGIN * own, _MOST_ROUNDING)) > self._tolerance:
+            self._tolerance = allowed
+            self._result.notes.append(
+                f"From the {step.name} step on, {allowed:.0e} is allowed: in one process, changing the "
+                f"weights' last bit already moves a gradient by {own:.0e}."
+            )
 
     def _located(self, step: Round, has_other_loss: bool, departed: list[str]) -> _Departure:
         model, order = self._reference.model, list[str]()

@@ -20,6 +20,7 @@ from .exchange import exchange_for
 from .passage import Backbone, Passage, within
 from .positions import POSITIONS
 from .rehearsal import rehearse
+from .relay import Relay
 from .resolve import ContextLayout
 
 MASK = "attention_mask"
@@ -58,10 +59,15 @@ class Streams:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a peer's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        backbone, kind = self._rehearsed(), str(self._plan.context_parallel_type)
-        exchange = exchange_for(kind, documents, self._mesh.context_peers, self._mesh.device)
-        with within(Passage(backbone, exchange, attention_configs(self._model, backbone))):
+        with within(self._passage(documents)):
             return forward(**without_cache(self._model, inputs))
+
+    def _passage(self, documents: Documents) -> Passage:
+        backbone, peers, device = self._rehearsed(), self._mesh.context_peers, self._mesh.device
+        if backbone.relaying:
+            return Passage(backbone, Relay(documents, peers, device), ())
+        exchange = exchange_for(str(self._plan.context_parallel_type), documents, peers, device)
+        return Passage(backbone, exchange, attention_configs(self._model, backbone))
 
     def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
         """None if the model's own attention is to run, on the whole batch, on every peer."""
@@ -97,7 +103,11 @@ class Streams:
                 raise PlanError(f"{name} has the shape {list(tensor.shape)}, and the tokens {list(shape)}.")
         if is_packed:
             _refuse_flat_positions_of_images(inputs)
-        self._rehearsed()
+        if relaying := self._rehearsed().relaying:
+            if is_packed:
+                raise self._cannot_pack(relaying.why)
+            if shape[1] < self._mesh.sizes.cp:
+                return None
         return Documents.of(shape, mask, positions)
 
     def _rehearsed(self) -> Backbone:
@@ -108,13 +118,16 @@ class Streams:
                 raise PlanError(f"it could not be copied for a rehearsal ({self._understudy})")
             self._backbone, self._understudy = rehearse(self._understudy), None
         except PlanError as error:
-            raise PlanError(
-                "position_ids restart at 0 within a row, which marks packed documents, and "
-                f"{type(self._model).__name__} cannot keep them apart: {error}. Give each document its own "
-                "padded row."
-            ) from error
+            raise self._cannot_pack(str(error)) from error
         prepare_backbone(self._model, self._backbone)
         return self._backbone
+
+    def _cannot_pack(self, why: str) -> PlanError:
+        return PlanError(
+            "position_ids restart at 0 within a row, which marks packed documents, and "
+            f"{type(self._model).__name__} cannot keep them apart: {why}. Give each document its own "
+            "padded row."
+        )
 
     def _with_true_labels(self, inputs: Mapping[str, Any], documents: Documents) -> dict[str, Any]:
         """No document's first token is predicted from what happens to lie before it."""

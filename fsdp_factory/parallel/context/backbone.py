@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -15,8 +17,10 @@ from ..wrapping import Forward, by_name, wrap_forward
 from .attention import register_attention
 from .exchange import Exchange
 from .masks import Visibility
-from .passage import Backbone, current_passage, within
+from .passage import Backbone, Passage, current_passage, within
 from .positions import POSITIONS, at_true_lengths, default_positions
+from .relay import Relay, run_stretch
+from .shares import Shares
 
 
 def find_backbone(model: nn.Module, blocks: Collection[str]) -> str:
@@ -50,22 +54,28 @@ def prepare_backbone(model: nn.Module, backbone: Backbone) -> None:
 def _on_share(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if (passage := current_passage()) is None:
         return forward(*args, **kwargs)
-    exchange, inputs = passage.exchange, by_name(forward, args, kwargs)
+    shares, inputs = passage.shares, by_name(forward, args, kwargs)
     device = next(tensors_in([inputs.get("input_ids"), inputs.get("inputs_embeds")])).device
+    with ExitStack() as stack:
+        if shares.peers.size > 1 and module.training:  # peers have other tokens, so other dropout
+            stack.enter_context(seeded(draw_seed() + shares.peers.rank, device))
+        if isinstance(shares, Relay) and (how := passage.backbone.relaying):
+            output = run_stretch(forward, inputs, shares.documents.shape, shares.cache(), how)
+        else:
+            output = forward(**_as_stream(passage, forward, inputs, device))
+    left_split = None if passage.ends_whole else next(tensors_in(output))
+    return map_tensors(lambda tensor: tensor if tensor is left_split else _joined(shares, tensor), output)
+
+
+def _as_stream(passage: Passage, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
+    exchange = passage.exchange
     if (positions := inputs.pop(POSITIONS, None)) is None:
         positions = default_positions(exchange.documents, passage.backbone.positions_skip_padding).to(device)
     declared = inspect.signature(forward).parameters
     inputs = {name: _shared(exchange, name, value, name in declared) for name, value in inputs.items()}
     positions = positions.expand(*positions.shape[:-2], *exchange.documents.shape)
     inputs[POSITIONS] = exchange.share(positions.flatten(-2).movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
-
-    if exchange.peers.size > 1 and module.training:  # peers have other tokens, so other dropout
-        with seeded(draw_seed() + exchange.peers.rank, device):
-            output = forward(**inputs)
-    else:
-        output = forward(**inputs)
-    left_split = None if passage.ends_whole else next(tensors_in(output))
-    return map_tensors(lambda tensor: tensor if tensor is left_split else _joined(exchange, tensor), output)
+    return inputs
 
 
 def _shared(exchange: Exchange, name: str, value: object, is_declared: bool) -> Any:
@@ -82,7 +92,7 @@ def _shared(exchange: Exchange, name: str, value: object, is_declared: bool) -> 
     return map_tensors(share, value)
 
 
-def _joined(exchange: Exchange, tensor: Tensor) -> Tensor:
+def _joined(exchange: Shares, tensor: Tensor) -> Tensor:
     count = len(exchange.own)
     for dim in range(tensor.ndim - 1):
         if tensor.shape[dim : dim + 2] == (1, count) and (count > 1 or dim == tensor.ndim - 3):

@@ -1,37 +1,24 @@
 """The three ways in which queries meet the keys of other peers."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..collectives import Peers, padded
+from ..collectives import Peers
 from .blockwise import Operands, Visit, attend_blockwise
 from .dealing import deal_by_work, deal_in_order
 from .documents import Documents, Spans
+from .shares import Shares
 from .tiles import cover_with_bands
 
 _ALONE = Peers(None)
 
 
-class Exchange(ABC):
-    """Serves one batch. Tensors have the tokens as their first dimension."""
-
-    def __init__(self, documents: Documents, peers: Peers, device: torch.device) -> None:
-        self.documents, self.peers, self._device = documents, peers, device
-        self._shares = self._deal()
-        self.own = self._shares[peers.rank]
-        """Where this peer's tokens lie in the stream."""
-
-    def share(self, stream: Tensor) -> Tensor:
-        return stream if self.peers.size == 1 else stream.index_select(0, self.own.to(stream.device))
-
-    def join(self, share: Tensor) -> Tensor:
-        return share if self.peers.size == 1 else self._gather(share).index_select(0, self._slots)
-
+class Exchange(Shares):
     @abstractmethod
     def schedule(self, spans: Spans) -> list[Visit]:
         """Made once for all the layers that have the same mask."""
@@ -41,17 +28,6 @@ class Exchange(ABC):
 
     def _deal(self) -> list[Tensor]:
         return deal_by_work(self.documents, self.peers.size)
-
-    def _gather(self, share: Tensor) -> Tensor:
-        return self.peers.gather(padded(share, 0, max(map(len, self._shares))), 0)
-
-    @cached_property
-    def _slots(self) -> Tensor:
-        """Where each token of the stream lies among the gathered shares."""
-        slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self._shares))
-        for peer, share in enumerate(self._shares):
-            slots[share] = torch.arange(len(share)) + peer * longest
-        return slots.to(self._device)
 
     def _visit(self, spans: Spans, queries: Tensor, candidates: Tensor) -> Visit:
         keys = candidates[self.documents.is_real[candidates]]

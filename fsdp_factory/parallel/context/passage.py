@@ -18,6 +18,8 @@ from transformers import PreTrainedConfig
 from ..._compat.hf_models import ATTENTION_SLOT
 from ...scoped import overridden
 from .exchange import Exchange
+from .relay import Relaying
+from .shares import Shares
 
 IMPLEMENTATION = "fsdp_factory"
 """The name under which transformers knows our attention and mask functions."""
@@ -39,16 +41,24 @@ class Backbone:
     counting_sites: frozenset[CallSite] = frozenset()
     """Where an attention layer takes `arange(length)` for the positions of its tokens."""
     heads: frozenset[int] = frozenset()
+    relaying: Relaying | None = None
+    """Set if the tokens cannot be a stream, and peers relay stretches of the rows in its place."""
 
 
 @dataclass(eq=False)
 class Passage:
     backbone: Backbone
-    exchange: Exchange
+    shares: Shares
     configs: Sequence[PreTrainedConfig]
     """Those that the backbone's layers choose their attention by."""
     ends_whole: bool = True
     """False if the loss will do with this peer's share of the last hidden state."""
+
+    @property
+    def exchange(self) -> Exchange:
+        """For our attention and masks, which a relay does not use."""
+        assert isinstance(self.shares, Exchange)
+        return self.shares
 
 
 def current_passage() -> Passage | None:

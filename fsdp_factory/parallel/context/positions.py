@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._compat.torch_internals import map_tensors, tensors_in
 from ..wrapping import Forward, by_name
@@ -19,7 +19,7 @@ def default_positions(documents: Documents, skip_padding: bool) -> Tensor:
     return is_real.cumsum(1) * is_real - 1 if skip_padding else documents.indices().view(documents.shape)
 
 
-def depends_on_length(rotary: nn.Module, inputs: dict[str, Any]) -> bool:
+def depends_on_length(rotary: Forward, inputs: dict[str, Any]) -> bool:
     """Whether one far position changes the embedding of the others, as dynamic and long RoPE have it."""
     near, far = (inputs[POSITIONS].clamp(max=1) for _ in range(2))
     far[..., -1] = 2**24

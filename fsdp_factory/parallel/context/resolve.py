@@ -9,8 +9,13 @@ from ...errors import PlanError
 from ..memo import Memo
 from .passage import Backbone
 from .rehearsal import rehearse
+from .relay_rehearsal import rehearse_relay
 
 DEFAULT_TYPE = "ulysses"
+_RELAYED = (
+    "cp_type does not apply to this model: {why}. Each of the {size} ranks takes one stretch of every row, "
+    "and gathers the keys before it for the model's own attention."
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel,
     try:
         backbone = memo.recall("backbone", lambda: rehearse(model))
     except PlanError as error:
+        why = str(error)
+        if relayed := memo.recall("relayed backbone", lambda: rehearse_relay(model, why)):
+            uses.pop(f"cp_size={size}", None)
+        if not uses:
+            return ContextLayout(plan, relayed, (_RELAYED.format(size=size, why=why),))
         raise PlanError(
             *(
                 f"{use} cannot be used with {type(model).__name__}: {error}. Use {fix}."

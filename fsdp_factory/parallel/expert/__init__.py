@@ -1,1 +1,1 @@
-"""Expert parallelism, through the contract of transformers' experts interface."""
+"""Expert parallelism, through transformers' experts interface or, for a bank, its own forward."""

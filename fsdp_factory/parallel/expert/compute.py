@@ -26,7 +26,7 @@ class Routing:
         return rows
 
     def combine(self, experts: Any, rows: Tensor, weights: Tensor) -> Tensor:
-        if experts.has_post_expert_norm:
+        if getattr(experts, "has_post_expert_norm", False):
             numbers = torch.arange(len(self.counts), device=rows.device)
             rows = normalize_experts(experts, rows, for_each_row(numbers, self.counts, rows))
         return self._permutation.restore(rows, weights)

@@ -1,12 +1,12 @@
 """Sending each token to the ranks that hold its experts, and back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...models.banks import Bank, Route
 from ..collectives import Peers
 from ..mesh import Mesh
 from ..placement import chunks
@@ -14,19 +14,19 @@ from .compute import Routing, for_each_row, routing_arguments, run_experts
 from .overlapped import OverlappedDispatcher, can_overlap
 from .resolve import ExpertLayout
 
-Dispatcher = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 
 def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dtype: torch.dtype) -> None:
     for name, grid in layout.grids.items():
         experts, peers, kind = model.get_submodule(name), mesh.peers(grid), layout.plan.dispatcher
-        dispatcher: Dispatcher = _Dispatcher(experts, peers, is_fused=kind != "eager")
-        if kind == "mc2" and can_overlap(experts, peers, dtype):
+        bank = layout.banks.get(name)
+        dispatcher: Route = _Dispatcher(experts, bank, peers, is_fused=kind != "eager")
+        if kind == "mc2" and not bank and can_overlap(experts, peers, dtype):
             dispatcher = OverlappedDispatcher(experts, peers)
-        experts.forward = functools.partial(_forward, dispatcher, mesh.peers(mesh.sizes.dense))
+        route = functools.partial(_forward, dispatcher, mesh.peers(mesh.sizes.dense))
+        experts.forward = bank.answering(experts, route) if bank else route
 
 
-def _forward(dispatcher: Dispatcher, tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(dispatcher: Route, tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
     if tp_peers.size == 1:
         return dispatcher(hidden, chosen, weights)
@@ -37,9 +37,10 @@ def _forward(dispatcher: Dispatcher, tp_peers: Peers, *args: Any, **kwargs: Any)
 
 
 class _Dispatcher:
-    def __init__(self, experts: Any, peers: Peers, is_fused: bool) -> None:
+    def __init__(self, experts: Any, bank: Bank | None, peers: Peers, is_fused: bool) -> None:
         self._experts, self._peers, self._is_fused = experts, peers, is_fused
-        self._expert_count = len(experts.down_proj)
+        self._expert_count = bank.count if bank else len(experts.down_proj)
+        self._run_bank = bank and functools.partial(bank.run, experts, experts.forward)
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         peers, routing = self._peers, Routing(chosen, self._expert_count, self._is_fused)
@@ -60,5 +61,9 @@ class _Dispatcher:
         rows, by_expert = routing.permute(
             rows, for_each_row(expert_of_run, incoming.flatten(), rows)[:, None]
         )
-        rows = by_expert.restore(run_experts(self._experts, rows, counts, None if self._is_fused else sizes))
-        return routing.combine(self._experts, peers.exchange(rows, received, sent), weights).to(hidden.dtype)
+        if self._run_bank:
+            rows = self._run_bank(rows, sizes)
+        else:
+            rows = run_experts(self._experts, rows, counts, None if self._is_fused else sizes)
+        rows = peers.exchange(by_expert.restore(rows), received, sent)
+        return routing.combine(self._experts, rows, weights).to(hidden.dtype)

@@ -4,12 +4,15 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from ...config.plans import EPPlanConfig, ParallelEngineConfig
 from ...config.sizes import Grid, divisors, expert_grid, listed
 from ...errors import PlanError, Problems, abridge
-from ...models.layers import is_experts, stacked_names
+from ...models.banks import Bank, count_experts, find_banks
+from ...models.layers import stacked_names
+from ...models.structure import enclosing
 from ..placement import Placement, Split
 from ..selection import as_patterns, select_callable
 
@@ -23,6 +26,8 @@ class ExpertLayout:
     """Of their stacked weights."""
     common: tuple[str, ...] = ()
     """Their other parameters, such as a norm after the experts, which every rank needs."""
+    banks: dict[str, Bank] = field(default_factory=dict)
+    """The modules that bypass the experts interface."""
 
 
 def resolve_expert_layout(
@@ -30,24 +35,29 @@ def resolve_expert_layout(
     model: PreTrainedModel,
     world: int,
     ignored: Collection[str],
+    optional: Collection[str],
     device_type: str,
 ) -> ExpertLayout:
+    """`optional` names the blocks that only some ranks may run."""
     plan, problems = config.ep_plan, Problems()
     if (grid := expert_grid(world, config)) is None:
         return ExpertLayout(plan)
-    available = [name for name, module in model.named_modules() if is_experts(module)]
+    counts, banks = count_experts(model), find_banks(model)
+    available = list(counts)
     if not available:
         raise PlanError(
-            f"ep_size={grid.ways}, but {type(model).__name__} has no experts that follow transformers' "
-            "experts interface. Use ep_size=1."
+            f"ep_size={grid.ways}, but {type(model).__name__} has no experts with stacked weights. "
+            "Use ep_size=1."
         )
     dealt = _select(model, "ep_modules", plan.apply_modules, available, problems)
+    if plan.apply_modules is None:
+        dealt = [name for name in dealt if not enclosing(name, optional)] or dealt
     sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, dealt or available, problems)
     if plan.dispatcher == "mc2" and device_type != "npu":
         problems.append(
             f"ep_dispatcher='mc2' needs an Ascend NPU, not {device_type}. Use 'fused' or 'eager'."
         )
-    count = math.gcd(*(len(model.get_submodule(name).down_proj) for name in dealt))
+    count = math.gcd(*(counts[name] for name in dealt))
     if count % grid.ways:
         here = divisors(math.gcd(count, grid.world))
         problems.append(
@@ -58,7 +68,7 @@ def resolve_expert_layout(
     placements = {
         f"{name}.{leaf}": _placement(tuple(model.get_parameter(f"{name}.{leaf}").shape), own, plan)
         for name, own in grids.items()
-        for leaf in stacked_names(model.get_submodule(name))
+        for leaf in _stacked(model.get_submodule(name), name in banks)
     }
     if both := [name for name in placements if name in ignored]:
         problems.append(
@@ -72,7 +82,12 @@ def resolve_expert_layout(
         dispatcher=plan.dispatcher or "fused",
         shard_placement_fn=plan.shard_placement_fn,
     )
-    return ExpertLayout(resolved, grids, placements, tuple(name for name in inside if name not in placements))
+    common = tuple(name for name in inside if name not in placements)
+    return ExpertLayout(resolved, grids, placements, common, {n: banks[n] for n in dealt if n in banks})
+
+
+def _stacked(experts: nn.Module, is_bank: bool) -> list[str]:
+    return [name for name, _ in experts.named_parameters()] if is_bank else stacked_names(experts)
 
 
 def _select(

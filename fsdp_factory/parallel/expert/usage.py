@@ -33,7 +33,7 @@ class ExpertUsage:
 
     def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         passage = current_passage()
-        is_copy = self._mesh.context_peers.rank > 0 and not (passage and passage.exchange.peers.size > 1)
+        is_copy = self._mesh.context_peers.rank > 0 and not (passage and passage.shares.peers.size > 1)
         if module.training and not (is_in_backward() or is_copy):
             _, chosen, _ = routing_arguments(args, kwargs)
             self._counts[name] += count_tokens(chosen, len(self._counts[name]))

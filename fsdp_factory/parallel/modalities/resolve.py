@@ -1,0 +1,51 @@
+"""Which parts of a model only some batches reach."""
+
+import functools
+import inspect
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from ...models.structure import find_blocks
+from ..shadow import Shadow
+
+_MODALITY = re.compile(
+    r"(.*_)?(pixel_values.*|input_(features|values)|images|image_patches|cross_attention_states)"
+)
+
+
+@dataclass(frozen=True)
+class Modalities:
+    inputs: tuple[str, ...] = ()
+    """What the model takes beside text."""
+    optional: tuple[str, ...] = ()
+    """The blocks that do not run on text alone."""
+    idle: frozenset[str] | None = frozenset()
+    """All such modules. None if the model could not be traced on text alone."""
+
+
+def find_modalities(model: PreTrainedModel) -> Modalities:
+    takes = inspect.signature(model.forward).parameters
+    inputs = tuple(filter(_MODALITY.fullmatch, takes))
+    if not inputs or "input_ids" not in takes:
+        return Modalities()
+    try:
+        idle = _idle_on_text(Shadow(model))
+    except Exception:
+        return Modalities(inputs, idle=None)
+    return Modalities(inputs, tuple(name for name in find_blocks(model) if name in idle), idle)
+
+
+def _idle_on_text(shadow: Shadow) -> frozenset[str]:
+    idle = {name for name, _ in shadow.model.named_modules()}
+
+    def note(name: str, *_: object) -> None:
+        idle.discard(name)
+
+    with ExitStack() as stack:
+        for name, module in shadow.model.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
+        shadow.run(shadow.linear)
+    return frozenset(idle)
