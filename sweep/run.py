@@ -13,7 +13,7 @@ import torch
 from fsdp_factory.verification.crew import Crew
 from fsdp_factory.writing import write_whole
 
-from .starters import CLASS_NAMES
+from .starters import NAMES
 from .table import faults, write_table
 from .trials import MODES, RANKS, try_type
 
@@ -42,17 +42,17 @@ def main():
     parser.add_argument("--records", type=Path, default=ROOT / "build/sweep", help="empty it to start anew")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="types at a time; each takes 2 GB")
     flags = parser.parse_args()
-    if unknown := set(flags.types) - CLASS_NAMES.keys():
-        parser.error(f"no causal language model has the type {', '.join(sorted(unknown))}")
+    if unknown := set(flags.types) - set(NAMES):
+        parser.error(f"the sweep has no {', '.join(sorted(unknown))}")
     flags.records.mkdir(parents=True, exist_ok=True)
-    left = flags.types or [name for name in CLASS_NAMES if not (flags.records / f"{name}.json").exists()]
+    left = flags.types or [name for name in NAMES if not (flags.records / f"{name}.json").exists()]
     modes = flags.modes if flags.types else list(MODES)
     with multiprocessing.get_context("spawn").Pool(max(min(flags.jobs, len(left), 8), 1)) as pool:
         pool.map(functools.partial(record, flags.records, modes), left, chunksize=1)
 
-    paths = (flags.records / f"{name}.json" for name in sorted(CLASS_NAMES))
+    paths = (flags.records / f"{name}.json" for name in NAMES)
     records = {path.stem: json.loads(path.read_text()) for path in paths if path.exists()}
-    if len(records) == len(CLASS_NAMES):
+    if len(records) == len(NAMES):
         write_table(records, ROOT / "docs/supported-models.md")
     if found := faults({name: records[name] for name in flags.types or records}):
         sys.exit("\n".join(found))

@@ -34,21 +34,21 @@ class Images:
 
 @torch.no_grad()
 def images_for(model: PreTrainedModel, words: Tensor) -> Images:
-    """Tries each convention on the model, and raises the first failure if none works."""
+    """Tries each convention on the model, and raises the last failure if none works."""
     takes, failures = inspect.signature(model.forward).parameters, []
     owner: Any = model if hasattr(model, "get_image_features") else model.base_model
     for images in _conventions(model.config, takes.keys()):
         try:
-            features = owner.get_image_features(torch.zeros(images.shape), **images.companions)
+            features = owner.get_image_features(torch.ones(images.shape), **images.companions)
             features = getattr(features, "pooler_output", features)
             images = replace(images, tokens=next(tensors_in(features)).shape[:-1].numel())
             text = words[torch.arange(len(words) + images.tokens) % len(words)][None]
-            batch = images.added_to({"input_ids": text, "attention_mask": torch.ones_like(text)}, torch.zeros)
+            batch = images.added_to({"input_ids": text, "attention_mask": torch.ones_like(text)}, torch.ones)
             model(**{name: value for name, value in batch.items() if name in takes})
             return images
         except Exception as error:
             failures.append(error)
-    raise failures[0]
+    raise failures[-1]
 
 
 def _conventions(config: Any, takes: Any) -> Iterator[Images]:

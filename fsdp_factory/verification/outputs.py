@@ -48,7 +48,7 @@ def first_departure(model: nn.Module, batch: Batch, expected: Outputs, tolerance
             if (by_token := _by_token(output, batch)) is not None:
                 output = by_token
             elif passage and len(passage.shares.own) in (len(output), output.shape[:2].numel()):
-                wanted, counted = (passage.shares.share(t.to(model.device)).cpu() for t in (wanted, counted))
+                wanted, counted = (passage.shares.share(t) for t in (wanted, counted))
                 output = output.reshape(len(wanted), -1)
         if output.shape == wanted.shape and relative_error(output[counted], wanted[counted]) > tolerance:
             departed.append(name)

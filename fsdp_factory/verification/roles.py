@@ -15,7 +15,7 @@ class Role(enum.Enum):
     VOCABULARY = r".*vocab(_size.*)?"
     LAYERS = r"(.*_)?num_hidden_layers|(n|num|(num_)?(en|de)coder)_layers?|depth|num_blocks"
     SHARED_LAYERS = r"num_kv_shared_layers"
-    HIDDEN = r"hidden_size|d_model|n_embd|emb_dim"
+    HIDDEN = r"hidden_size|d_model|n_embd|emb_dim|dim"
     CHOSEN_EXPERTS = r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k(_experts)?|num_selected_experts"
     EXPERTS = r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num"
     EXPERT_GROUPS = r"n_group|num_expert_groups?"

@@ -88,14 +88,17 @@ class _Shrinker:
             case Role.HEAD_WIDTH:
                 return value // scale.head_width
             case Role.HIDDEN | Role.WIDTH:
-                if role is Role.WIDTH and value == _first(self.main, Role.HIDDEN):  # a tower's way out
+                is_own = role is Role.HIDDEN and value == _width_of(settings)
+                if not is_own and value == _width_of(self.main):  # a tower's way out
                     scale = _scale_of(self.main, self.cut)
                 return min(value, _rounded_up(value / (scale.heads * scale.head_width), _ALIGNMENT))
             case Role.EXPERTS | Role.EXPERT_GROUPS | Role.CHOSEN_GROUPS:
                 return _routing(role, value, settings, self.cut.ep)
             case Role.POSITIONS if "factor" not in (settings.get("rope_parameters") or {}):
                 return min(value, 256)
-            case Role.IMAGE if type(settings.get("patch_size")) is int:
+            case Role.WINDOW if "patch_size" in settings:  # it may count pixels
+                return value
+            case Role.IMAGE if type(settings.get("patch_size")) is int and "depths" not in settings:
                 return min(value, settings["patch_size"] * _PATCHES_A_SIDE)
         return min(value, _LIMITS.get(role, value))
 
@@ -120,7 +123,7 @@ def layer_kinds(settings: Settings) -> list[str]:
 
 
 def _scale_of(settings: Settings, cut: Cut) -> _Scale:
-    hidden, counts = _first(settings, Role.HIDDEN), [n for n in _all(settings, Role.HEADS) if n > 1]
+    hidden, counts = _width_of(settings), [n for n in _all(settings, Role.HEADS) if n > 1]
     if not hidden or cut.least_head_width is None:
         return _Scale()
     widths = [*_all(settings, Role.HEAD_WIDTH)]
@@ -147,6 +150,10 @@ def _scale_of(settings: Settings, cut: Cut) -> _Scale:
         if hidden % (heads * width * _ALIGNMENT) == 0 and hidden // (heads * width) >= _LEAST_HIDDEN
     )
     return max(fitting, key=lambda scale: (scale.heads * scale.head_width, scale.heads), default=_Scale())
+
+
+def _width_of(settings: Settings) -> int | None:
+    return settings.get("embed_dim") or _first(settings, Role.HIDDEN)
 
 
 def _routing(role: Role, value: int, settings: Settings, ep: int) -> int:

@@ -42,7 +42,11 @@ class Specimen:
         if model.can_generate():  # odd sampling settings would not be saved
             model.generation_config = type(model.generation_config)()
         model.save_pretrained(folder)
-        changes = {"model_name_or_path": str(folder), "config_overrides": {}, "vocab_size": None}
+        changes: dict[str, Any] = {
+            "model_name_or_path": str(folder),
+            "config_overrides": {},
+            "vocab_size": None,
+        }
         size = sum(parameter.numel() for parameter in real.parameters())
         notes = [f"Shrunk from {size:,} parameters, with random weights."]
         return cls(args.model_copy(update=changes | {"train_from_scratch": False}), model, notes)

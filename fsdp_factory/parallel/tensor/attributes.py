@@ -44,9 +44,9 @@ def count_heads(model: nn.Module, region: Region) -> Heads | None:
     width, _ = widths(model.get_submodule(region.row))
     head_width = _first(owners, _HEAD_WIDTHS)
     query = _first(owners, _HEADS) or (head_width and width // head_width)
-    if not query or width % query:
-        return None
     groups = _first(owners, _GROUPS)
+    if not query or width % query or query % (groups or 1):
+        return None
     return Heads(query, query // groups if groups else _first(owners, _KV_HEADS) or query)
 
 
