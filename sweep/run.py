@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -40,15 +41,17 @@ def main():
     parser.add_argument("types", nargs="*", help="run these again (default: those with no record)")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="for the types named")
     parser.add_argument("--records", type=Path, default=ROOT / "build/sweep", help="empty it to start anew")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="types at a time; each takes 2 GB")
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count(), 8), help="types at a time; each takes 2 GB"
+    )
     flags = parser.parse_args()
     if unknown := set(flags.types) - set(NAMES):
         parser.error(f"the sweep has no {', '.join(sorted(unknown))}")
     flags.records.mkdir(parents=True, exist_ok=True)
     left = flags.types or [name for name in NAMES if not (flags.records / f"{name}.json").exists()]
     modes = flags.modes if flags.types else list(MODES)
-    with multiprocessing.get_context("spawn").Pool(max(min(flags.jobs, len(left), 8), 1)) as pool:
-        pool.map(functools.partial(record, flags.records, modes), left, chunksize=1)
+    with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(functools.partial(record, flags.records, modes), left))
 
     paths = (flags.records / f"{name}.json" for name in NAMES)
     records = {path.stem: json.loads(path.read_text()) for path in paths if path.exists()}

@@ -1,6 +1,133 @@
+"""From the sweep's records to the manual's page."""
+
+import re
+from collections import Counter
+
+import torch
+import transformers
+
+from fsdp_factory.writing import write_whole
+
+from .trials import MODES, RANKS
+
+_REASONS = {
+    r"attention heads": "its head counts do not divide by 2",
+    r"none can be": "it has no linear layers that can be split",
+    r"replaces some of its modules": "it replaces modules as it runs",
+    r"could not be traced on input_ids": "it does not run on rows of text alone",
+    r"encoder-decoder": "it is an encoder-decoder model",
+    r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
+    r"no backbone apart": "it has no backbone apart from its head",
+}
+_HEAD = f"""\
+# Supported models
+
+`./dev sweep` writes this page. It runs [`verify`](verify.md) on {RANKS} CPU ranks for every type of transformers
+{transformers.__version__} that has a causal language model, and for some types with other heads, with torch \
+{torch.__version__.partition("+")[0]}.
+Each starts from its default config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A
+checkpoint may switch on what its type's default does not, so verify the one that you train.
+
+"yes" is parity. "no" is a `PlanError` before training starts. A relay is
+[context parallelism through the cache](long-context.md#models-with-their-own-attention).
+"""
+
+
 def faults(records):
-    return []
+    """What must never happen: anything but parity or a refusal, and any refusal of FSDP or EP."""
+    return [
+        f"{name}, {mode}: {outcome['status']}. {outcome['cause']}"
+        for name, record in records.items()
+        for mode, outcome in record.get("modes", {}).items()
+        if outcome["status"] != "parity" and (outcome["status"] != "refused" or mode in ("fsdp", "ep"))
+    ]
 
 
-def write_table(*a):
-    pass
+def write_table(records, path):
+    ran = {name: record for name, record in records.items() if "modes" in record}
+    causal = {name: record for name, record in ran.items() if "+" not in name}
+    others = {name: record for name, record in ran.items() if name not in causal}
+    unrun = [
+        f"- `{name}`: {_shortened(record['unrunnable'])}"
+        for name, record in records.items()
+        if name not in ran
+    ]
+    sections = [_HEAD, _totals(causal), "## Causal language models\n", _rows(causal)]
+    sections += ["## Other heads\n", _rows(others)]
+    sections += [
+        "## Not run\n",
+        "Plain transformers could not train these by themselves.\n",
+        "\n".join(unrun),
+    ]
+    write_whole(path, "\n".join(sections) + "\n")
+
+
+def row(name, record):
+    outcomes = record["modes"]
+    cells = [_cell(outcomes.get(mode)) for mode in MODES] + ["yes" if outcomes["fsdp"].get("packs") else "no"]
+    reasons = {}
+    for mode, outcome in outcomes.items():
+        if outcome["status"] == "refused":
+            reasons.setdefault(_reason(outcome["cause"]), []).append(mode.upper())
+    remarks = [f"{', '.join(modes)}: {reason}" for reason, modes in reasons.items()]
+    notes = " ".join(note for outcome in outcomes.values() for note in outcome.get("notes", ()))
+    remarks += ["without images"] * ("no images" in notes) + ["in eval mode"] * ("In eval mode" in notes)
+    return (
+        "| "
+        + " | ".join([f"`{name.replace('+', '` ')}" + "`" * ("+" not in name), *cells, "; ".join(remarks)])
+        + " |"
+    )
+
+
+def _totals(records):
+    groups = {
+        "FSDP": ("fsdp", records),
+        "TP": ("tp", records),
+        "CP, types with attention alone": ("cp", {n: r for n, r in records.items() if r["attention_only"]}),
+        "CP, types with recurrence or convolution": (
+            "cp",
+            {n: r for n, r in records.items() if not r["attention_only"]},
+        ),
+        "EP, types with experts": ("ep", records),
+    }
+    lines = ["| Causal language models | Parity | Refused | Wrong, crashed or hung |", "|---|---|---|---|"]
+    for label, (mode, own) in groups.items():
+        counts = Counter(r["modes"][mode]["status"] for r in own.values() if mode in r["modes"])
+        good, refused, total = counts["parity"], counts["refused"], counts.total()
+        lines.append(
+            f"| {label} | {good} of {total} ({good / total:.0%}) | {refused} | {total - good - refused} |"
+        )
+    outcomes = [(name, outcome) for name, record in records.items() for outcome in record["modes"].values()]
+    widened = sorted(
+        {name for name, outcome in outcomes if "is allowed" in " ".join(outcome.get("notes", ()))}
+    )
+    if widened:
+        worst = max(outcome.get("error", 0) for _, outcome in outcomes)
+        names = ", ".join(f"`{name}`" for name in widened)
+        lines.append(
+            f"\nErrors are within 1e-4, but for types that [amplify rounding](verify.md#how-near-is-parity), "
+            f"which reach {worst:.0e}: {names}."
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _rows(records):
+    head = ["| Type | FSDP | TP | CP | EP | Packing | Remarks |", "|---" * 7 + "|"]
+    return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
+
+
+def _cell(outcome):
+    if outcome is None:
+        return ""
+    if outcome["status"] == "parity":
+        return "yes, relay" if outcome["relays"] else "yes"
+    return "no" if outcome["status"] == "refused" else f"**{outcome['status']}**"
+
+
+def _reason(cause):
+    found = ((re.search(pattern, cause), reason) for pattern, reason in _REASONS.items())
+    return next((reason.format(*match.groups()) for match, reason in found if match), _shortened(cause))
+
+
+def _shortened(text):
+    return re.split(r"\. (?=[A-Z])", text.replace("|", "/"))[0].rstrip(".")

@@ -60,5 +60,5 @@ def _try_mode(trial, specimen, parallel):
         "error": max((check.error for check in result.checks), default=0.0),
         "packs": any(check.name.startswith("packed") for check in result.checks),
         "notes": result.notes[1:],
-        "tp_plan": trial.plan.get("tp_plan"),
+        "relays": any("cp_type does not apply" in note for note in result.notes),
     }

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import log
 from ..config.arguments import Arguments
 from ..engine import ParallelEngine
 from ..factory import ModelFactory
 from ..models.adapters.wrappers import inner_model
 from ..models.noise import silence_noise
 from ..models.registry import ModelRegistry
+from ..scoped import overridden
 from .batches import Batch, Round
 from .errors import Errors, gradient_errors, relative_error, step_errors, value_errors
 from .outputs import first_departure
@@ -23,19 +25,19 @@ _engines: list[ParallelEngine] = []
 """The one under test, between calls."""
 
 
-def create(
-    args: Arguments, classes: Mapping[str, type], setup: Callable[[], object] | None
-) -> dict[str, Any]:
-    """Returns the plan."""
+def create(args: Arguments, classes: Mapping[str, type], setup: Callable[[], object] | None) -> list[str]:
+    """Returns the engine's warnings."""
     _engines.clear()
     gc.collect()
     for model_id, cls in classes.items():
         ModelRegistry.register(model_id, cls)
     if setup:
         setup()
-    _engines.append(ParallelEngine.of(model := ModelFactory.create(*args)))
+    warnings: list[str] = []
+    with overridden(log, "warning", warnings.append):
+        _engines.append(ParallelEngine.of(model := ModelFactory.create(*args)))
     silence_noise(inner_model(model))
-    return _engines[0].config.model_dump(mode="json")
+    return warnings
 
 
 def evaluate_only() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -45,7 +44,6 @@ class Trial:
         self._reference = Reference(specimen.plain())
         self._inputs = Inputs(self._reference.model.eval(), make_batch)
         self._reference.outer.train()
-        self.plan: dict[str, Any] = {}
 
     def run(
         self, args: Arguments, layout: dict[str, int], setup: Callable[[], object] | None
@@ -76,7 +74,7 @@ class Trial:
         self._stage = "create"
         names = filter(None, (args.model.model_id, self._reference.model.config.model_type))
         classes = {name: cls for name in names if (cls := registered_class(name))}
-        self.plan = self._crew.run(on_ranks.create, args, classes, setup)[0]
+        self._result.notes += self._crew.run(on_ranks.create, args, classes, setup)[0]
         errors = self._crew.run(on_ranks.compare_state, self._written(self._reference.state()))
         if departed := self._check("weights and buffers", errors, _LOADED):
             raise _Departure(_owner(departed[0]), f"Not as loaded in one process: {abridge(departed)}.")

@@ -37,7 +37,6 @@ def refusal(model, plan):
         ("bamba", "model.layers.0.mamba"),
         ("lfm2", "model.layers.1.conv"),
         ("qwen3_next", "model.layers.0.linear_attn"),
-        ("bloom", "transformer.h.0.self_attention"),
         ("t5", "encoder-decoder"),
     ],
 )

@@ -26,6 +26,8 @@ _LONG_ROPE = {
     "short_factor": [1.0, 1.5, 2.0, 2.5],
     "long_factor": [3.0, 5.0, 7.0, 9.0],
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWER |= {"image_size": 8, "patch_size": 4}
 _BART = _TOKENS | {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 40}
 
 CAUSAL = {
@@ -137,12 +139,41 @@ OTHERS = {
         {
             "text_config": _DENSE
             | {"head_dim": 8, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-            | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+            "vision_config": _TOWER,
             "mm_tokens_per_image": 4,
             "image_token_index": 2,
         },
     ),
+    "llava": (
+        "LlavaForConditionalGeneration",
+        {"text_config": _DENSE | {"model_type": "llama"}, "vision_config": _TOWER, "image_token_index": 2}
+        | {"vision_feature_layer": -1},
+    ),
+    "mllama": (
+        "MllamaForConditionalGeneration",
+        {
+            "text_config": _DENSE | {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+            | {"num_global_layers": 1, "attention_heads": 2, "image_size": 8, "patch_size": 4}
+            | {"intermediate_layers_indices": [0], "vision_output_dim": 32, "max_num_tiles": 1}
+            | {"supported_aspect_ratios": [[1, 1]]},
+            "image_token_index": 2,
+        },
+    ),
+    "dbrx": (
+        "DbrxForCausalLM",
+        _TOKENS
+        | {"d_model": 32, "n_heads": 4, "n_layers": 2}
+        | {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}}
+        | {"ffn_config": {"ffn_hidden_size": 24, "moe_num_experts": 4, "moe_top_k": 2}},
+    ),
+    "jetmoe": (
+        "JetMoeForCausalLM",
+        _TOKENS
+        | {"hidden_size": 32, "num_hidden_layers": 2, "num_key_value_heads": 2, "kv_channels": 8}
+        | {"intermediate_size": 40, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "roberta": ("RobertaForCausalLM", _ENCODER | {"is_decoder": True}),
     "modernbert": (
         "ModernBertForMaskedLM",
         _ENCODER

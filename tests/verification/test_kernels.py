@@ -10,7 +10,7 @@ from fsdp_factory.cli import main
 from fsdp_factory.kernels import ascend, grouped, mc2
 from fsdp_factory.verification import kernels
 
-from .support.launch import launch
+from ..support.launch import launch
 
 
 def test_the_command_passes_on_this_machine():

@@ -1,0 +1,80 @@
+"""Expert parallelism for experts that bypass transformers' interface."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from fsdp_factory import PlanError
+from fsdp_factory.models.banks import find_banks
+from fsdp_factory.models.construct import construct_on_meta
+
+from ..support import zoo
+from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
+
+CHANGES = {"llama4": {"num_local_experts": 4}, "dbrx": {}, "jetmoe": {}}
+LAYOUTS = {
+    "ep4": {"ep_size": 4},
+    "ep2 x fsdp2": {"ep_size": 2, "recompute": True, "ep_dispatcher": "eager"},
+    "cp2 x ep4": {"ep_size": 4, "cp_size": 2},
+    "tp2 x ep2": {"ep_size": 2, "tp_size": 2},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", CHANGES)
+def test_parity(ranks, checkpoint, family, layout):
+    parallel = LAYOUTS[layout]
+    path = checkpoint(family, **CHANGES[family])
+    batches = text_batches(4 // parallel.get("tp_size", 1) // parallel.get("cp_size", 1))
+    assert_parity(ranks(4).run(lean_step, path, batches, parallel), reference_step(zoo.plain(path), batches))
+
+
+@pytest.mark.parametrize("family", CHANGES)
+def test_ranks_whose_experts_get_no_token(ranks, checkpoint, family):
+    path, tokens = checkpoint(family, **CHANGES[family]), torch.full((1, 2), 7)
+    batches = [[{"input_ids": tokens, "labels": tokens + rank}] for rank in range(4)]
+    assert_parity(
+        ranks(4).run(plain_step, path, batches, {"ep_size": 4}), reference_step(zoo.plain(path), batches)
+    )
+
+
+def test_a_full_size_bank_is_rehearsed_in_small():
+    model = construct_on_meta(
+        transformers.Llama4ForCausalLM, transformers.Llama4TextConfig(num_hidden_layers=2)
+    )
+    banks = find_banks(model)
+    assert list(banks) == [f"model.layers.{index}.feed_forward.experts" for index in (0, 1)]
+    assert {(bank.count, bank.output_width) for bank in banks.values()} == {(16, 5120)}
+
+
+class Stacked(nn.Module):
+    def __init__(self, after):
+        super().__init__()
+        self.num_experts, self.after, self.weight = 4, after, nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, rows):
+        rows = rows.view(self.num_experts, -1, 8)
+        return self.after((rows @ self.weight) * rows).flatten(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("after", "is_bank"),
+    [
+        (torch.tanh, True),
+        (lambda rows: rows + 1, False),
+        (lambda rows: rows - rows.mean(0), False),
+        (lambda rows: rows.cumsum(1), False),
+    ],
+    ids=["plain", "answers to zeros", "mixes experts", "mixes rows"],
+)
+def test_only_what_passes_the_rehearsal_is_a_bank(after, is_bank):
+    assert bool(find_banks(nn.Sequential(Stacked(after)))) == is_bank
+
+
+def test_an_adapter_on_a_bank_is_refused(ranks, checkpoint):
+    lora = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    (message, _) = ranks(2).refusals(
+        PlanError, create, checkpoint("llama4"), {"ep_size": 2}, peft_config=lora
+    )
+    assert "bypasses transformers' experts interface" in message
