@@ -29,7 +29,6 @@ _INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _SECTIONS = {"rope_parameters": _ROPE | {"mrope_section": [16, 24, 24]}}
 _GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
-_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1, 9, 18]},
@@ -40,7 +39,6 @@ SETTINGS = {
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 2, "n_routed_experts": 128, "num_experts_per_tok": 6},
-    "gemma4_assistant": {"text_config": _ASSISTANT},
     "gemma4_text": _GEMMA4_MOE,
     "glm4_moe": {"head_dim": 128},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
@@ -63,8 +61,13 @@ SETTINGS = {
     "resnet": {"hidden_sizes": [16, 32], "depths": [1, 2]},
     "swin": {"embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "image_size": 56},
     "xlm": {"causal": True},
+    "xlstm": {"use_cache": False},
     "xmod": {"default_language": "en_XX"},
 }
+
+
+DRAFTERS = ("gemma4_assistant", "gemma4_unified_assistant")
+"""They run only on another model's keys and values, and have no loss."""
 
 
 def _text(index, rows=2):

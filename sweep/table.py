@@ -14,33 +14,40 @@ _REASONS = {
     r"attention heads": "its head counts do not divide by 2",
     r"none can be": "it has no linear layers that can be split",
     r"replaces some of its modules": "it replaces modules as it runs",
-    r"could not be traced on input_ids": "it does not run on rows of text alone",
+    r"reads no text": "it reads no text",
+    r"no experts with stacked": "its experts are separate modules",
+    r"backbone returns a tensor": "its backbone pools the tokens",
+    r"could not be traced": "it cannot be traced without weights",
     r"encoder-decoder": "it is an encoder-decoder model",
     r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
     r"no backbone apart": "it has no backbone apart from its head",
 }
+_VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
 _HEAD = f"""\
 # Supported models
 
-`./dev sweep` writes this page. It runs [`verify`](verify.md) on {RANKS} CPU ranks for every type of transformers
-{transformers.__version__} that has a causal language model, and for some types with other heads, with torch \
-{torch.__version__.partition("+")[0]}.
-Each starts from its default config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A
-checkpoint may switch on what its type's default does not, so verify the one that you train.
+`./dev sweep` writes this page. It runs [`verify`](verify.md) on {RANKS} CPU ranks, with {_VERSIONS},
+for every type that has a causal language model and for some with other heads. Each starts from its default
+config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A checkpoint may switch on
+what its type's default does not, so verify the one that you train.
 
-"yes" is parity. "no" is a `PlanError` before training starts. A relay is
+"yes" is parity. "no" is a `PlanError` that says why. A relay is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
 """
 
 
 def faults(records):
-    """What must never happen: anything but parity or a refusal, and any refusal of FSDP or EP."""
+    """Anything but parity or a refusal, and a refusal of FSDP or of a causal model's EP."""
     return [
         f"{name}, {mode}: {outcome['status']}. {outcome['cause']}"
         for name, record in records.items()
         for mode, outcome in record.get("modes", {}).items()
-        if outcome["status"] != "parity" and (outcome["status"] != "refused" or mode in ("fsdp", "ep"))
+        if outcome["status"] != "parity" and (outcome["status"] != "refused" or mode in _needed(name))
     ]
+
+
+def _needed(name):
+    return ("fsdp",) if "+" in name else ("fsdp", "ep")
 
 
 def write_table(records, path):

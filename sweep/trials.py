@@ -12,7 +12,7 @@ from fsdp_factory.verification.api import undisturbed
 from fsdp_factory.verification.specimen import Specimen
 from fsdp_factory.verification.trial import Trial
 
-from .starters import BATCHES, starter
+from .starters import BATCHES, DRAFTERS, starter
 from .traits import has_experts, mixes_by_attention_alone
 
 RANKS = 2
@@ -26,6 +26,8 @@ MODES = {
 
 def try_type(crew, model_type, modes=tuple(MODES)):
     """A record of each mode's outcome, or of why plain transformers cannot train the type."""
+    if model_type in DRAFTERS:
+        return {"unrunnable": "it drafts from another model's keys and values, and has no loss"}
     with undisturbed(), warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as name:
         folder, make_batch = Path(name), BATCHES.get(model_type)
         try:

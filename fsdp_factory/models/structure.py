@@ -10,6 +10,8 @@ from .._compat.torch_internals import put
 from .configuration import all_configs
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_OWN_BACKWARDS = ("backward_pass",)
+"""A reversible layer is differentiated by such a method, where no hook of FSDP's would gather its weights."""
 
 
 def find_blocks(model: nn.Module) -> list[str]:
@@ -25,6 +27,8 @@ def find_blocks(model: nn.Module) -> list[str]:
     def search(prefix: str, parent: nn.Module) -> Iterator[str]:
         for name, child in parent.named_children():
             is_candidate = isinstance(parent, _CONTAINERS) and is_callable(child) and _is_composite(child)
+            if any(hasattr(child, method) for method in _OWN_BACKWARDS):
+                continue
             if is_candidate and (is_declared(child) or not any(map(is_declared, _listed_in(child)))):
                 yield prefix + name
             else:
@@ -87,6 +91,13 @@ def map_parameters(model: nn.Module, convert: Callable[[nn.Parameter], Tensor]) 
         new = nn.Parameter(convert(old), old.requires_grad)
         for alias in tied:
             put(model, alias, new)
+
+
+def input_embeddings(model: PreTrainedModel) -> nn.Module | None:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:
+        return None
 
 
 def inner_models(model: nn.Module) -> list[PreTrainedModel]:

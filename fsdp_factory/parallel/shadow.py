@@ -22,7 +22,8 @@ from ..models.banks import find_banks
 from ..models.layers import is_experts, output_dim, stacked_names, widths
 from ..models.noise import silence_noise
 from ..models.origin import origin_of
-from ..models.structure import configs_in, map_parameters
+from ..models.signals import signal_shape
+from ..models.structure import configs_in, input_embeddings, map_parameters
 from ..models.weights import materialize_buffers
 from .randomness import seeded
 
@@ -105,10 +106,16 @@ class Shadow:
         return torch.addcmul(phase * 3, fingerprint.unsqueeze(-1), frequency.tanh() + 5).sin_()
 
     def _usual_inputs(self) -> dict[str, Tensor]:
-        inputs = {"input_ids": (tokens := self.tokens())}
-        if self.model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = tokens
-        if "attention_mask" in inspect.signature(self.model.forward).parameters:
+        config, takes = self.model.config, inspect.signature(self.model.forward).parameters
+        inputs = {"decoder_input_ids": self.tokens()} if config.is_encoder_decoder else {}
+        if "input_ids" not in takes and (shape := signal_shape(self.model)):
+            signal = torch.randn(BATCH, *shape, generator=torch.Generator().manual_seed(0))
+            return inputs | {self.model.main_input_name: signal}
+        inputs["input_ids"] = tokens = self.tokens()
+        if config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
+            tokens[tokens == end] += 1
+            tokens[:, -2] = end  # which a classifier looks for
+        if "attention_mask" in takes:
             # With padding, attention takes the path that goes by the module's own head counts.
             inputs["attention_mask"] = torch.ones_like(tokens)
             inputs["attention_mask"][-1, -1] = 0
@@ -188,7 +195,7 @@ def _fill_parameters(model: nn.Module, unused: list[Any]) -> None:
 
 
 def _looks_up_tokens(embedding: nn.Embedding, model: PreTrainedModel) -> bool:
-    return embedding.weight is getattr(model.get_input_embeddings(), "weight", None)
+    return embedding.weight is getattr(input_embeddings(model), "weight", None)
 
 
 def _mix_in_place_of_experts(hidden_states: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:

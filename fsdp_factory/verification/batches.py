@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ..errors import PlanError
 from ..models.configuration import all_configs
 from ..models.labels import IGNORE_INDEX
+from ..models.signals import signal_shape
 from .images import Images, images_for
 from .roles import Role, role_of
 
@@ -87,7 +88,12 @@ class Inputs:
 
     def _features(self, index: int, has_image: bool) -> Batch:
         if not self._has_text:
-            return {self._model.main_input_name: self._random(*self._signal_shape())}
+            name, shape = self._model.main_input_name, signal_shape(self._model)
+            if shape is None:
+                raise PlanError(
+                    f"{type(self._model).__name__} reads {name}, of unknown shape. Give make_batch."
+                )
+            return {name: self._random(ROWS, *shape)}
         tokens = self._words(ROWS, LENGTH + (self._images.tokens if self._images else 0))
         mask = torch.ones_like(tokens)
         mask[1, -1 - index % 4 :] = 0
@@ -124,21 +130,6 @@ class Inputs:
             mask[row, : sum(lengths)] = 1
         batch = {"input_ids": tokens.where(mask == 1, self._padding()), "attention_mask": mask}
         return batch | {"position_ids": positions} | self._labels(batch, share=0.9 / (1 + rank % 2))
-
-    def _signal_shape(self) -> tuple[int, ...]:
-        config, name = self._config, self._model.main_input_name
-        if name == "pixel_values":
-            size = getattr(config, "image_size", 64)
-            return (
-                ROWS,
-                getattr(config, "num_channels", 3),
-                *((size, size) if isinstance(size, int) else size),
-            )
-        if name == "input_features" and hasattr(config, "max_source_positions"):
-            return ROWS, config.num_mel_bins, 2 * config.max_source_positions
-        if name == "input_values":
-            return ROWS, 4000
-        raise PlanError(f"{type(self._model).__name__} reads {name}, of unknown shape. Give make_batch.")
 
     def _first_decoder_input(self) -> Batch:
         is_wanted = self._config.is_encoder_decoder and self._model.can_generate()

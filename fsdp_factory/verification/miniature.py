@@ -84,7 +84,8 @@ def _randomized(model: PreTrainedModel) -> PreTrainedModel:
         if parameter.is_floating_point():
             if sum(size > 1 for size in parameter.shape) > 1:
                 spread = 0.5 / max(parameter.shape[1:]) ** 0.5
-            else:  # a small scale may stand for a large one, and noise on it would amplify rounding
+            else:  # full gains, or much noise on a small one, make a deep random model amplify rounding
+                parameter.mul_(0.5)
                 spread = 0.1 * min(float(parameter.abs().mean()) or 1, 1)
             parameter.add_(torch.randn_like(parameter), alpha=spread)
     for name, buffer in model.named_buffers():

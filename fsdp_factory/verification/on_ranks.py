@@ -25,7 +25,9 @@ _engines: list[ParallelEngine] = []
 """The one under test, between calls."""
 
 
-def create(args: Arguments, classes: Mapping[str, type], setup: Callable[[], object] | None) -> list[str]:
+def create(
+    args: Arguments, classes: Mapping[str, type], setup: Callable[[], object] | None, training: bool
+) -> list[str]:
     """Returns the engine's warnings."""
     _engines.clear()
     gc.collect()
@@ -36,12 +38,8 @@ def create(args: Arguments, classes: Mapping[str, type], setup: Callable[[], obj
     warnings: list[str] = []
     with overridden(log, "warning", warnings.append):
         _engines.append(ParallelEngine.of(model := ModelFactory.create(*args)))
-    silence_noise(inner_model(model))
+    silence_noise(inner_model(model.train(training)))
     return warnings
-
-
-def evaluate_only() -> None:
-    _engines[0].model.eval()
 
 
 def compare_state(expected: Path) -> Errors:

@@ -1,7 +1,8 @@
 """The yardstick: plain transformers in one process, on the whole global batch."""
 
 import copy
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _LARGEST_MOVE = 0.1
 class Reference:
     def __init__(self, outer: Any) -> None:
         self.outer, self.model = outer.train(), inner_model(outer)
+        self.couples_rows = any(type(m).forward is nn.BatchNorm2d.forward for m in self.model.modules())
 
     def state(self) -> dict[str, Tensor]:
         return {n: t.detach() for n, t in (*self.model.named_parameters(), *self.model.named_buffers())}
@@ -53,7 +55,7 @@ class Reference:
         self.model.zero_grad()
         turns = [_joined(same_turn) for same_turn in zip(*step.batches, strict=True)]
         prepare = one_document_a_row if step.is_packed else dict
-        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):  # noqa: SLF001
+        if self.couples_rows:
             # Batch statistics are those of one micro-batch of all ranks.
             loss = torch.stack([self.loss_of(prepare(turn)).loss for turn in turns]).mean()
         else:
@@ -67,15 +69,19 @@ class Reference:
         loss.backward()
         return loss.detach()
 
-    def sensitivity(self, step: Round) -> float:
-        """How far the gradients just found move when each weight is rounded another way."""
-        twin = Reference(copy.deepcopy(self.outer))
-        twin.outer.train(self.outer.training)
-        with torch.no_grad():
-            for parameter in filter(Tensor.is_floating_point, twin.model.parameters()):
-                parameter.copy_(parameter.nextafter(torch.randn_like(parameter) * torch.inf))
-        twin.backward(step)
-        return max(gradient_errors(twin.gradients().get, self.gradients()).values())
+    def sensitivities(self, step: Round) -> Iterator[float]:
+        """How far the gradients just found move when each weight is rounded another way, for a few ways.
+
+        They come in opposite pairs, so that one of each pushes an input that lies at a ReLU's kink over it.
+        """
+        for seed, sign in itertools.product(range(2), (torch.inf, -torch.inf)):
+            twin, generator = Reference(copy.deepcopy(self.outer)), torch.Generator().manual_seed(seed)
+            twin.outer.train(self.outer.training)
+            for weight in (p.detach() for p in twin.model.parameters() if p.is_floating_point()):
+                up = torch.rand(weight.shape, generator=generator) < 0.5
+                weight.copy_(weight.nextafter(torch.where(up, sign, -sign)))
+            twin.backward(step)
+            yield max(gradient_errors(twin.gradients().get, self.gradients()).values())
 
     def norm(self) -> Tensor:
         """In float64: over a large embedding, a sum in fp32 is off by more than the ranks may be."""

@@ -56,9 +56,9 @@ class Trial:
         )
         result.notes += [*self._specimen.notes, *self._inputs.notes]
         try:
-            self._load(args._replace(model=self._specimen.args), setup)
             rounds = list(self._inputs.rounds(layout["dp"]))
             self._choose_mode(rounds[0])
+            self._load(args._replace(model=self._specimen.args), setup)
             for step in rounds:
                 self._backward(step)
             self._export(self._step())
@@ -74,7 +74,9 @@ class Trial:
         self._stage = "create"
         names = filter(None, (args.model.model_id, self._reference.model.config.model_type))
         classes = {name: cls for name in names if (cls := registered_class(name))}
-        self._result.notes += self._crew.run(on_ranks.create, args, classes, setup)[0]
+        self._result.notes += self._crew.run(
+            on_ranks.create, args, classes, setup, self._reference.outer.training
+        )[0]
         errors = self._crew.run(on_ranks.compare_state, self._written(self._reference.state()))
         if departed := self._check("weights and buffers", errors, _LOADED):
             raise _Departure(_owner(departed[0]), f"Not as loaded in one process: {abridge(departed)}.")
@@ -85,7 +87,6 @@ class Trial:
         self._reference.outer.eval()
         if not self._reference.is_repeatable(step.batches[0][0]):
             raise PlanError("the model gives two losses for one batch, so there is nothing to compare with.")
-        self._crew.run(on_ranks.evaluate_only)
         self._result.notes.append("In eval mode: in train mode, the model gives two losses for one batch.")
 
     def _backward(self, step: Round) -> None:
@@ -100,21 +101,21 @@ class Trial:
                 raise
             self._result.notes.append(f"Packed batches are refused: {error}")
             return
-        if max(max(error, *errors.values()) for error, errors in answers) > self._tolerance:
-            self._allow_for_rounding(step)
+        self._allow_for_rounding(step, max(max(error, *errors.values()) for error, errors in answers))
         has_other_loss = self._check(f"{step.name}: loss", [{"": error} for error, _ in answers])
         departed = self._check(f"{step.name}: gradients", [errors for _, errors in answers])
         if has_other_loss or departed:
             raise self._located(step, bool(has_other_loss), departed)
 
-    def _allow_for_rounding(self, step: Round) -> None:
+    def _allow_for_rounding(self, step: Round, error: float) -> None:
         """Some models amplify it, so that one process does not even agree with itself."""
-        own = self._reference.sensitivity(step)
-        if (allowed := min(_MARGIN * own, _MOST_ROUNDING)) > self._tolerance:
-            self._tolerance = allowed
+        if not self._tolerance < error <= _MOST_ROUNDING:
+            return
+        if own := next((own for own in self._reference.sensitivities(step) if error <= _MARGIN * own), None):
+            self._tolerance = min(_MARGIN * own, _MOST_ROUNDING)
             self._result.notes.append(
-                f"From the {step.name} step on, {allowed:.0e} is allowed: in one process, changing the "
-                f"weights' last bit already moves a gradient by {own:.0e}."
+                f"From the {step.name} step on, {self._tolerance:.0e} is allowed: in one process, changing "
+                f"the weights' last bit already moves a gradient by {own:.0e}."
             )
 
     def _located(self, step: Round, has_other_loss: bool, departed: list[str]) -> _Departure:
@@ -122,6 +123,8 @@ class Trial:
         for batches in map(list, zip(*step.batches, strict=True)):
             outputs = [record_outputs(model, batch, step.is_packed) for batch in batches]
             order = list(dict.fromkeys([*order, *(name for own in outputs for name in own)]))
+            if self._reference.couples_rows and len(batches) > 1:
+                continue  # a rank's rows by themselves would give other outputs
             found = self._crew.run(on_ranks.locate, batches, self._written(outputs), self._tolerance)
             if names := [name for name in found if name is not None]:
                 return _Departure(min(names, key=order.index) or "the model's head", "Its output differs.")
@@ -133,7 +136,7 @@ class Trial:
             return next((order.index(outer) for outer in ancestors(name) if outer in order), -1)
 
         departed.sort(key=turn, reverse=True)
-        cause = f"The forward pass agrees. Gradients that differ, in backward's order: {abridge(departed)}."
+        cause = f"The loss agrees. Gradients that differ, in backward's order: {abridge(departed)}."
         return _Departure(_owner(departed[0]), cause)
 
     def _step(self) -> Errors:

@@ -54,7 +54,7 @@ class Stacked(nn.Module):
         self.num_experts, self.after, self.weight = 4, after, nn.Parameter(torch.randn(4, 8, 8))
 
     def forward(self, rows):
-        rows = rows.view(self.num_experts, -1, 8)
+        rows = rows.view(self.num_experts, -1, rows.shape[1])
         return self.after((rows @ self.weight) * rows).flatten(0, 1)
 
 

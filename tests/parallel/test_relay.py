@@ -24,7 +24,11 @@ LAYOUTS = {
     "cp2 x dp2": (4, {"cp_size": 2}),
     "tp2 x cp2": (4, {"tp_size": 2, "cp_size": 2}),
 }
-CASES = [(f, layout) for f in ("bloom", "gpt_neo", "roberta", "bart_decoder", "falcon") for layout in LAYOUTS]
+CASES = [
+    (f, layout)
+    for f in ("bloom", "gpt_neo", "roberta", "bart_decoder", "gpt_neox_japanese")
+    for layout in LAYOUTS
+]
 
 
 def batches_for(family, ranks, count):
@@ -105,7 +109,7 @@ def _with_shifting_mlp():
         _with_shifting_mlp,
         lambda: zoo.build("roberta", is_decoder=False),
         lambda: zoo.build(
-            "falcon", rope_parameters={"rope_type": "dynamic", "rope_theta": 9.0, "factor": 2.0}
+            "gpt_neox_japanese", rope_parameters={"rope_type": "dynamic", "rope_theta": 9.0, "factor": 2.0}
         ),
     ],
     ids=["looks back past the cache", "looks ahead", "rope by length"],

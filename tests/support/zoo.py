@@ -173,6 +173,7 @@ OTHERS = {
         | {"hidden_size": 32, "num_hidden_layers": 2, "num_key_value_heads": 2, "kv_channels": 8}
         | {"intermediate_size": 40, "num_local_experts": 4, "num_experts_per_tok": 2},
     ),
+    "gpt_neox_japanese": ("GPTNeoXJapaneseForCausalLM", _PLAIN),
     "roberta": ("RobertaForCausalLM", _ENCODER | {"is_decoder": True}),
     "modernbert": (
         "ModernBertForMaskedLM",

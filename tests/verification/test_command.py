@@ -30,7 +30,8 @@ def large(tmp_path):
 def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
     (file := tmp_path / "run.yaml").write_text(
         f"model: {{model_name_or_path: {large}, peft_config: {{r: 2, target_modules: [q_proj, o_proj]}}}}\n"
-        "parallel: {tp_size: 4, param_dtype: bf16, recompute: true, recompute_modules: ['model.layers.{40-47}']}"
+        "parallel: {tp_size: 4, param_dtype: bf16, recompute: true,"
+        " recompute_modules: ['model.layers.{40-47}']}"
     )
     flags = ("--config", file, "--nproc", 64, "--parallel.ep_size", 16, "--max-ranks", 4, "--json")
     run = launch("-m", "fsdp_factory", "verify", *flags)

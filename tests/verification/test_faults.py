@@ -113,7 +113,7 @@ def test_with_no_fault_every_stage_is_checked(trial):
 @pytest.mark.parametrize(
     ("fault", "parallel", "module", "cause"),
     [
-        (drop_a_reduction, {"tp_size": 2}, "model.layers.0.self_attn.k_norm", "The forward pass agrees"),
+        (drop_a_reduction, {"tp_size": 2}, "model.layers.0.self_attn.k_norm", "The loss agrees"),
         (leave_a_buffer_unloaded, None, "model.rotary_emb", "model.rotary_emb.inv_freq"),
         (shift_labels_twice, None, "the loss", "labels are shifted"),
         (shift_labels_twice, {"cp_size": 2}, "the loss", "labels are shifted"),

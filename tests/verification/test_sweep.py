@@ -20,7 +20,7 @@ SLICE = {
     "blocks that run twice": "dory",
     "weights changed in place, shared keys": "gemma3n_text",
     "a tower": "gemma3",
-    "patches in a row": "qwen2_5_vl+image-text-to-text",
+    "patches in a row, added between blocks": "qwen3_vl+image-text-to-text",
     "sequence to sequence": "bart+seq2seq-lm",
     "speech": "whisper+speech-seq2-seq",
     "one layer for all": "albert+masked-lm",

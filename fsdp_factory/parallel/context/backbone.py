@@ -72,16 +72,26 @@ def _as_stream(passage: Passage, forward: Forward, inputs: dict[str, Any], devic
     if (positions := inputs.pop(POSITIONS, None)) is None:
         positions = default_positions(exchange.documents, passage.backbone.positions_skip_padding).to(device)
     declared = inspect.signature(forward).parameters
-    inputs = {name: _shared(exchange, name, value, name in declared) for name, value in inputs.items()}
+    marks = _marked_tokens(exchange, inputs)
+    inputs = {name: _shared(exchange, marks, name, value, name in declared) for name, value in inputs.items()}
     positions = positions.expand(*positions.shape[:-2], *exchange.documents.shape)
     inputs[POSITIONS] = exchange.share(positions.flatten(-2).movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
     return inputs
 
 
-def _shared(exchange: Exchange, name: str, value: object, is_declared: bool) -> Any:
+def _marked_tokens(exchange: Exchange, inputs: dict[str, Any]) -> Tensor | None:
+    """The one input, if there is one, that picks tokens out, as Qwen3-VL's picks those of images."""
+    masks = tensors_in({name: value for name, value in inputs.items() if name != "attention_mask"})
+    marks = [mask for mask in masks if mask.dtype == torch.bool and mask.shape == exchange.documents.shape]
+    return marks[0].flatten() if len(marks) == 1 else None
+
+
+def _shared(exchange: Exchange, marks: Tensor | None, name: str, value: object, is_declared: bool) -> Any:
     def share(tensor: Tensor) -> Tensor:
         if tensor.shape[:2] == exchange.documents.shape:
             return exchange.share(tensor.flatten(0, 1))[None]
+        if is_declared and marks is not None and tensor.ndim == 2 and len(tensor) == marks.sum():
+            return tensor[exchange.share(marks.cumsum(0) - 1)[exchange.share(marks)]]
         if is_declared:  # the rest are for the loss or for flash attention, and only pass through
             raise PlanError(
                 f"{name} of shape {list(tensor.shape)} has no entry for each token, so it cannot be split "

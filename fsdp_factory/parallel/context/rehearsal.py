@@ -6,6 +6,7 @@ positions that come from the order all fail that, whatever they are called.
 """
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from transformers import PreTrainedModel
 
 from ..._compat.torch_internals import tensors_in
 from ...errors import PlanError
+from ...models.signals import signal_shape
 from ...models.structure import contains, find_blocks
 from ..collectives import Peers
 from ..shadow import BATCH, LENGTH, Shadow, alike
@@ -45,6 +47,8 @@ def rehearse(model: PreTrainedModel) -> Backbone:
     """Raises a `PlanError` that says, as a clause, why the model's tokens cannot be taken apart."""
     if model.config.is_encoder_decoder:
         raise PlanError("it is an encoder-decoder model")
+    if signal_shape(model) and "input_ids" not in inspect.signature(model.forward).parameters:
+        raise PlanError("it reads no text")
     try:
         return _rehearse(_Stage(Shadow(model)))
     except PlanError:

@@ -5,6 +5,7 @@ says which outputs of the earlier layers that share depends on. That splits a fu
 replicates KV heads where ranks share them, and finds per-head weights such as attention sinks.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,8 +55,12 @@ class Region:
         )
 
 
-def find_regions(shadow: Shadow, block: str, run_block: Callable[[], object], ways: int) -> list[Region]:
-    inputs, outputs, other_uses = _trace(shadow, run_block)
+def find_regions(shadow: Shadow, block: str, args: Any, kwargs: Any, ways: int) -> list[Region]:
+    """`args` and `kwargs` are those of a call of the block."""
+    run_block = functools.partial(shadow.model.get_submodule(block), *args, **kwargs)
+    sequences = (t for t in tensors_in((args, kwargs)) if t.is_floating_point() and t.ndim == 3)
+    token_counts = {BATCH * LENGTH, *(t.shape[:-1].numel() for t in sequences)}
+    inputs, outputs, other_uses = _trace(shadow, run_block, token_counts)
     feeds = {name: _reached([tensor], outputs) for name, tensor in inputs.items()}
     consumers = Counter(source for sources in feeds.values() for source in sources)
     consumers.update(_reached(other_uses, outputs))
@@ -72,7 +77,7 @@ def find_regions(shadow: Shadow, block: str, run_block: Callable[[], object], wa
 
 
 def _trace(
-    shadow: Shadow, run_block: Callable[[], object]
+    shadow: Shadow, run_block: Callable[[], object], token_counts: set[int]
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Tensor]]:
     """Each layer's output is a new leaf, so a graph leads from an input back to the nearest layers only."""
     calls: list[tuple[str, Tensor, Tensor]] = []
@@ -86,7 +91,7 @@ def _trace(
         hidden = next(tensors_in(run_block()))  # the rest, such as attention weights, is not passed on
     # A layer that runs twice, or on the tokens that a router picks, is no part of a region.
     counts = Counter(name for name, _, _ in calls)
-    regular = [c for c in calls if counts[c[0]] == 1 and c[1].shape[:-1].numel() == BATCH * LENGTH]
+    regular = [c for c in calls if counts[c[0]] == 1 and c[1].shape[:-1].numel() in token_counts]
     others = [inputs for name, inputs, _ in calls if all(name != call[0] for call in regular)]
     return {name: x for name, x, _ in regular}, {name: y for name, _, y in regular}, [hidden, *others]
 

@@ -11,7 +11,7 @@ from ...config.plans import ParallelEngineConfig, TPPlanConfig
 from ...config.sizes import divisors, listed
 from ...errors import PlanError, Problems, abridge
 from ...models.layers import is_experts, output_dim, widths
-from ...models.structure import ancestors, enclosing, first_names, parameter_aliases
+from ...models.structure import ancestors, enclosing, first_names, input_embeddings, parameter_aliases
 from ..expert.slicing import split_inside_experts
 from ..memo import Memo
 from ..placement import Split, chunks
@@ -55,7 +55,7 @@ def resolve_tensor_layout(
         survey = memo.recall(("survey", ways), lambda: take_survey(shadow, ways))
     except Exception as error:
         raise PlanError(
-            f"tp_size={ways} cannot be used: {type(model).__name__} could not be traced on input_ids alone "
+            f"tp_size={ways} cannot be used: {type(model).__name__} could not be traced without weights "
             f"({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
     resolver = _Resolver(plan, model, shadow, survey, ways, reserved)
@@ -137,6 +137,8 @@ class _Resolver:
             for region in self._found
         ]
         usable = [region for region in regions if all(map(self._can_split, region.layers))]
+        if not (regions or styles or self._plan.gathered_parallel):  # no pairs, so each layer by itself
+            return [], [name for name in self._shadow.linears if enclosing(name, self._survey.kinds)]
         return usable, [
             *styles,
             *self._selected("gathered_parallel", self._plan.gathered_parallel, Problems()),
@@ -238,7 +240,7 @@ class _Resolver:
 
     def _vocabulary(self) -> tuple[list[str], list[str]]:
         """The embeddings and output layers to split. A tied weight is split for all its users or for none."""
-        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        ends = (input_embeddings(self._model), self._model.get_output_embeddings())
         weights = {id(getattr(module, "weight", None)) for module in ends}
         embeddings: list[str] = []
         heads: list[str] = []

@@ -67,9 +67,8 @@ def take_survey(shadow: Shadow, ways: int) -> Survey:
     if modules != list(shadow.model.modules()):
         raise ValueError("it replaces some of its modules as it runs")
     for name, call in survey.samples.items():
-        run = functools.partial(shadow.model.get_submodule(name), *call.args, **call.kwargs)
         with seeded(0, torch.device("cpu")):
-            survey.regions[name] = find_regions(shadow, name, run, ways)
+            survey.regions[name] = find_regions(shadow, name, call.args, call.kwargs, ways)
     return survey
 
 
