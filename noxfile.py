@@ -34,6 +34,12 @@ def ascend(session: nox.Session) -> None:
 
 
 @nox.session
+def sweep(session: nox.Session) -> None:
+    """Verify every model type, or go on with that, and write the support table."""
+    session.run("python", "-m", "sweep.run", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and layering."""
     session.run("ruff", "check")

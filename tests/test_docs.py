@@ -20,7 +20,7 @@ def _execute(code, folder):
 @pytest.mark.real
 @pytest.mark.parametrize("page", sorted(name for name, code in CODE.items() if code))
 def test_examples_run(page, tmp_path):
-    with contextlib.closing(Ranks(2)) as pool:
+    with contextlib.closing(Ranks(1 if page == "verify.md" else 2)) as pool:
         pool.run(_execute, CODE[page], tmp_path)
 
 
