@@ -135,8 +135,10 @@ def count_experts(model: nn.Module) -> dict[str, int]:
 
 def _count_of(module: nn.Module) -> int | None:
     count = vars(module).get("num_experts")
-    if not isinstance(count, int) or count < 2 or any(map(is_experts, module.modules())):
+    if not isinstance(count, int) or count < 2:
         return None
+    if any(is_experts(inner) or isinstance(inner, nn.Linear | nn.Embedding) for inner in module.modules()):
+        return None  # it holds experts, or their router
     shapes = [parameter.shape for parameter in module.parameters()]
     # A router has a single vector for each expert.
     are_stacked = all(len(shape) > 1 and shape[0] % count == 0 for shape in shapes)

@@ -96,7 +96,7 @@ class Crew:
         environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        command = [sys.executable, "-m", f"{__package__}.rank", str(theirs.fileno()), self._folder.name]
+        command = [sys.executable, "-P", "-m", f"{__package__}.rank", str(theirs.fileno()), self._folder.name]
         with theirs, self._log(rank).open("wb") as log:
             process = subprocess.Popen(
                 [*command, self.device],

@@ -1,6 +1,3 @@
-import shutil
-import textwrap
-
 import pytest
 import torch
 import transformers
@@ -10,6 +7,7 @@ from fsdp_factory.models.head import examine_head
 from fsdp_factory.models.structure import find_blocks
 
 from ..support import custom, zoo
+from ..support.custom import as_remote_code
 from ..support.parity import assert_identical, create, state_of
 
 
@@ -90,18 +88,7 @@ def _resave(path, out):
 
 
 def test_remote_code_runs_only_when_trusted_and_is_saved_along(ranks, checkpoint, tmp_path):
-    path = shutil.copytree(checkpoint("llama"), tmp_path / "remote")
-    code = """
-    from transformers import LlamaConfig, LlamaForCausalLM
-    class FarConfig(LlamaConfig):
-        model_type = "far"
-    class FarForCausalLM(LlamaForCausalLM):
-        config_class = FarConfig
-    """
-    (path / "far.py").write_text(textwrap.dedent(code))
-    classes = '"auto_map": {"AutoConfig": "far.FarConfig", "AutoModelForCausalLM": "far.FarForCausalLM"}'
-    text = (path / "config.json").read_text().replace('"llama"', f'"far", {classes}').replace("Llama", "Far")
-    (path / "config.json").write_text(text)
+    path = as_remote_code(checkpoint("llama"), tmp_path / "remote")
     with pytest.raises(PlanError, match="trust_remote_code=True"):
         skeleton(path)
     assert ranks(1).run(_resave, path, tmp_path / "out") == ["FarForCausalLM"]

@@ -42,6 +42,8 @@ def batches_for(family, ranks, count):
 def test_parity_with_padding_on_either_side(ranks, checkpoint, family, layout):
     world, parallel = LAYOUTS[layout]
     is_lean = layout != "cp2 x dp2"
+    if family == "gpt_neo" and "tp_size" in parallel:
+        parallel = parallel | {"sequence_parallel": True}
     path, batches = checkpoint(family), batches_for(family, 1 if is_lean else 2, 1 + is_lean)
     steps = ranks(world).run(
         lean_step if is_lean else plain_step, path, batches, parallel | {"recompute": is_lean}

@@ -1,5 +1,8 @@
 """Models as users write them, outside transformers."""
 
+import shutil
+import textwrap
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -112,3 +115,20 @@ class ShiftingMLP(LlamaMLP):
 
     def forward(self, hidden):
         return super().forward(hidden + 0.1 * F.pad(hidden, (0, 0, 1, -1)))
+
+
+def as_remote_code(llama, folder):
+    """A copy of a Llama checkpoint that comes with its own classes."""
+    path = shutil.copytree(llama, folder)
+    code = """
+    from transformers import LlamaConfig, LlamaForCausalLM
+    class FarConfig(LlamaConfig):
+        model_type = "far"
+    class FarForCausalLM(LlamaForCausalLM):
+        config_class = FarConfig
+    """
+    (path / "far.py").write_text(textwrap.dedent(code))
+    classes = '"auto_map": {"AutoConfig": "far.FarConfig", "AutoModelForCausalLM": "far.FarForCausalLM"}'
+    text = (path / "config.json").read_text().replace('"llama"', f'"far", {classes}').replace("Llama", "Far")
+    (path / "config.json").write_text(text)
+    return path

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -15,14 +14,15 @@ import transformers
 from fsdp_factory import PlanError, Verification, verify
 from fsdp_factory.cli import main
 
+from ..support.custom import as_remote_code
 from ..support.launch import launch
 from .test_faults import shift_labels_twice
 
 
 @pytest.fixture
 def large(tmp_path):
-    """A config with no weights: 30B parameters."""
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, output_router_logits=True)
+    """A config with no weights: 3B parameters."""
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=4, head_dim=128, output_router_logits=True)
     config.save_pretrained(tmp_path / "large")
     return tmp_path / "large"
 
@@ -31,7 +31,7 @@ def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
     (file := tmp_path / "run.yaml").write_text(
         f"model: {{model_name_or_path: {large}, peft_config: {{r: 2, target_modules: [q_proj, o_proj]}}}}\n"
         "parallel: {tp_size: 4, param_dtype: bf16, recompute: true,"
-        " recompute_modules: ['model.layers.{40-47}']}"
+        " recompute_modules: ['model.layers.{2-3}']}"
     )
     flags = ("--config", file, "--nproc", 64, "--parallel.ep_size", 16, "--max-ranks", 4, "--json")
     run = launch("-m", "fsdp_factory", "verify", *flags)
@@ -42,7 +42,7 @@ def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
         report["layout"] | {"ranks": 4, "dp": 2, "fsdp": 2, "tp": 2, "ep": 2, "ep_fsdp": 2}
         == report["layout"]
     )
-    for words in ("Scaled down", "from ranks 64", "In fp32", "Shrunk from", "model.layers.{40-47}"):
+    for words in ("Scaled down", "from ranks 64", "In fp32", "Shrunk from", "model.layers.{2-3}"):
         assert words in " ".join(report["notes"])
 
 
@@ -58,18 +58,7 @@ def test_a_departure_ends_with_status_1(checkpoint, capsys, monkeypatch):
 
 
 def test_remote_code(checkpoint, tmp_path):
-    path = shutil.copytree(checkpoint("llama"), tmp_path / "remote")
-    code = """
-    from transformers import LlamaConfig, LlamaForCausalLM
-    class FarConfig(LlamaConfig):
-        model_type = "far"
-    class FarForCausalLM(LlamaForCausalLM):
-        config_class = FarConfig
-    """
-    (path / "far.py").write_text(textwrap.dedent(code))
-    classes = '"auto_map": {"AutoConfig": "far.FarConfig", "AutoModelForCausalLM": "far.FarForCausalLM"}'
-    text = (path / "config.json").read_text().replace('"llama"', f'"far", {classes}').replace("Llama", "Far")
-    (path / "config.json").write_text(text)
+    path = as_remote_code(checkpoint("llama"), tmp_path / "remote")
     with pytest.raises(PlanError, match="trust_remote_code=True"):
         verify(path)
     result = verify({"model_name_or_path": path, "trust_remote_code": True}, {"tp_size": 2})
@@ -82,7 +71,7 @@ def test_a_class_that_a_script_registers_with_batches_of_its_own(checkpoint, tmp
     from fsdp_factory import ModelRegistry, verify
 
     @ModelRegistry.register("mine")
-    class Mine(transformers.LlamaForSequenceClassification):
+    class MineForSequenceClassification(transformers.LlamaForSequenceClassification):
         def forward(self, words, labels):
             return super().forward(input_ids=words, labels=labels)
 

@@ -95,4 +95,5 @@ class _UnusedGradients:
         for (name, parameter), count in zip(self._stored.items(), uses.tolist(), strict=True):
             if not count and name in self._had_none:
                 parameter.grad = None
-        self._used, self._had_none = set(), set()
+        # A backward that did not reduce has left its gradients for the next.
+        self._used, self._had_none = {n for n in self._used if self._stored[n].grad is None}, set()
