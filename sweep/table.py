@@ -78,7 +78,7 @@ def row(name, record):
             reasons.setdefault(_reason(outcome["cause"]), []).append(mode.upper())
     remarks = [f"{', '.join(modes)}: {reason}" for reason, modes in reasons.items()]
     notes = " ".join(note for outcome in outcomes.values() for note in outcome.get("notes", ()))
-    remarks += ["without images"] * ("no images" in notes) + ["in eval mode"] * ("In eval mode" in notes)
+    remarks += ["without images"] * ("Text only" in notes) + ["in eval mode"] * ("In eval mode" in notes)
     return (
         "| "
         + " | ".join([f"`{name.replace('+', '` ')}" + "`" * ("+" not in name), *cells, "; ".join(remarks)])

@@ -1,6 +1,7 @@
 """The `fsdp-factory` command. A subcommand imports torch only once it runs."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             flags.run(flags)
     except (PlanError, OSError, BrokenTorchNpu) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def _without_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -111,6 +111,8 @@ def _resolve(real: PreTrainedModel, args: Arguments, world: int, device: str) ->
     plan = with_features(plan_from_arguments(real, args, switched_on(args.optimization)))
     if isinstance(args.model.peft_config, str) or args.model.init_model_with_meta_device:
         real = inner_model(adapt(real, args.model))
+    if not any(parameter.requires_grad for parameter in real.parameters()):
+        raise PlanError("all weights are frozen, so there are no gradients to verify. Freeze less.")
     return resolve_layout(plan, real, world, device).sizes
 
 

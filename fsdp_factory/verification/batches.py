@@ -20,6 +20,7 @@ Batch = dict[str, Tensor]
 MakeBatch = Callable[[int], Batch]
 
 ROWS, LENGTH = 2, 19
+_NO_LOSS = "{} gives no loss. Name a task for a model with no head, or give make_batch with its labels."
 _DOCUMENTS = ((5, 11, 3), (19,), (2, 14), (1, 1, 17), (9, 9))
 """The lengths in a packed row. Padding fills the rest."""
 
@@ -43,7 +44,7 @@ class Inputs:
         self._model, self._config, self._make_batch = model, model.config, make_batch
         self._takes = inspect.signature(model.forward).parameters.keys()
         self._generator = torch.Generator().manual_seed(0)
-        self._has_text = "input_ids" in self._takes
+        self._has_text, self._has_spans = "input_ids" in self._takes, "start_positions" in self._takes
         self._images: Images | None = None
         self.notes: list[str] = []
         if make_batch:
@@ -51,21 +52,21 @@ class Inputs:
         if self._has_text and "pixel_values" in self._takes:
             try:
                 self._images = images_for(model, self._words(1, LENGTH)[0])
-            except Exception as error:
-                self.notes.append(f"The batches have no images, since none could be made ({error!r:.120}).")
+            except Exception:
+                self.notes.append("Text only: no image could be made for this model. Give make_batch.")
         with torch.no_grad():
             output = model(**self._features(0, False), **self._first_decoder_input())
         self._logits = getattr(output, "logits", None)
-        self._has_spans = "start_positions" in self._takes
         if self._logits is None and not self._has_spans:
-            raise PlanError(f"{type(model).__name__} gives no logits. Name a task, or give make_batch.")
+            raise PlanError(_NO_LOSS.format(type(model).__name__))
 
     def check(self) -> None:
         """That the model trains on them at all."""
-        loss = self._model.train()(**self._batch(0, 0, 1)).loss
+        if (loss := getattr(self._model.train()(**self._batch(0, 0, 1)), "loss", None)) is None:
+            raise PlanError(_NO_LOSS.format(type(self._model).__name__))
         loss.backward()
         if not all(p.grad is None or p.grad.isfinite().all() for p in self._model.parameters()):
-            raise PlanError("its gradients are not finite.")
+            raise ArithmeticError("its gradients are not finite")
         self._model.zero_grad()
 
     def rounds(self, ranks: int) -> Iterator[Round]:
@@ -97,6 +98,10 @@ class Inputs:
         tokens = self._words(ROWS, LENGTH + (self._images.tokens if self._images else 0))
         mask = torch.ones_like(tokens)
         mask[1, -1 - index % 4 :] = 0
+        if (
+            not self._has_spans
+        ):  # their loss reads the outputs of padding too, which on the left are undefined
+            mask[0, : index % 3] = 0
         batch = {"input_ids": tokens.where(mask == 1, self._padding()), "attention_mask": mask}
         if self._images:
             batch = self._images.added_to(batch, self._random if has_image else None)
@@ -119,7 +124,9 @@ class Inputs:
             return {"labels": labels}
         labels = self._below(classes, *batch.get("input_ids", self._logits[..., 0]).shape)
         counts = torch.rand(labels.shape, generator=self._generator) < share
-        return {"labels": labels.where(counts & (batch.get("attention_mask", 1) == 1), IGNORE_INDEX)}
+        if (mask := batch.get("attention_mask")) is not None:
+            counts &= (mask == 1) & (mask.cumsum(1) > 1)  # a first token is predicted from nothing
+        return {"labels": labels.where(counts, IGNORE_INDEX)}
 
     def _packed(self, rank: int, turn: int, ranks: int) -> Batch:
         tokens = self._words(ROWS, LENGTH)

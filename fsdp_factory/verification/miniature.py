@@ -33,12 +33,15 @@ def build_miniature(
                 model = _randomized(hf_models.construct(type(original), config))
                 Inputs(model, make_batch).check()
                 return model
+            except PlanError:
+                raise
             except Exception as error:
                 failures.append(error)
     cause = f"{type(failures[-1]).__name__}: {failures[-1]}" if failures else "it stays too large"
     raise PlanError(
         f"no small {type(original).__name__} could be made that plain transformers trains ({cause}). "
-        "Give small sizes in config_overrides, a batch of your own in make_batch, or use --full."
+        "If a setting is the cause, give it in config_overrides; if the inputs are, give make_batch; if the "
+        "small sizes are, use --full."
     ) from (failures[-1] if failures else None)
 
 

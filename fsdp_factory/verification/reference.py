@@ -66,7 +66,8 @@ class Reference:
                 (weight,) = torch.autograd.grad(loss, balance, retain_graph=True, materialize_grads=True)
                 by_turn = torch.stack([self.loss_of(prepare(turn)).aux_loss for turn in turns])
                 loss = loss + weight * (by_turn.mean() - balance)
-        loss.backward()
+        if loss.requires_grad:  # not on text, if only a tower trains
+            loss.backward()
         return loss.detach()
 
     def sensitivities(self, step: Round) -> Iterator[float]:
@@ -86,12 +87,16 @@ class Reference:
     def norm(self) -> Tensor:
         """In float64: over a large embedding, a sum in fp32 is off by more than the ranks may be."""
         norms = [grad.double().norm() for grad in self.gradients().values() if grad is not None]
-        return torch.stack(norms).norm().float()
+        return torch.stack(norms or [torch.zeros(())]).norm().float()
 
     @torch.no_grad()
     def clip_and_step(self) -> tuple[float, Errors]:
         """Halves the gradient and takes a step of SGD. Returns its rate, and how far each weight moved."""
         sizes = {name: largest(grad) / 2 for name, grad in self.gradients().items()}
+        if not any(sizes.values()):
+            raise PlanError(
+                "these batches give no trainable weight a gradient. Give make_batch, or freeze less."
+            )
         rate, norm = _LARGEST_MOVE / max(sizes.values()), float(self.norm())
         for parameter in self.model.parameters():
             if parameter.grad is not None:

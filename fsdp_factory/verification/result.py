@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-Status = Literal["parity", "departs", "crashed", "hangs"]
+Status = Literal["parity", "departs", "unclear", "crashed", "hangs"]
 
 REPORT_VERSION = 1
 
@@ -66,6 +66,7 @@ class Verification:
         verdicts = {
             "parity": "Parity: the numbers are those of plain transformers in one process.",
             "departs": f"No parity. First to depart: {self.module}. {self.cause}",
+            "unclear": f"No verdict. {self.cause}",
             "crashed": f"No parity: it crashed {self.cause}",
             "hangs": f"No parity: it hangs {self.cause}",
         }

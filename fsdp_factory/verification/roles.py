@@ -14,6 +14,7 @@ class Role(enum.Enum):
     TOKEN = r"(.*_)?token_(ids?|index)|.*_token|(pad|bos|eos|unk|mask)_index"
     VOCABULARY = r".*vocab(_size.*)?"
     LAYERS = r"(.*_)?num_hidden_layers|(n|num|(num_)?(en|de)coder)_layers?|depth|num_blocks"
+    STAGE_DEPTHS = r"depths"
     SHARED_LAYERS = r"num_kv_shared_layers"
     HIDDEN = r"hidden_size|d_model|n_embd|emb_dim|dim"
     CHOSEN_EXPERTS = r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k(_experts)?|num_selected_experts"

@@ -28,6 +28,7 @@ _LIMITS = {
     Role.FRAMES: 12,
     Role.IMAGE_TOKENS: 4,
     Role.CHOSEN_EXPERTS: 2,
+    Role.STAGE_DEPTHS: 2,
 }
 _PATCHES_A_SIDE = 4
 
@@ -69,6 +70,10 @@ class _Shrinker:
             return value if name in ("id2label", "label2id") else self.shrink(value, scale)
         if str(name).endswith("rope_section") and value:
             return _sections(value, scale.head_width)
+        if name == "hidden_sizes" and self.cut.least_head_width and not any(_all(settings, Role.HEADS)):
+            return [
+                size // max(math.gcd(*value) // _LEAST_HIDDEN, 1) for size in value
+            ]  # of a convolutional net
         if isinstance(value, list | tuple):
             return [self._entry(name, item, settings, scale, depth) for item in value]
         if type(value) is not int or value <= 1:

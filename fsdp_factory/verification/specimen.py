@@ -13,7 +13,7 @@ from ..config.arguments import ModelArguments
 from ..errors import PlanError, abridge
 from ..models.adapters.inject import adapt
 from ..models.adapters.wrappers import inner_model
-from ..models.loader import ModelLoader
+from ..models.loader import ModelLoader, build_skeleton
 from ..models.noise import silence_noise
 from ..models.structure import tensor_at
 from .batches import MakeBatch
@@ -42,14 +42,13 @@ class Specimen:
         if model.can_generate():  # odd sampling settings would not be saved
             model.generation_config = type(model.generation_config)()
         model.save_pretrained(folder)
-        changes: dict[str, Any] = {
-            "model_name_or_path": str(folder),
-            "config_overrides": {},
-            "vocab_size": None,
-        }
-        size = sum(parameter.numel() for parameter in real.parameters())
-        notes = [f"Shrunk from {size:,} parameters, with random weights."]
-        return cls(args.model_copy(update=changes | {"train_from_scratch": False}), model, notes)
+        changes: dict[str, Any] = {"model_name_or_path": str(folder), "config_overrides": {}}
+        if args.vocab_size:  # so that there are new rows
+            changes["vocab_size"] = model.config.get_text_config().vocab_size + 5
+        small, size = args.model_copy(update=changes), sum(p.numel() for p in real.parameters())
+        weights = "weights from the seed" if args.train_from_scratch else "random weights"
+        skeleton = build_skeleton(small, ModelSource(small), type(real))
+        return cls(small, skeleton, [f"Shrunk from {size:,} parameters, with {weights}."])
 
     def with_random_adapter(self, folder: Path) -> "Specimen":
         """A new LoRA's second factors are zero, and then so are the gradients of its first."""

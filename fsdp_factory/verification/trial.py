@@ -1,5 +1,6 @@
 """One layout's trial: each stage on the ranks beside one process, until the first that departs."""
 
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -29,6 +30,10 @@ _LOADED = 1e-6
 class _Departure(Exception):
     def __init__(self, module: str, cause: str) -> None:
         self.module, self.cause = module, cause
+
+
+class _Unclear(Exception):
+    pass
 
 
 class Trial:
@@ -64,6 +69,8 @@ class Trial:
             self._export(self._step())
         except _Departure as departure:
             result.status, result.module, result.cause = "departs", departure.module, departure.cause
+        except _Unclear as error:
+            result.status, result.cause = "unclear", str(error)
         except RankCrashed as error:
             result.status, result.cause = "crashed", f"in {self._stage}, {error}"
         except RanksHang as error:
@@ -109,13 +116,15 @@ class Trial:
 
     def _allow_for_rounding(self, step: Round, error: float) -> None:
         """Some models amplify it, so that one process does not even agree with itself."""
-        if not self._tolerance < error <= _MOST_ROUNDING:
+        if not self._tolerance < error < math.inf:
             return
         if own := next((own for own in self._reference.sensitivities(step) if error <= _MARGIN * own), None):
+            finding = f"in one process, changing the weights' last bit already moves a gradient by {own:.0e}."
+            if error > _MOST_ROUNDING:
+                raise _Unclear(f"The ranks are off by {error:.0e}, but {finding}")
             self._tolerance = min(_MARGIN * own, _MOST_ROUNDING)
             self._result.notes.append(
-                f"From the {step.name} step on, {self._tolerance:.0e} is allowed: in one process, changing "
-                f"the weights' last bit already moves a gradient by {own:.0e}."
+                f"From the {step.name} step on, {self._tolerance:.0e} is allowed: {finding}"
             )
 
     def _located(self, step: Round, has_other_loss: bool, departed: list[str]) -> _Departure:

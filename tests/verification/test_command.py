@@ -65,6 +65,20 @@ def test_remote_code(checkpoint, tmp_path):
     assert (result.status, result.architecture) == ("parity", "FarForCausalLM"), result
 
 
+def test_a_projector_that_trains_alone_and_a_grown_vocabulary(checkpoint):
+    frozen = ["*vision_tower", "*language_model", "lm_head"]
+    result = verify({"model_name_or_path": checkpoint("llava"), "freeze_modules": frozen, "vocab_size": 80})
+    assert result, result
+    assert "New, from the seed: lm_head.weight" in " ".join(result.notes)
+
+
+def test_a_model_with_nothing_to_train_or_no_head_is_refused(checkpoint):
+    with pytest.raises(PlanError, match="all weights are frozen"):
+        verify({"model_name_or_path": checkpoint("llama"), "freeze_modules": ["*"]})
+    with pytest.raises(PlanError, match="Name a task"):
+        verify({"model_name_or_path": checkpoint("llama"), "task": "base"})
+
+
 def test_a_class_that_a_script_registers_with_batches_of_its_own(checkpoint, tmp_path):
     script = f"""
     import torch, transformers

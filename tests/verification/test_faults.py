@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from transformers.models.qwen3 import modeling_qwen3
 
 from fsdp_factory import ModelLoader, passes
 from fsdp_factory.checkpoint.writer import WeightWriter
@@ -20,6 +21,7 @@ from fsdp_factory.training import gradients
 from fsdp_factory.training.objective import Objective
 from fsdp_factory.training.step import Stepper
 from fsdp_factory.verification.api import undisturbed
+from fsdp_factory.verification.reference import Reference
 from fsdp_factory.verification.specimen import Specimen
 from fsdp_factory.verification.trial import Trial
 
@@ -62,6 +64,13 @@ def scale_an_output():
 
 def reverse_earlier_keys():
     around(relay.Relay, "_gather_earlier", lambda original, *args: original(*args)[::-1])
+
+
+def ignore_padding():
+    def unmasked(original, **kwargs):
+        return original(**kwargs | {"attention_mask": None})
+
+    around(modeling_qwen3, "create_causal_mask", unmasked)
 
 
 def misjudge_the_norm():
@@ -119,6 +128,7 @@ def test_with_no_fault_every_stage_is_checked(trial):
         (shift_labels_twice, {"cp_size": 2}, "the loss", "labels are shifted"),
         (scale_an_output, {"tp_size": 2}, "model.layers.1.mlp", "Its output differs"),
         (scale_an_output, {"cp_size": 2}, "model.layers.1.mlp", "Its output differs"),
+        (ignore_padding, None, "model.layers.0.self_attn.o_proj", "Its output differs"),
         (misjudge_the_norm, None, "clip_grad_norm_", "their norm"),
         (damage_the_export, None, "model.layers.1.mlp.up_proj", "In the export"),
     ],
@@ -128,6 +138,13 @@ def test_a_fault_is_pointed_at(trial, fault, parallel, module, cause):
     assert (bool(result), result.status, result.module) == (False, "departs", module), result
     assert cause in result.cause
     assert f"First to depart: {module}" in str(result)
+
+
+@pytest.mark.parametrize(("own_rounding", "status"), [(1e-5, "departs"), (0.1, "unclear")])
+def test_rounding_never_excuses_a_large_error(trial, own_rounding, status):
+    with mock.patch.object(Reference, "sensitivities", return_value=[own_rounding]):
+        result = trial(scale_an_output)
+    assert (bool(result), result.status) == (False, status)
 
 
 def test_a_fault_in_a_relay_is_pointed_at(trial):

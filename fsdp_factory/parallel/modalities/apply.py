@@ -35,10 +35,8 @@ def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None
     }
     if optional:
         _UnusedGradients(model, optional, mesh)
-        if mesh.dp_size > 1:
-            model.get_input_embeddings().register_forward_hook(
-                functools.partial(_with_backward, list(optional.values()))
-            )
+        hook = functools.partial(_with_backward, list(optional.values()))
+        model.get_input_embeddings().register_forward_hook(hook)
 
 
 def _with_like_batches(
@@ -51,7 +49,8 @@ def _with_like_batches(
         if 0 < count < mesh.sizes.world:
             raise PlanError(
                 f"only {count} of {mesh.sizes.world} ranks have {name}, and {culprit} would wait for the "
-                f"rest. Give every rank {name}, or have that tower in ignored_modules, not in fsdp_modules."
+                f"rest. Give every rank {name}, or leave that tower out of fsdp_modules. If it has batch "
+                "normalisation, name it in ignored_modules."
             )
     return forward(*args, **kwargs)
 
