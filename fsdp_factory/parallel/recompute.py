@@ -1,6 +1,7 @@
 """Recomputing activations in backward. No wrapper module, so parameter names stay as they are."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -83,6 +84,13 @@ def without_cache(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, A
     if (
         getattr(model.config.get_text_config(decoder=True), "use_cache", False)
         and inputs.get("use_cache") is None
+        and _takes_use_cache(type(model).forward)
     ):
         return inputs | {"use_cache": False}
     return inputs
+
+
+@functools.cache
+def _takes_use_cache(forward: Forward) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
