@@ -55,7 +55,7 @@ def _caveats(args: Arguments, layout: Layout, hardware: Hardware) -> Iterator[st
     if layout.low_precision.scheme:
         yield "The figures are those without the 8-bit recipe, which is only checked."
     if layout.experts.banks:
-        yield "These experts pick their rows by value, so the figures leave out some of their work and traffic."
+        yield "These experts pick rows by value, so the figures leave out some of their work and traffic."
     if hardware.is_accelerator and layout.config.features:
         yield "The kernel switches are traced with the CPU's kernels. The device's own may need less."
     if hardware.is_accelerator and args.parallel.cpu_offload:
