@@ -7,6 +7,7 @@ from fsdp_factory import ModelLoader, ParallelEngine, PlanError
 from fsdp_factory.parallel.modalities.resolve import find_modalities
 
 from ..support import zoo
+from ..support.custom import SensingForCausalLM
 from ..support.parity import (
     assert_parity,
     assert_tensors_close,
@@ -113,6 +114,15 @@ def test_a_tower_in_units_of_its_own_needs_an_image_on_all_ranks(ranks, checkpoi
     model = plain(path)
     steps = ranks(2).run(plain_step, path, even, parallel)
     assert_parity(steps, finish_reference(model, reference_loss(model, even)))
+
+
+def test_a_tower_of_ones_own_that_runs_never_or_twice(ranks, tmp_path):
+    model = zoo.randomized(SensingForCausalLM(zoo.build("llama").config))
+    model.save_pretrained(tmp_path)
+    batches = text_batches(3, 2)[:2]
+    batches[0][1]["readings"] = torch.randn(2, 1, 32)
+    steps = ranks(2).run(lean_step, tmp_path, batches, model_id="with-sensors")
+    assert_parity(steps, finish_reference(model, reference_loss(model, batches)))
 
 
 def test_blocks_that_text_skips_are_found_wherever_they_are():

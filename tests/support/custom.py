@@ -132,3 +132,21 @@ def as_remote_code(llama, folder):
     text = (path / "config.json").read_text().replace('"llama"', f'"far", {classes}').replace("Llama", "Far")
     (path / "config.json").write_text(text)
     return path
+
+
+@ModelRegistry.register("with-sensors")
+class SensingForCausalLM(LlamaForCausalLM):
+    """Has a tower for an input with a name of its own, and runs it once for each reading."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.tower = nn.ModuleList(LlamaMLP(config) for _ in range(2))
+        self.post_init()
+
+    def forward(self, input_ids, readings=(), **kwargs):
+        embedded = self.model.embed_tokens(input_ids)
+        for reading in readings:
+            for block in self.tower:
+                reading = block(reading)
+            embedded = embedded + reading
+        return super().forward(inputs_embeds=embedded, **kwargs)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..._compat.torch_internals import after_backward, tensors_in
 from ...errors import PlanError
-from ...models.structure import ancestors, tensor_at
+from ...models.structure import ancestors, input_embeddings, tensor_at
 from ..batch_norm import pooled_norms
 from ..layout import Layout
 from ..mesh import Mesh
@@ -23,10 +23,12 @@ from ..wrapping import Forward, by_name, wrap_forward
 def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """Runs once the model is sharded."""
     inputs, idle = layout.modalities.inputs, layout.modalities.idle
-    if not inputs:
-        return
     waiting = (name for name in (*layout.units, *pooled_norms(model, layout)) if name != ROOT)
-    if mesh.dp_size > 1 and (culprit := next((n for n in waiting if idle is None or n in idle), None)):
+    if (
+        inputs
+        and mesh.dp_size > 1
+        and (culprit := next((n for n in waiting if idle is None or n in idle), None))
+    ):
         wrap_forward(model, _with_like_batches, inputs, culprit, mesh)
     optional = {
         name: model.get_parameter(name)
@@ -35,8 +37,8 @@ def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None
     }
     if optional:
         _UnusedGradients(model, optional, mesh)
-        hook = functools.partial(_with_backward, list(optional.values()))
-        model.get_input_embeddings().register_forward_hook(hook)
+        if embedding := input_embeddings(model):
+            embedding.register_forward_hook(functools.partial(_with_backward, list(optional.values())))
 
 
 def _with_like_batches(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from ...config.patterns import generalize
 from ...models.structure import find_blocks
 from ..shadow import Shadow
 
@@ -28,14 +29,16 @@ class Modalities:
 
 def find_modalities(model: PreTrainedModel) -> Modalities:
     takes = inspect.signature(model.forward).parameters
-    inputs = tuple(filter(_MODALITY.fullmatch, takes))
-    if not inputs or "input_ids" not in takes:
+    inputs, blocks = tuple(filter(_MODALITY.fullmatch, takes)), find_blocks(model)
+    # A second list of blocks may be a tower, whatever its input is called.
+    if "input_ids" not in takes or not (inputs or len(generalize(blocks)) > 1):
         return Modalities()
     try:
         idle = _idle_on_text(Shadow(model))
     except Exception:
         return Modalities(inputs, idle=None)
-    return Modalities(inputs, tuple(name for name in find_blocks(model) if name in idle), idle)
+    optional = tuple(name for name in blocks if name in idle)
+    return Modalities(inputs, optional, idle) if inputs or optional else Modalities()
 
 
 def _idle_on_text(shadow: Shadow) -> frozenset[str]:
