@@ -31,7 +31,7 @@ for every type that has a causal language model and for some with other heads. E
 config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A checkpoint may switch on
 what its type's default does not, so verify the one that you train.
 
-"yes" is parity. "no" is a `PlanError` that says why. A relay is
+"yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. A relay is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
 """
 
@@ -63,7 +63,7 @@ def write_table(records, path):
     sections += ["## Other heads\n", _rows(others)]
     sections += [
         "## Not run\n",
-        "Plain transformers could not train these by themselves.\n",
+        "Plain transformers could not train these in the project's environment.\n",
         "\n".join(unrun),
     ]
     write_whole(path, "\n".join(sections) + "\n")
@@ -71,7 +71,7 @@ def write_table(records, path):
 
 def row(name, record):
     outcomes = record["modes"]
-    cells = [_cell(outcomes.get(mode)) for mode in MODES] + ["yes" if outcomes["fsdp"].get("packs") else "no"]
+    cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"])]
     reasons = {}
     for mode, outcome in outcomes.items():
         if outcome["status"] == "refused":
@@ -79,11 +79,8 @@ def row(name, record):
     remarks = [f"{', '.join(modes)}: {reason}" for reason, modes in reasons.items()]
     notes = " ".join(note for outcome in outcomes.values() for note in outcome.get("notes", ()))
     remarks += ["without images"] * ("Text only" in notes) + ["in eval mode"] * ("In eval mode" in notes)
-    return (
-        "| "
-        + " | ".join([f"`{name.replace('+', '` ')}" + "`" * ("+" not in name), *cells, "; ".join(remarks)])
-        + " |"
-    )
+    model_type, _, task = name.partition("+")
+    return f"| {' | '.join([f'`{model_type}` {task}'.strip(), *cells, '; '.join(remarks)])} |"
 
 
 def _totals(records):
@@ -129,6 +126,11 @@ def _cell(outcome):
     if outcome["status"] == "parity":
         return "yes, relay" if outcome["relays"] else "yes"
     return "no" if outcome["status"] == "refused" else f"**{outcome['status']}**"
+
+
+def _packing(outcome):
+    is_refused = any("Packed batches are refused" in note for note in outcome.get("notes", ()))
+    return "yes" if outcome.get("packs") else "no" * is_refused
 
 
 def _reason(cause):

@@ -15,5 +15,6 @@ def mixes_by_attention_alone(model):
     """No recurrence, linear attention or convolution along the text."""
     return not any(
         isinstance(module, nn.Conv1d) or _RECURRENT.search(type(module).__name__)
-        for module in model.get_decoder().modules()
+        for name, module in model.get_decoder().named_modules()
+        if "audio" not in name
     )
