@@ -124,13 +124,13 @@ def _fit(wanted: Sizes, model: PreTrainedModel | None, device: str, max_ranks: i
     if device != "cpu":
         room = min(room, torch.accelerator.device_count())
     sizes = scaled_down(wanted, max_ranks or min(room, max(os.cpu_count() or 1, 4)))
-    if sizes.world <= (max_ranks or room):
-        return sizes
-    if needed + _BYTES_A_RANK * sizes.world > free and model and not max_ranks:
+    if model and needed + _BYTES_A_RANK * sizes.world > free:
         raise PlanError(
             f"the real weights need about {(needed + _BYTES_A_RANK * sizes.world) / 2**30:.0f} GiB of memory "
             f"here, and {free / 2**30:.0f} GiB are free. Leave out --full."
         )
+    if sizes.world <= (max_ranks or room):
+        return sizes
     raise PlanError(
         f"with all its axes, this layout takes at least {sizes.world} ranks, and there is room for "
         f"{max_ranks or room}. Raise max_ranks, or verify fewer axes at a time."

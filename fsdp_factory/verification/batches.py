@@ -98,9 +98,8 @@ class Inputs:
         tokens = self._words(ROWS, LENGTH + (self._images.tokens if self._images else 0))
         mask = torch.ones_like(tokens)
         mask[1, -1 - index % 4 :] = 0
-        if (
-            not self._has_spans
-        ):  # their loss reads the outputs of padding too, which on the left are undefined
+        # A loss over spans reads the outputs of padding too, and on the left those are undefined.
+        if not self._has_spans:
             mask[0, : index % 3] = 0
         batch = {"input_ids": tokens.where(mask == 1, self._padding()), "attention_mask": mask}
         if self._images:

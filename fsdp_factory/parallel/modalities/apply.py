@@ -24,11 +24,8 @@ def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None
     """Runs once the model is sharded."""
     inputs, idle = layout.modalities.inputs, layout.modalities.idle
     waiting = (name for name in (*layout.units, *pooled_norms(model, layout)) if name != ROOT)
-    if (
-        inputs
-        and mesh.dp_size > 1
-        and (culprit := next((n for n in waiting if idle is None or n in idle), None))
-    ):
+    culprit = next((name for name in waiting if idle is None or name in idle), None)
+    if inputs and culprit and mesh.dp_size > 1:
         wrap_forward(model, _with_like_batches, inputs, culprit, mesh)
     optional = {
         name: model.get_parameter(name)
