@@ -39,6 +39,11 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def printable(text: str) -> str:
+    """A name must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def progress(description: str, total_bytes: int) -> tqdm:
     return tqdm(
         desc=description, total=total_bytes, unit="B", unit_scale=True, disable=not _shows(logging.INFO)

@@ -97,8 +97,7 @@ def _census(model: object) -> Census:
     from ..models.adapters.inject import adapt
     from ..models.loader import build_skeleton
 
-    named = isinstance(model, str | os.PathLike)
-    args = Arguments.parse({"model_name_or_path": str(model)} if named else model).model
+    args = Arguments.parse(model).model
     return take_census(adapt(build_skeleton(args, ModelSource(args)), args))
 
 

@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -123,9 +123,8 @@ def find_banks(model: nn.Module) -> dict[str, Bank]:
     return banks
 
 
-def count_experts(model: nn.Module) -> dict[str, int]:
+def count_experts(model: nn.Module, banks: Mapping[str, Bank]) -> dict[str, int]:
     """By module, of either kind."""
-    banks = find_banks(model)
     return {
         name: banks[name].count if name in banks else len(module.down_proj)
         for name, module in model.named_modules()

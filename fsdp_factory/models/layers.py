@@ -37,6 +37,10 @@ def product(linear: Any, inputs: Tensor) -> Tensor:
     return inputs @ linear.weight if isinstance(linear, Conv1D) else F.linear(inputs, linear.weight)
 
 
+def is_batch_norm(module: nn.Module) -> bool:
+    return type(module).forward is nn.BatchNorm2d.forward  # shared by all dimensions
+
+
 def is_experts(module: nn.Module) -> bool:
     """Whether it follows transformers' experts interface: stacked weights, described by these flags."""
     return all(hasattr(module, flag) for flag in _EXPERT_FLAGS) and hasattr(module, "down_proj")

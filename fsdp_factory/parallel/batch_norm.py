@@ -7,23 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch_internals import is_in_backward
+from ..models.layers import is_batch_norm
 from .collectives import Peers
 from .layout import Layout
 from .mesh import Mesh
 
-_FORWARD = nn.BatchNorm2d.forward  # shared by all dimensions
-
 
 def pooled_norms(model: nn.Module, layout: Layout) -> list[str]:
     """An ignored module may run on some ranks only, so it cannot wait for the others."""
-    norms = (name for name, module in model.named_modules() if type(module).forward is _FORWARD)
+    norms = (name for name, module in model.named_modules() if is_batch_norm(module))
     return [name for name in norms if f"{name}.weight" not in layout.replicated]
 
 
 def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     pooled = set(pooled_norms(model, layout))
     for name, module in model.named_modules():
-        if type(module).forward is _FORWARD:
+        if is_batch_norm(module):
             peers, copies = (
                 (mesh.all_peers, mesh.sizes.ranks_per_batch) if name in pooled else (Peers(None), 1)
             )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..config.sizes import Sizes, divisors, resolve_sizes
 from ..errors import PlanError
-from ..models.banks import count_experts
+from ..models.banks import count_experts, find_banks
 from .costs import Cost, Part, Step
 from .study import Choice, Study, Untraceable
 from .trace import Trace
@@ -62,7 +62,7 @@ class Search:
     def _accepted_options(self) -> dict[str, list[Any]]:
         """Tries each value beside the first accepted ones of the other fields."""
         study, sizes = self._study, divisors(self._world)
-        experts = list(count_experts(study.outline.model).values())
+        experts = list(count_experts(study.outline.model, find_banks(study.outline.model)).values())
         most_cp = min(_MOST_CP, study.tokens)
         candidates: dict[str, list[Any]] = {
             "tp_size": [n for n in sizes if n <= max(_MOST_TP, study.hardware.devices_per_node)],

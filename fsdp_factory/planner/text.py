@@ -2,6 +2,7 @@
 
 import textwrap
 
+from ..log import printable
 from . import wording
 from .details import Details
 from .estimates import Findings
@@ -19,7 +20,7 @@ def describe(findings: Findings, details: Details) -> str:
         wording.placement_table(details),
     )
     sections = [
-        "\n".join(map(_printable, [findings.model, *wording.setting(findings)])),
+        "\n".join(map(printable, [findings.model, *wording.setting(findings)])),
         _aligned(wording.layout_table(findings.layouts[:_ROWS]))
         + (f"\nand {more:,} more, which the JSON lists" if more > 0 else ""),
         _wrapped(findings.reason),
@@ -31,7 +32,7 @@ def describe(findings: Findings, details: Details) -> str:
 
 
 def _aligned(table: wording.Table) -> str:
-    rows = [[_printable(cell) for cell in row] for row in table]
+    rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -43,9 +44,4 @@ def _aligned(table: wording.Table) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(_printable(" ".join(text.split())), _WIDTH, break_on_hyphens=False)
-
-
-def _printable(text: str) -> str:
-    """A name must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return textwrap.fill(printable(" ".join(text.split())), _WIDTH, break_on_hyphens=False)

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import PlanError
 from ..models.adapters.wrappers import inner_model
 from ..models.labels import IGNORE_INDEX
+from ..models.layers import is_batch_norm
 from .batches import Batch, Round
 from .errors import Errors, gradient_errors, largest
 
@@ -21,7 +22,7 @@ _LARGEST_MOVE = 0.1
 class Reference:
     def __init__(self, outer: Any) -> None:
         self.outer, self.model = outer.train(), inner_model(outer)
-        self.couples_rows = any(type(m).forward is nn.BatchNorm2d.forward for m in self.model.modules())
+        self.couples_rows = any(map(is_batch_norm, self.model.modules()))
 
     def state(self) -> dict[str, Tensor]:
         return {n: t.detach() for n, t in (*self.model.named_parameters(), *self.model.named_buffers())}

@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from ..log import printable
+
 Status = Literal["parity", "departs", "unclear", "crashed", "hangs"]
 
 REPORT_VERSION = 1
@@ -71,5 +73,4 @@ class Verification:
             "hangs": f"No parity: it hangs {self.cause}",
         }
         text = "\n".join([*lines, "", verdicts[self.status]])
-        # A name must not steer the terminal.
-        return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+        return "\n".join(map(printable, text.split("\n")))

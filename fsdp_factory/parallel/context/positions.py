@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._compat.torch_internals import map_tensors, tensors_in
 from ..wrapping import Forward, by_name
@@ -17,6 +17,10 @@ def default_positions(documents: Documents, skip_padding: bool) -> Tensor:
     """What a model takes when it is given none: it counts all tokens, or the real ones."""
     is_real = documents.is_real.view(documents.shape)
     return is_real.cumsum(1) * is_real - 1 if skip_padding else documents.indices().view(documents.shape)
+
+
+def is_rotary(module: nn.Module) -> bool:
+    return any("inv_freq" in leaf for leaf, _ in module.named_buffers(recurse=False))
 
 
 def depends_on_length(rotary: Forward, inputs: dict[str, Any]) -> bool:

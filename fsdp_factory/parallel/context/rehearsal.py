@@ -31,7 +31,7 @@ from .documents import Documents, Spans
 from .exchange import Exchange, Ring
 from .masks import Visibility
 from .passage import Backbone, CallSite, Passage, calling_frame, within
-from .positions import POSITIONS, depends_on_length
+from .positions import POSITIONS, depends_on_length, is_rotary
 
 _TOKENS = BATCH * LENGTH
 _ORDER = torch.randperm(_TOKENS + 5, generator=torch.Generator().manual_seed(0), device="cpu") % _TOKENS
@@ -104,8 +104,7 @@ class _Stage:
         self._run = _Run((), torch.empty(0), {})
         for name, module in shadow.model.named_modules():
             if name not in shadow.linears:
-                is_rotary = any("inv_freq" in leaf for leaf, _ in module.named_buffers(recurse=False))
-                wrap_forward(module, self._watch, name, is_rotary)
+                wrap_forward(module, self._watch, name, is_rotary(module))
 
     def record(self, batch: Batch, expected: Fingerprints | None = None) -> Fingerprints:
         self._run = _Run(batch["input_ids"].shape, batch["attention_mask"].flatten().bool(), expected or {})
@@ -145,9 +144,9 @@ class _Stage:
         }
         return Backbone(name, blocks, length_dependent=tuple(sorted(rotaries)))
 
-    def _watch(self, name: str, is_rotary: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _watch(self, name: str, rotates: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self._has_run.add(name)
-        if is_rotary and POSITIONS in (inputs := by_name(forward, args, kwargs)):
+        if rotates and POSITIONS in (inputs := by_name(forward, args, kwargs)):
             self._rotary_calls.append((name, inputs))
         self._note(f"{name} in", (args, kwargs))
         self.running.append(name)

@@ -19,7 +19,7 @@ from ..shadow import BATCH, LENGTH, OUTPUT, Shadow, alike
 from ..wrapping import Forward, by_name
 from .backbone import find_backbone
 from .passage import Backbone
-from .positions import POSITIONS, depends_on_length
+from .positions import POSITIONS, depends_on_length, is_rotary
 from .relay import RelayCache, Relaying, run_stretch, stretches
 
 _TOLERANCE = 1e-4
@@ -58,7 +58,7 @@ class _Stage:
         for name, module in shadow.model.named_modules():
             if name in blocks:
                 module.register_forward_pre_hook(lambda *_, name=name: ran.setdefault(name))
-            if any("inv_freq" in leaf for leaf, _ in module.named_buffers(recurse=False)):
+            if is_rotary(module):
                 module.forward = functools.partial(_with_fixed_scale, module.forward)
         shadow.run(shadow.linear)
         self.blocks = tuple(ran)

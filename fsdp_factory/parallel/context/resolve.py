@@ -44,8 +44,9 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel,
         backbone = memo.recall("backbone", lambda: rehearse(model))
     except PlanError as error:
         why = str(error)
-        if relayed := memo.recall("relayed backbone", lambda: rehearse_relay(model, why)):
-            uses.pop(f"cp_size={size}", None)
+        relayed = memo.recall("relayed backbone", lambda: rehearse_relay(model, why)) if size > 1 else None
+        if relayed:
+            del uses[f"cp_size={size}"]
         if not uses:
             return ContextLayout(plan, relayed, (_RELAYED.format(size=size, why=why),))
         raise PlanError(

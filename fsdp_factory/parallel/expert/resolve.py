@@ -42,7 +42,8 @@ def resolve_expert_layout(
     plan, problems = config.ep_plan, Problems()
     if (grid := expert_grid(world, config)) is None:
         return ExpertLayout(plan)
-    counts, banks = count_experts(model), find_banks(model)
+    banks = find_banks(model)
+    counts = count_experts(model, banks)
     available = list(counts)
     if not available:
         raise PlanError(
