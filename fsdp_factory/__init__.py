@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from .kernels.builder import OpBuilder as OpBuilder
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
+    from .notebook.ranks import Ranks as Ranks
+    from .notebook.report import RankError as RankError
     from .parallel.low_precision.converters import QuantConverter as QuantConverter
     from .planner.api import plan as plan
     from .planner.result import Plan as Plan
@@ -62,6 +64,8 @@ _HOMES = {
     "QuantConverter": ".parallel.low_precision.converters",
     "QuantRecipe": ".quantization.recipes",
     "QuantizeConfig": ".config.plans",
+    "RankError": ".notebook.report",
+    "Ranks": ".notebook.ranks",
     "TPPlanConfig": ".config.plans",
     "Verification": ".verification.result",
     "load_arguments": ".config.files",
@@ -71,6 +75,11 @@ _HOMES = {
     "verify": ".verification.api",
 }
 __all__ = list(_HOMES)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext fsdp_factory` calls this."""
+    import_module(".notebook.magics", __name__).load(shell)
 
 
 def __getattr__(name: str) -> Any:

@@ -15,9 +15,13 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from . import log
+from .cells.freeing import track
+from .cells.watching import make_room, watch_cells
 from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
+from .devices.lockstep import on_all_ranks
 from .devices.ranks import join_ranks, require_agreement, together
+from .display.engine import engine_page
 from .errors import PlanError
 from .features.models import with_features
 from .models.adapters.export import choose_export
@@ -73,6 +77,7 @@ class ParallelEngine:
     """Ranks with different `dp_rank` pass different rows. Those that share one pass the same batch."""
     dp_size: int
 
+    @on_all_ranks("ParallelEngine")
     def __init__(
         self,
         config: ParallelEngineConfig,
@@ -81,6 +86,7 @@ class ParallelEngine:
         weights_path: str | os.PathLike[str] | None = None,
     ) -> None:
         device = join_ranks()
+        make_room()
         with together(device):
             _check_model(model, init_device, weights_path)
             config = with_features(ParallelEngineConfig.model_validate(config))
@@ -136,12 +142,23 @@ class ParallelEngine:
         self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
         choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, None)
         outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
-        prepare_for_outside(outer, outermost, functools.partial(admit_stock_trainer, self.config, mesh))
+        prepare_for_outside(
+            outer, outermost, sharded, functools.partial(admit_stock_trainer, self.config, mesh)
+        )
         setattr(model, _ATTRIBUTE, self)
         outer.train()
         for warning in layout.warnings:
             log.warning(warning)
-        log.info(summarize(model, layout, mesh, shards, features, arithmetic))
+        self._layout, self._summary = layout, summarize(model, layout, mesh, shards, features, arithmetic)
+        log.info(str(self._summary))
+        track(self._run)
+        watch_cells()
+
+    def __repr__(self) -> str:
+        return f"ParallelEngine of {self._summary}"
+
+    def _repr_html_(self) -> str:
+        return engine_page(self._summary, self._layout, self._shards.parameters)
 
     @staticmethod
     def of(model: nn.Module) -> "ParallelEngine":
@@ -149,6 +166,7 @@ class ParallelEngine:
             raise PlanError(f"this {type(model).__name__} has no engine. Build it with ModelFactory.create.")
         return engine
 
+    @on_all_ranks("forward_backward")
     def forward_backward(self, micro_batches: Iterable[Mapping[str, Any]]) -> Tensor:
         """Adds the gradient of one step's batches, and returns their loss over all ranks.
 
@@ -156,21 +174,26 @@ class ParallelEngine:
         """
         return self._stepper.forward_backward(micro_batches)
 
+    @on_all_ranks("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips to the norm of the whole gradient, and returns that norm: inf after an fp16 overflow."""
+        self._run.sharded.settle()
         if self._stepper.overflowed and not self._shards.gradients():
             return torch.tensor(torch.inf, device=self.device)
         return gradients.clip_(self._shards, max_norm, self.device)
 
+    @on_all_ranks("full_tensor")
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
         return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
 
+    @on_all_ranks("tokens_per_expert")
     def tokens_per_expert(self) -> dict[str, Tensor]:
         """By module of experts, the tokens that each expert got in training since the last call."""
         return self._usage.take()
 
+    @on_all_ranks("save_checkpoint")
     def save_checkpoint(
         self,
         path: str | os.PathLike[str],
@@ -190,6 +213,7 @@ class ParallelEngine:
         companions = Companions(optimizer, scheduler, dataloader)
         return saving.save(self._run, Path(path).expanduser(), companions, extra, keep_last, asynchronous)
 
+    @on_all_ranks("load_checkpoint")
     def load_checkpoint(
         self,
         path: str | os.PathLike[str],

@@ -7,9 +7,11 @@ from typing import Any
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from .cells.watching import make_room
 from .checkpoint.hub import ModelSource
 from .config.arguments import DEFAULT_FRAMEWORK, Arguments
 from .config.files import load_arguments
+from .devices.lockstep import on_all_ranks
 from .devices.ranks import join_ranks, together
 from .engine import engine_from_layout
 from .errors import PlanError
@@ -25,6 +27,7 @@ from .parallel.layout import resolve_layout
 
 class ModelFactory:
     @staticmethod
+    @on_all_ranks("ModelFactory.create")
     def create(
         model_args: object, parallel_args: object = None, optimization_args: object = None
     ) -> PreTrainedModel:
@@ -34,6 +37,7 @@ class ModelFactory:
         With a `peft_config`, the model comes in its `PeftModel`.
         """
         device = join_ranks()
+        make_room()
         with together(device):
             args = Arguments.parse(model_args, parallel_args, optimization_args)
             _check_framework(args.optimization.ai_framework)
@@ -54,6 +58,7 @@ class ModelFactory:
         return engine_from_layout(layout, model, device, init_device, weights_path).model
 
     @staticmethod
+    @on_all_ranks("ModelFactory.from_file")
     def from_file(path: str | os.PathLike[str], overrides: Iterable[object] = ()) -> PreTrainedModel:
         """`create`, with the arguments of a YAML, JSON or TOML file and of command-line overrides."""
         with together(join_ranks()):

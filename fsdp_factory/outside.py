@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ._compat.trainers import SHARDED_FLAG, asking_trainer
+from .devices.lockstep import on_all_ranks
 from .errors import PlanError
 from .models.adapters.wrappers import inner_model, is_peft_model
+from .parallel.sharded import FullySharded
 from .parallel.wrapping import Outermost
 
 _ATTRIBUTE = "_fsdp_factory_outside"
@@ -24,14 +26,17 @@ _ONE_ADAPTER = (
 @dataclass(frozen=True)
 class _Outside:
     outermost: Outermost
+    sharded: FullySharded
     admit_trainer: Callable[[Any], None]
 
 
-def prepare_for_outside(outer: Any, outermost: Outermost, admit_trainer: Callable[[Any], None]) -> None:
+def prepare_for_outside(
+    outer: Any, outermost: Outermost, sharded: FullySharded, admit_trainer: Callable[[Any], None]
+) -> None:
     model = inner_model(outer)
-    setattr(model, _ATTRIBUTE, _Outside(outermost, admit_trainer))
-    sharded: type = type(model)
-    model.__class__ = _as_root(sharded)
+    setattr(model, _ATTRIBUTE, _Outside(outermost, sharded, admit_trainer))
+    own_class: type = type(model)
+    model.__class__ = _as_root(own_class)
     _refuse(
         model,
         "a sharded model cannot be resized. Give vocab_size in the model arguments instead.",
@@ -44,8 +49,10 @@ def prepare_for_outside(outer: Any, outermost: Outermost, admit_trainer: Callabl
 
 @functools.cache
 def _as_root(sharded: type) -> type:
+    @on_all_ranks("the model")
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with getattr(model, _ATTRIBUTE).outermost.around():
+        outside = getattr(model, _ATTRIBUTE)
+        with outside.sharded.recovering(), outside.outermost.around():
             return sharded.__call__(model, *args, **kwargs)
 
     def is_sharded(model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
@@ -17,6 +18,14 @@ from .parallel.tensor.resolve import TensorLayout
 from .quantization.arithmetic import Arithmetic
 
 
+class Summary(NamedTuple):
+    title: str
+    rows: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        return "\n".join([self.title, *(f"  {label:<10}{text}" for label, text in self.rows)])
+
+
 def summarize(
     model: PreTrainedModel,
     layout: Layout,
@@ -24,7 +33,7 @@ def summarize(
     shards: Shards,
     features: Mapping[str, Sequence[str] | None],
     arithmetic: Arithmetic | None,
-) -> str:
+) -> Summary:
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
     trainable = sum(math.prod(shards.shape(n)) for n, p in shards.parameters.items() if p.requires_grad)
@@ -54,8 +63,8 @@ def summarize(
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),
     ]
-    lines = (f"  {label:<10}{text}" for label, text in rows if text)
-    return "\n".join([f"{type(model).__name__}, {count:,} parameters", *lines])
+    title = f"{type(model).__name__}, {count:,} parameters"
+    return Summary(title, [(label, str(text)) for label, text in rows if text])
 
 
 def _modules(names: list[str]) -> str:

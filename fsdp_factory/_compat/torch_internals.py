@@ -81,6 +81,35 @@ def hccl_communicator(group: dist.ProcessGroup) -> str:
     return backend.get_hccl_comm_name(dist.get_rank())
 
 
+def collectives_issued() -> dict[tuple[str, tuple[int, ...]], int | None]:
+    """For each of this rank's groups, by name and members. None if its backend does not count."""
+
+    def count(group: Any) -> int | None:
+        try:
+            return sum(
+                group._get_backend(kind)._get_sequence_number_for_group() for kind in group._device_types
+            )
+        except RuntimeError:
+            return None
+
+    groups = list(dist.distributed_c10d._world.pg_map)
+    return {(group.group_name, tuple(dist.get_process_group_ranks(group))): count(group) for group in groups}
+
+
+def groups_made() -> int:
+    """On all ranks. It names the next group, so ranks that disagree could never make another."""
+    return dist.distributed_c10d._world.group_count
+
+
+def has_run(root: Any) -> bool:
+    return root._get_fsdp_state()._is_root is not None
+
+
+def backward_is_open(root: Any) -> bool:
+    """Whether FSDP has seen a backward begin and not end."""
+    return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+
+
 def clear_unsharded_gradients(root: nn.Module) -> None:
     """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
     for parameter in gathered_parameters(root):

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from .. import log
 from .._compat.hf_models import save_remote_code
+from ..devices.lockstep import on_all_ranks
 from ..devices.ranks import together
 from ..devices.selection import DTYPES
 from ..errors import PlanError
@@ -56,6 +57,7 @@ class Saver:
     def __init__(self, choose: Callable[[torch.dtype | None, bool], Export], device: torch.device) -> None:
         self._choose, self._device = choose, device
 
+    @on_all_ranks("save_pretrained")
     @torch.no_grad()
     def save_pretrained(
         self,

@@ -26,6 +26,7 @@ from .fields import (
     ShardPlacement,
     Size,
 )
+from .page import page
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
@@ -210,6 +211,9 @@ class Arguments(NamedTuple):
     model: ModelArguments
     parallel: ParallelArguments
     optimization: OptimizationArguments
+
+    def _repr_html_(self) -> str:
+        return page(*self)
 
     @classmethod
     def parse(

@@ -8,12 +8,16 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..errors import PlanError, did_you_mean
+from .page import page
 
 
 class StrictModel(BaseModel):
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, protected_namespaces=(), use_attribute_docstrings=True
     )
+
+    def _repr_html_(self) -> str:
+        return page(self)
 
     if not TYPE_CHECKING:  # type checkers keep pydantic's own signatures
 

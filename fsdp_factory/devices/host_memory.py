@@ -1,4 +1,4 @@
-"""Host memory that is about to be written for the first time."""
+"""Advice to the system on host memory."""
 
 import ctypes
 import functools
@@ -19,9 +19,15 @@ def prefer_huge_pages(tensor: Tensor) -> None:
     start = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     stop = (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE * _HUGE_PAGE
     if start < stop:
-        _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB for the process, and most tensors are smaller."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
 
 
 @functools.cache
-def _madvise() -> Any:
-    return ctypes.CDLL(None).madvise
+def _libc() -> Any:
+    return ctypes.CDLL(None)

@@ -26,6 +26,18 @@ def join_ranks() -> torch.device:
     return device
 
 
+def join_local_ranks(folder: str, device_type: str) -> torch.device:
+    """For a process of `LocalRanks`."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = torch.device("cpu") if device_type == "cpu" else claim_device()
+    if device.type != device_type:
+        raise PlanError(f"device={device_type!r}, but torch sees no such device. Use {device.type!r}.")
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group(BACKENDS[device_type], store=store, rank=rank, world_size=size)
+    atexit.register(_leave)
+    return device
+
+
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

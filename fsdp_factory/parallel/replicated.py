@@ -37,7 +37,7 @@ class ReplicatedParameters:
         )
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
-        self._reduction_is_queued = False
+        self.is_in_backward = False
 
     def stand_ins(self) -> list[nn.Parameter]:
         return [replica.working for replica in self._replicas]
@@ -50,7 +50,7 @@ class ReplicatedParameters:
             self._model.register_forward_hook(self._after_forward)
 
     def reset(self) -> None:
-        self._reduction_is_queued = False
+        self.is_in_backward = False
         for replica in self._replicas:
             replica.working.grad = None
         self._install(working=False)
@@ -86,8 +86,8 @@ class ReplicatedParameters:
             register_multi_grad_hook(differentiable, self._before_backward, mode="any")
 
     def _before_backward(self, _: Any) -> None:
-        if not self._reduction_is_queued:
-            self._reduction_is_queued = True
+        if not self.is_in_backward:
+            self.is_in_backward = True
             self._install(working=True)  # for recomputation
             after_backward(self._reduce)
 

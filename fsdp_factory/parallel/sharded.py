@@ -10,7 +10,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from .._compat.torch_internals import clear_unsharded_gradients, is_in_backward, map_tensors
+from .. import log
+from .._compat.torch_internals import (
+    backward_is_open,
+    clear_unsharded_gradients,
+    has_run,
+    is_in_backward,
+    map_tensors,
+)
+from ..devices.lockstep import on_all_ranks
 from ..errors import PlanError
 from ..models.structure import contains
 from ..scoped import overridden
@@ -20,7 +28,7 @@ from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
 from .units import ROOT, prefetch_lists
-from .wrapping import Forward, wrap_forward, wrap_method
+from .wrapping import Forward, wrap_method
 
 
 class FullySharded:
@@ -34,8 +42,7 @@ class FullySharded:
         self._set_prefetch()
         allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
         self._replicated.attach()
-        self._has_run = False
-        wrap_forward(model, self._recovering)
+        self._stored = list(model.parameters())
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
         model.register_forward_hook(self._after_forward)
@@ -51,10 +58,35 @@ class FullySharded:
 
     def recover(self) -> None:
         """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
-        if self._has_run:
+        if has_run(self._units[ROOT]):
             self._units[ROOT].reset_iter_state()
         self._replicated.reset()
         clear_unsharded_gradients(self._units[ROOT])
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Around a call of the model, with its hooks."""
+        self.settle()
+        try:
+            yield
+        except BaseException:
+            self.recover()
+            raise
+
+    def settle(self) -> None:
+        """A backward that the user started ends in no code of ours, so a failed one is found only later."""
+        if is_in_backward() or not (backward_is_open(self._units[ROOT]) or self._replicated.is_in_backward):
+            return
+        self.recover()
+        if self.drop_gradients():
+            log.warning("The last backward did not finish, so the model's gradients were dropped.")
+
+    def drop_gradients(self) -> bool:
+        """Returns whether there were any."""
+        had_some = any(parameter.grad is not None for parameter in self._stored)
+        for parameter in self._stored:
+            parameter.grad = None
+        return had_some
 
     @contextmanager
     def backward_follows(self) -> Iterator[None]:
@@ -88,14 +120,7 @@ class FullySharded:
                         units[:index][::-1][: plan.num_to_backward_prefetch]
                     )
 
-    def _recovering(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        self._has_run = True
-        try:
-            return forward(*args, **kwargs)
-        except BaseException:
-            self.recover()
-            raise
-
+    @on_all_ranks("generate")
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
         model, outputs = self._units[ROOT], list[Any]()
@@ -103,9 +128,9 @@ class FullySharded:
 
         def as_forward() -> None:
             stack.close()
-            outputs.append(self._recovering(generate, *args, **kwargs))
+            outputs.append(generate(*args, **kwargs))
 
-        with ExitStack() as stack, torch.no_grad():
+        with self.recovering(), ExitStack() as stack, torch.no_grad():
             stack.enter_context(overridden(model, "forward", as_forward))
             nn.Module.__call__(model)
         return outputs[0]

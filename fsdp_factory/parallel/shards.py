@@ -47,6 +47,9 @@ class Shards:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._placements[name].shape
 
+    def placement(self, name: str) -> Placement:
+        return self._placements[name]
+
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
@@ -69,7 +72,11 @@ class Shards:
     def whole_gradient(self, name: str) -> Tensor | None:
         name = self._resolve(name)
         grad = self.parameters[name].grad
-        return None if grad is None else self._gather(local(grad), self._placements[name])
+        return None if grad is None else self.gather(name, grad)
+
+    def gather(self, name: str, tensor: Tensor) -> Tensor:
+        """Makes whole a tensor that is sharded as this parameter is."""
+        return self._gather(local(tensor).detach(), self._placements[name])
 
     def shard_whole_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""

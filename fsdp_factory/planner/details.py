@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from ..boxes import shape_of
 from ..config.arguments import ParallelArguments
 from ..config.patterns import ModulePattern
+from ..display.places import Place, place_of
 from ..models.adapters.wrappers import bare
 from ..models.outline import Outline
 from ..parallel.layout import Layout
@@ -20,22 +20,6 @@ class Match(NamedTuple):
     modules: tuple[str, ...]
 
 
-class Place(NamedTuple):
-    """One parameter. It is split `ways` ways, and each slice is then sharded."""
-
-    name: str
-    shape: tuple[int, ...]
-    local_shape: tuple[int, ...]
-    """On rank 0."""
-    split_by: str | None
-    split_dim: int | None
-    ways: int
-    shard_dim: int | None
-    shards: int
-    copies: int
-    """How many ranks store each element, not counting key-value heads that several ways need."""
-
-
 class Details(NamedTuple):
     matches: tuple[Match, ...]
     placements: tuple[Place, ...]
@@ -44,7 +28,7 @@ class Details(NamedTuple):
 def details_of(model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments) -> Details:
     with bare(model), bare(outline.model):
         matches = tuple(_matches(model, outline, layout, given))
-    places = (_place(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
+    places = (place_of(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
     return Details(matches, tuple(places))
 
 
@@ -73,21 +57,3 @@ def _matches(
         yield from (
             Match(field, pattern, tuple(ModulePattern(pattern).select(kept_names))) for pattern in own
         )
-
-
-def _place(name: str, kept_name: str, layout: Layout) -> Place:
-    placement = layout.placements[kept_name]
-    grid, split = placement.grid, placement.split
-    ways = grid.ways if split else 1
-    is_dealt = any(kept_name.startswith(f"{experts}.") for experts in layout.experts.grids)
-    return Place(
-        name,
-        placement.shape,
-        shape_of(placement.shard_box(0, 0)),
-        split_by=("ep" if is_dealt else "tp") if split else None,
-        split_dim=split.dim if split else None,
-        ways=ways,
-        shard_dim=placement.shard_dim if grid.shards > 1 else None,
-        shards=grid.shards,
-        copies=grid.world // (ways * grid.shards),
-    )

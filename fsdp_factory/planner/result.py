@@ -9,6 +9,7 @@ from pathlib import Path
 from ..config.arguments import Arguments, ParallelArguments
 from ..config.files import save_arguments
 from ..errors import PlanError
+from ..markup import document, fragment
 from . import page, text
 from .details import Details
 from .estimates import Estimate, Findings
@@ -58,10 +59,10 @@ class Plan(Findings):
         return json.dumps(summary, default=Estimate.as_dict)
 
     def to_html(self) -> str:
-        return page.page(self, self.details())
+        return document(f"Plan for {self.model}", *page.content(self, self.details()))
 
     def _repr_html_(self) -> str:
-        return page.fragment(self, self.details())
+        return fragment(*page.content(self, self.details()))
 
     def __str__(self) -> str:
         return text.describe(self, self.details())

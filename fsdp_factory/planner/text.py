@@ -2,7 +2,9 @@
 
 import textwrap
 
+from ..display.places import placement_table
 from ..log import printable
+from ..markup import Table
 from . import wording
 from .details import Details
 from .estimates import Findings
@@ -17,7 +19,7 @@ def describe(findings: Findings, details: Details) -> str:
         wording.memory_table(first),
         wording.traffic_table(first),
         wording.match_table(details),
-        wording.placement_table(details),
+        placement_table(details.placements),
     )
     sections = [
         "\n".join(map(printable, [findings.model, *wording.setting(findings)])),
@@ -31,7 +33,7 @@ def describe(findings: Findings, details: Details) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _aligned(table: wording.Table) -> str:
+def _aligned(table: Table) -> str:
     rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

@@ -1,21 +1,14 @@
 """The words and table cells that the terminal and the page share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from ..config.patterns import generalize
+from ..display.memory import size
 from ..errors import abridge
-from .details import Details, Place
+from ..markup import Table
+from .details import Details
 from .estimates import Estimate, Findings
 from .smallest import MOST_RANKS
 from .study import Choice
-
-Table = list[Sequence[str]]
-"""The first row is the heading."""
-
-
-def size(count: float) -> str:
-    power = min(4, max(0, int(count).bit_length() - 1) // 10)
-    return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
 def duration(seconds: float) -> str:
@@ -130,31 +123,3 @@ def match_table(details: Details) -> Table:
         for match in details.matches
     )
     return [("field", "pattern", "modules"), *rows]
-
-
-def placement_table(details: Details) -> Table:
-    """Parameters that differ only in their block's number share a row."""
-    groups: dict[Place, list[str]] = {}
-    for place in details.placements:
-        groups.setdefault(place._replace(name=generalize([place.name])[0]), []).append(place.name)
-    rows = (
-        (
-            place.name if len(names) > 1 else names[0],
-            str(len(names)),
-            *(" x ".join(map(str, shape)) or "scalar" for shape in (place.shape, place.local_shape)),
-            ", ".join(_cuts(place)),
-        )
-        for place, names in groups.items()
-    )
-    return [("parameter", "count", "shape", "on rank 0", "placement"), *rows]
-
-
-def _cuts(place: Place) -> Iterator[str]:
-    if place.split_by:
-        yield f"{place.split_by} {place.ways} on dim {place.split_dim}"
-    if place.shards > 1:
-        yield f"{'ep_fsdp' if place.split_by == 'ep' else 'fsdp'} {place.shards} on dim {place.shard_dim}"
-    if place.copies > 1:
-        yield f"{place.copies} copies"
-    elif not place.split_by and place.shards == 1:
-        yield "whole"

@@ -47,6 +47,7 @@ class Stepper:
 
     def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
         batches, candidates = self._admit(micro_batches)
+        self._sharded.settle()
         # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
         earlier = gradients.take(self._shards)
         try:

@@ -1,21 +1,18 @@
-"""Ranks on this machine that run functions for their parent, and never outlive it."""
+"""Ranks on this machine that run functions for their parent."""
 
 import contextlib
-import os
 import pickle
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import cloudpickle
 
+from ..devices.local import LocalRanks
 from ..errors import PlanError
 
 Result = TypeVar("Result")
@@ -41,12 +38,11 @@ class RanksHang(Exception):
 
 
 class Crew:
-    """Fresh processes, never forks. After a crash or a hang, the next call starts new ones."""
+    """After a crash or a hang, the next call starts new ones."""
 
     def __init__(self, size: int, device: str = "cpu", timeout: float = 600) -> None:
         self.size, self.device, self.timeout = size, device, timeout
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._pipes: list[Connection] = []
+        self._is_started = False
 
     def __enter__(self) -> Self:
         return self.start()
@@ -56,10 +52,8 @@ class Crew:
 
     def start(self) -> Self:
         """Returns at once, while the ranks are still importing."""
-        if not self._processes:
-            self._folder = tempfile.TemporaryDirectory(prefix="fsdp-factory-ranks-")
-            for rank in range(self.size):
-                self._start(rank)
+        if not self._is_started:
+            self._ranks, self._is_started = LocalRanks(self.size, f"{__package__}.rank", self.device), True
         return self
 
     def run(self, function: Callable[..., Result], *args: Any) -> list[Result]:
@@ -81,48 +75,24 @@ class Crew:
         raise RankCrashed(f"on rank {rank}:\n{first.trace}")
 
     def close(self) -> None:
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.communicate()
-            pipe.close()
-        if self._processes:
-            self._folder.cleanup()
-        self._processes, self._pipes = [], []
-
-    def _start(self, rank: int) -> None:
-        ours, theirs = Pipe()
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.size, "LOCAL_WORLD_SIZE": self.size}
-        place["OMP_NUM_THREADS"] = max((os.cpu_count() or 1) // self.size, 1)
-        environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        command = [sys.executable, "-P", "-m", f"{__package__}.rank", str(theirs.fileno()), self._folder.name]
-        with theirs, self._log(rank).open("wb") as log:
-            process = subprocess.Popen(
-                [*command, self.device],
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # a rank ends when this closes
-                stdout=log,
-                stderr=log,
-            )
-        self._processes.append(process)
-        self._pipes.append(ours)
+        if self._is_started:
+            self._ranks.close()
+        self._is_started = False
 
     def _ask(self, message: bytes) -> dict[int, Any]:
         """The answers in the order in which they came. After a failure, some may be missing."""
-        for pipe in self._pipes:
+        for pipe in self._ranks.pipes:
             with contextlib.suppress(ConnectionError):  # reading will tell why
                 pipe.send_bytes(message)
         answers: dict[int, Any] = {}
         deadline, has_failed = time.monotonic() + self.timeout, False
-        while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in answers]:
+        while waiting := [pipe for rank, pipe in enumerate(self._ranks.pipes) if rank not in answers]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready and has_failed:
                 break
             if not ready:
-                raise RanksHang(self._stacks([self._pipes.index(pipe) for pipe in waiting]))
-            for rank in (rank for rank, pipe in enumerate(self._pipes) if pipe in ready):
+                raise RanksHang(self._stacks([self._ranks.pipes.index(pipe) for pipe in waiting]))
+            for rank in (rank for rank, pipe in enumerate(self._ranks.pipes) if pipe in ready):
                 answers[rank] = self._receive(rank)
                 if isinstance(answers[rank], Raised) and not has_failed:
                     deadline, has_failed = time.monotonic() + _GRACE_SECONDS, True
@@ -130,17 +100,16 @@ class Crew:
 
     def _receive(self, rank: int) -> Any:
         try:
-            return pickle.loads(self._pipes[rank].recv_bytes())
+            return pickle.loads(self._ranks.pipes[rank].recv_bytes())
         except (EOFError, ConnectionError):
-            status = self._processes[rank].wait()
-            hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
+            cause = self._ranks.cause_of_death(rank)
             last_words = self._log(rank).read_text(errors="replace")[-3000:]
-            return Raised(f"{last_words}\nThe process ended with status {status}.{hint}".strip())
+            return Raised(f"{last_words}\n{cause}".strip())
 
     def _stacks(self, ranks: list[int]) -> str:
         read = {rank: self._log(rank).stat().st_size for rank in ranks}
         for rank in ranks:
-            self._processes[rank].send_signal(signal.SIGUSR1)
+            self._ranks.processes[rank].send_signal(signal.SIGUSR1)
         time.sleep(1)
         stacks = (
             f"Rank {rank}: " + self._log(rank).read_bytes()[start:].decode(errors="replace")[:2500]
@@ -149,4 +118,4 @@ class Crew:
         return "\n".join([f"no answer within {self.timeout:g} s.", *stacks])
 
     def _log(self, rank: int) -> Path:
-        return Path(self._folder.name, f"rank-{rank}.log")
+        return self._ranks.log(rank, "stderr")

@@ -1,11 +1,9 @@
 """The main program of a `Crew`'s ranks."""
 
 import faulthandler
-import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 from multiprocessing.connection import Connection
 
@@ -15,7 +13,6 @@ from .crew import Raised
 
 def serve(pipe: Connection, folder: str, device: str) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     _join(folder, device)
     while True:
         message = pipe.recv_bytes()
@@ -28,27 +25,17 @@ def serve(pipe: Connection, folder: str, device: str) -> None:
         pipe.send_bytes(answer)
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def _join(folder: str, device: str) -> None:
-    import torch
-    import torch.distributed as dist
+    import torch  # after the handler: a hang may be reported while this still loads
 
-    from ..devices.selection import BACKENDS
+    from ..devices.ranks import join_local_ranks
 
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    join_local_ranks(folder, device)
     if device == "cpu":
         # Fresh memory then reads as NaN, so that a tensor that nothing filled cannot look right by luck.
         torch.use_deterministic_algorithms(True, warn_only=True)
     else:
-        torch.accelerator.set_device_index(rank)
         torch.backends.cudnn.allow_tf32 = False
-    dist.init_process_group(
-        BACKENDS[device], store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size
-    )
 
 
 if __name__ == "__main__":

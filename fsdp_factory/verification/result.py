@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from ..log import printable
+from ..markup import Table, bar, fragment, table, tag
 
 Status = Literal["parity", "departs", "unclear", "crashed", "hangs"]
 
@@ -55,22 +56,55 @@ class Verification:
         return json.dumps({"version": REPORT_VERSION, **asdict(self), "checks": checks}, indent=2)
 
     def __str__(self) -> str:
-        sizes = ", ".join(
-            f"{axis} {size}" for axis, size in self.layout.items() if size > 1 or axis == "ranks"
-        )
-        lines = [f"{self.model}: {self.architecture} with {self.parameters:,} parameters; {sizes}"]
-        lines += [f"- {note}" for note in self.notes]
+        lines = [f"{self.model}: {self._setting()}", *(f"- {note}" for note in self.notes)]
         if self.checks:
-            lines += ["", f"{'check':<24}{'error':<9}{'allowed':<9}result"]
-        for check in self.checks:
-            verdict = "ok" if check.ok else f"DEPARTS {check.tensor}".rstrip()
-            lines.append(f"{check.name:<24}{check.error:<9.1e}{check.tolerance:<9.0e}{verdict}")
-        verdicts = {
+            lines += ["", *("{:<24}{:<9}{:<9}{}".format(*row) for row in self._table())]
+        text = "\n".join([*lines, "", self._verdict()])
+        return "\n".join(map(printable, text.split("\n")))
+
+    def _repr_html_(self) -> str:
+        verdict, _, trace = self._verdict().partition("\n")
+        bars = [
+            bar(
+                ("passes" if check.ok else "fails", _decades(check.error), ""),
+                limit=_decades(check.tolerance),
+            )
+            for check in self.checks
+        ]
+        return fragment(
+            tag("h1", self.model),
+            tag("p", self._setting(), kind="faint"),
+            tag("p", verdict, kind="reason" if self else "reason none"),
+            *([tag("pre", trace)] if trace else []),
+            *(
+                [table(self._table(), heading="error from 1e-9 to 1, in decades", pictures=bars)]
+                if bars
+                else []
+            ),
+            *(tag("p", note, kind="faint") for note in self.notes),
+        )
+
+    def _setting(self) -> str:
+        sizes = (f"{axis} {size}" for axis, size in self.layout.items() if size > 1 or axis == "ranks")
+        return f"{self.architecture} with {self.parameters:,} parameters; {', '.join(sizes)}"
+
+    def _table(self) -> Table:
+        rows = (
+            (c.name, f"{c.error:.1e}", f"{c.tolerance:.0e}", "ok" if c.ok else f"DEPARTS {c.tensor}".rstrip())
+            for c in self.checks
+        )
+        return [("check", "error", "allowed", "result"), *rows]
+
+    def _verdict(self) -> str:
+        return {
             "parity": "Parity: the numbers are those of plain transformers in one process.",
             "departs": f"No parity. First to depart: {self.module}. {self.cause}",
             "unclear": f"No verdict. {self.cause}",
             "crashed": f"No parity: it crashed {self.cause}",
             "hangs": f"No parity: it hangs {self.cause}",
-        }
-        text = "\n".join([*lines, "", verdicts[self.status]])
-        return "\n".join(map(printable, text.split("\n")))
+        }[self.status]
+
+
+def _decades(error: float) -> float:
+    """From 0 at 1e-9 to 1 at 1, where an error that is no number stands too."""
+    return 1 + math.log10(max(error, 1e-9)) / 9 if error < 1 else 1

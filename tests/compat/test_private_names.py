@@ -56,6 +56,25 @@ def test_backward_is_recognised():
     assert seen == [False, True]
 
 
+def _counted(path):
+    def counts():
+        return torch_internals.collectives_issued()[group.group_name, (0, 1)], torch_internals.groups_made()
+
+    made, group = torch_internals.groups_made(), torch.distributed.new_group()
+    torch.distributed.all_reduce(torch.ones(1), group=group)
+    assert counts() == (1, made + 1)
+    model, seen = create(path), []
+    assert not torch_internals.has_run(model)
+    logits = model(input_ids=torch.ones(1, 2, dtype=torch.long)).logits
+    logits.register_hook(lambda _: seen.append(torch_internals.backward_is_open(model)))
+    logits.sum().backward()
+    return torch_internals.has_run(model), *seen, torch_internals.backward_is_open(model)
+
+
+def test_collectives_groups_and_passes_are_counted(ranks, checkpoint):
+    assert ranks(2).run(_counted, checkpoint("llama")) == [(True, True, False)] * 2
+
+
 def test_operators_are_seen_and_described():
     class Watch(torch_dispatch.DispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -172,14 +172,18 @@ def _step_after_an_interrupt(path, batches, phase):
         raise KeyboardInterrupt
 
     def arm(module, args, output):
-        output.register_hook(interrupt) if phase == "backward" else interrupt()
+        output.register_hook(interrupt) if phase.endswith("backward") else interrupt()
 
-    with model.model.layers[0].self_attn.o_proj.register_forward_hook(arm), pytest.raises(KeyboardInterrupt):
-        model(**own[0]) if phase == "plain forward" else engine.forward_backward(own)
+    if phase == "plain hooks":  # once FSDP has gathered the root, and before the model's forward
+        hook = model.register_forward_pre_hook(interrupt)
+    else:
+        hook = model.model.layers[0].self_attn.o_proj.register_forward_hook(arm)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(**own[0]).loss.backward() if phase.startswith("plain") else engine.forward_backward(own)
     return finish_step(engine, engine.forward_backward(own))
 
 
-@pytest.mark.parametrize("phase", ["plain forward", "forward", "backward"])
+@pytest.mark.parametrize("phase", ["plain hooks", "plain forward", "plain backward", "forward", "backward"])
 def test_the_step_after_an_interrupt_is_exact(ranks, checkpoint, phase):
     path, batches = checkpoint("llama"), text_batches(2)
     assert_parity(

@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from fsdp_factory.cli import main
 from fsdp_factory.planner import api
 
 from ..support import zoo
+from ..support.pages import Page
 
 ONE = {"tp_size": 1, "cp_size": 1, "ep_size": 1, "fsdp_size": 2, "recompute": False}
 FLAGS = ["--world-size", "2", "--memory", "1GiB", "--seq-len", "16", "--device", "cpu"]
@@ -217,20 +217,6 @@ def test_bad_input_is_refused(checkpoint, arguments, words):
 @pytest.mark.parametrize(("memory", "size"), [("1.5GiB", 3 * 2**29), ("80 GB", 80 * 10**9), (2**30, 2**30)])
 def test_sizes_of_memory(config_only, memory, size):
     assert plan(config_only, ONE, memory=memory).memory == size
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.attributes += attrs
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_names_stay_text(config_only, monkeypatch):

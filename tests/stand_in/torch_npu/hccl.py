@@ -38,6 +38,9 @@ class HCCL(dist.ProcessGroup):
     def _device_types(self):
         return [torch.device("npu")]
 
+    def _get_sequence_number_for_group(self):
+        return self.gloo._get_sequence_number_for_group()
+
     def get_hccl_comm_name(self, global_rank):
         require(global_rank == dist.get_rank(), "this process's global rank")
         communicators[self._name] = self

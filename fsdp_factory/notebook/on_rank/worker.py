@@ -1,0 +1,114 @@
+"""Does a rank's tasks, and says how far it came."""
+
+import contextlib
+import itertools
+import pickle
+import signal
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..._compat.torch_internals import collectives_issued, groups_made
+from ...cells.training import clean_up
+from ...cells.watching import Watch
+from ...devices.lockstep import gate
+from ...errors import PlanError, did_you_mean
+from ...training.data import ShardedDataLoader
+from ..messages import Answer, AtGate, Began, Collectives, Location, Progress, Task
+from .group import join_for_good
+from .line import Line
+from .shell import RankShell
+from .traces import failure_of, main_stack, outline
+from .values import pack
+
+_POINT_TO_POINT = ("send", "recv")
+
+
+class Worker:
+    def __init__(self, line: Line, folder: str, device_type: str) -> None:
+        self.device, self._line = join_for_good(folder, device_type), line
+        self._shell = RankShell.start(folder)
+        self._watch = Watch(self._shell, is_alone=False)
+        self._tickets = itertools.count()
+        self._issued_before = collectives_issued()
+        self._is_interruptible = self._was_signalled = False
+        line.locate = self._locate
+
+    def perform(self, task: Task) -> Answer:
+        self._shell.display_pub.send = self._line.send if dist.get_rank() in task.shown else None
+        self._issued_before, self._was_signalled = collectives_issued(), False
+        self._watch.training.before_cell()
+        signal.signal(signal.SIGINT, self._on_signal)
+        gate.set(self._wait_at_gate)
+        value = failure = None
+        try:
+            self._is_interruptible = True
+            self._line.send(Began())
+            value = getattr(self, f"_{task.kind}")(task.argument)
+            self._is_interruptible = False
+        except BaseException as error:
+            self._is_interruptible = False
+            failure = failure_of(error)
+        return Answer(value, failure, self._progress())
+
+    def _cell(self, code: str) -> None:
+        self._shell.execute(code)
+
+    def _call(self, packed: bytes) -> Any:
+        function, args, kwargs = pickle.loads(packed)
+        return pack(function(*args, **kwargs))
+
+    def _push(self, packed: bytes) -> None:
+        self._shell.push(pickle.loads(packed))
+
+    def _pull(self, name: str) -> Any:
+        variables = self._shell.user_ns
+        if dist.get_rank() == 0:
+            if name not in variables:
+                own = variables.keys() - self._shell.user_ns_hidden.keys()
+                raise NameError(
+                    f"there is no variable {name!r}. {did_you_mean(name, own) if own else ''}".strip()
+                )
+            return pack(variables[name])
+        # Only the shards are needed from here. If they are missing, the gate tells rank 0.
+        with contextlib.suppress(pickle.PicklingError, TypeError, PlanError):
+            pack(variables.get(name), is_wanted=False)
+        return None
+
+    def _clean_up(self, unfinished: set[int]) -> bool:
+        return clean_up(unfinished)
+
+    def _on_signal(self, *_: object) -> None:
+        if self._is_interruptible:
+            self._was_signalled = True
+            raise KeyboardInterrupt
+
+    def _wait_at_gate(self, call: str) -> None:
+        ticket = next(self._tickets)
+        self._line.send(AtGate(call, ticket, self._progress() if self._was_signalled else None))
+        while (release := self._line.releases.get()).ticket != ticket:
+            pass  # for a wait that a signal ended
+        if release.error:
+            raise release.error
+
+    def _progress(self) -> Progress:
+        training = self._watch.training
+        facts = training.progress() | {("the process groups that they made",): groups_made()}
+        for name, value in list(self._shell.user_ns.items()):
+            if type(value) is ShardedDataLoader:
+                facts[f"the epoch of {name}",] = value.epoch
+        return Progress(self._collectives(), facts, training.is_in_step, training.with_changed_gradients())
+
+    def _collectives(self) -> Collectives:
+        before = self._issued_before
+        return {group: n and n - (before.get(group) or 0) for group, n in collectives_issued().items()}
+
+    def _locate(self) -> Location:
+        frames = main_stack()
+        is_in_collective = any(
+            "/torch/distributed/" in frame.filename and frame.name not in _POINT_TO_POINT
+            for frame in frames[-1:]
+        )
+        held = None if self.device.type == "cpu" else torch.accelerator.memory_allocated(self.device.index)
+        return Location(outline(frames), is_in_collective, self._collectives(), held)
