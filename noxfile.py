@@ -84,6 +84,12 @@ def benchmark_planner(session: nox.Session) -> None:
     session.run("python", "benchmarks/planner.py", *session.posargs)
 
 
+@nox.session(name="benchmark-notebook")
+def benchmark_notebook(session: nox.Session) -> None:
+    """Measure an empty cell on two ranks, beside ipyparallel."""
+    session.run("python", "benchmarks/cells.py", *session.posargs)
+
+
 @nox.session
 def install(session: nox.Session) -> None:
     """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""

@@ -5,11 +5,13 @@ import pytest
 
 from fsdp_factory import ModelArguments, OptimizationArguments, ParallelArguments
 
+from .support.kernel import Kernel
 from .support.launch import ROOT
 from .support.ranks import Ranks
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
-CODE = {name: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)) for name, text in PAGES.items()}
+BLOCKS = {name: re.findall(r"```i?python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+START_THEIR_OWN_RANKS = ("notebooks.md", "verify.md")
 
 
 def _execute(code, folder):
@@ -18,10 +20,15 @@ def _execute(code, folder):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", sorted(name for name, code in CODE.items() if code))
+@pytest.mark.parametrize("page", sorted(name for name, blocks in BLOCKS.items() if blocks))
 def test_examples_run(page, tmp_path):
-    with contextlib.closing(Ranks(1 if page == "verify.md" else 2)) as pool:
-        pool.run(_execute, CODE[page], tmp_path)
+    if page in START_THEIR_OWN_RANKS:
+        with Kernel() as kernel:
+            for block in BLOCKS[page]:
+                kernel.run(block)
+    else:
+        with contextlib.closing(Ranks(2)) as pool:
+            pool.run(_execute, "\n".join(BLOCKS[page]), tmp_path)
 
 
 @pytest.mark.parametrize("cls", [ModelArguments, ParallelArguments, OptimizationArguments])

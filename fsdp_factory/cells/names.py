@@ -48,6 +48,8 @@ class Names:
         for cache in (shell.user_ns, shell.user_ns_hidden, shell.history_manager.output_hist):
             for key in [key for key, value in cache.items() if id(value) in lost]:
                 del cache[key]
+        if shell.last_execution_result and id(shell.last_execution_result.result) in lost:
+            shell.last_execution_result.result = None
         for name in ("_", "__", "___"):
             if id(getattr(shell.displayhook, name)) in lost:
                 setattr(shell.displayhook, name, None)

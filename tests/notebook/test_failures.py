@@ -116,7 +116,12 @@ def test_a_typo_between_two_halves_of_a_step_changes_nothing(two, training):
 
 def test_a_rank_that_is_slow_to_stop_is_waited_for(two, tmp_path):
     two.push(done=tmp_path / "done")
-    code = "signal.signal(signal.SIGINT, signal.SIG_IGN)\nassert rank == 0\nwhile not done.exists(): time.sleep(0.01)"
+    code = """
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+assert rank == 0
+while not done.exists():
+    time.sleep(0.01)
+"""
     with pytest.raises(RankError, match=r"(?s)AssertionError.*Still running on rank 0"):
         two.run(code)
     assert [own.state for own in two.status().ranks] == ["busy", "idle"]
@@ -158,7 +163,7 @@ def test_ranks_that_are_out_of_step_refuse_to_go_on(two, training, code, words):
             "updates of the weights",
         ),
         ("optimizer.step()\noptimizer.param_groups[0]['lr'] = rank", "learning rate"),
-        ("loader = engine.dataloader(range(9), 1)\nloader.set_epoch(rank)", "epoch of loader"),
+        ("loader = engine.dataloader(range(8), 1)\nloader.set_epoch(rank)", "epoch of loader"),
         (
             "try:\n    optimizer.step(lambda: 1 / 0)\nexcept ZeroDivisionError:\n    pass",
             "inside optimizer.step",

@@ -65,9 +65,8 @@ def test_functions_and_classes_of_either_side_travel(two):
         two.call(lambda: 1 / (1 - int(os.environ["RANK"])))
     assert caught.value.ranks == (1,)
     two.push(large=torch.arange(4_000_000), place=place)
-    two.run(
-        "class Box:\n    def get(self):\n        return self.value\nbox = Box()\nbox.value = large + place(1, 0)"
-    )
+    two.run("class Box:\n    def get(self):\n        return self.value")
+    two.run("box = Box()\nbox.value = large + place(1, 0)")
     assert_identical(two.pull("box").get(), torch.arange(4_000_000) + 1)
     with pytest.raises(PlanError, match="cannot be sent"):
         two.push(lock=threading.Lock())

@@ -48,10 +48,11 @@ class Kernel:
     def run(self, code):
         cell = self.attempt(code)
         assert cell.error is None, cell.error
+        assert "UsageError" not in cell.text, cell.text
         return cell
 
     def attempt(self, code, once=None, then=None):
-        """Calls `then`, by default an interrupt, `once` that text is printed. If that returns True, it is over."""
+        """`once` that text is printed, it calls `then`, or interrupts. True from `then` ends the wait."""
         cell, request = Cell(), self._client.execute(code, stop_on_error=False)
         while True:
             message = self._client.get_iopub_msg(timeout=TIMEOUT)
