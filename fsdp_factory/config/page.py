@@ -30,7 +30,8 @@ def _section(section: BaseModel) -> Iterator[Element]:
 
 
 def _table(rows: list[_Row]) -> Element:
-    return table([("field", "value", "meaning"), *(row[:3] for row in rows)], "prose")
+    meaning = "meaning" * any(row.meaning for row in rows)
+    return table([("field", "value", meaning), *(row[:3] for row in rows)], "prose")
 
 
 def _rows(section: BaseModel, prefix: str = "") -> Iterator[_Row]:
