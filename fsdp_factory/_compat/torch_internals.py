@@ -110,6 +110,13 @@ def backward_is_open(root: Any) -> bool:
     return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
 
 
+def reshard_every_parameter(root: nn.Module) -> None:
+    """An interrupt can leave some of a unit's parameters gathered while the unit counts as sharded."""
+    for module in root.modules():
+        for parameter in fsdp_parameters(module):
+            parameter.to_sharded()
+
+
 def clear_unsharded_gradients(root: nn.Module) -> None:
     """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
     for parameter in gathered_parameters(root):

@@ -1,16 +1,20 @@
 """Letting go of what a cell took the last name from."""
 
 import contextlib
+import itertools
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import freeing
 
 _LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
+_MOST_ITEMS = 16
+"""Of a container that are looked at, so that a dataset in a list costs a cell nothing."""
 
 
 class Names:
@@ -19,40 +23,46 @@ class Names:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._before: list[weakref.ref[Any]] = []
+        self._orphans: list[weakref.ref[Any]] = []
+        """They lost their names, but something else still held them, such as a loss or a scheduler."""
 
     def before_cell(self) -> None:
         self._before = [weakref.ref(value) for value in self._holders()]
 
     def release(self, keep_error: bool = False) -> None:
+        # It goes by identities, since a local variable would keep its object alive through the collection.
         named = {id(value) for value in self._holders()}
-        # Only identities, since a local variable would keep its object alive through the collection.
-        lost = {id(ref()) for ref in self._before if ref() is not None} - named
-        if not lost:
-            return
+        lost = [ref for ref in self._before if id(ref()) not in named]
         self._before = [ref for ref in self._before if id(ref()) in named]
-        self._forget_outputs(lost)
-        if not keep_error:
-            self._forget_error()
-        freeing.collect()
+        candidates = (*self._orphans, *lost)
+        self._orphans = [ref for ref in candidates if _has_weights(ref()) and id(ref()) not in named]
+        if lost and self._orphans:
+            self._forget_outputs({id(ref()) for ref in self._orphans})
+            if not keep_error:
+                self._forget_error()
+            freeing.collect()
 
     def _holders(self) -> list[Any]:
-        """Models, optimizers, and what has a model as its `model`, as engines and trainers do."""
-        hidden = self._shell.user_ns_hidden
-        values = (
-            value for name, value in list(self._shell.user_ns.items()) if name not in hidden or name[0] != "_"
-        )
-        return [value for value in values if type(value).__weakrefoffset__ and _holds_weights(value)]
+        hidden, variables = self._shell.user_ns_hidden, list(self._shell.user_ns.items())
+        own = (value for name, value in variables if name not in hidden or hidden[name] is not value)
+        parts = (part for value in own for part in _parts(value) if type(part).__weakrefoffset__)
+        return [part for part in parts if _has_weights(part) or _has_graph(part)]
 
-    def _forget_outputs(self, lost: set[int]) -> None:
+    def _forget_outputs(self, orphans: set[int]) -> None:
+        def holds(value: object) -> bool:
+            return any(id(part) in orphans or _has_graph(part) for part in _parts(value))
+
         shell = self._shell
-        for cache in (shell.user_ns, shell.user_ns_hidden, shell.history_manager.output_hist):
-            for key in [key for key, value in cache.items() if id(value) in lost]:
-                del cache[key]
-        if shell.last_execution_result and id(shell.last_execution_result.result) in lost:
-            shell.last_execution_result.result = None
-        for name in ("_", "__", "___"):
-            if id(getattr(shell.displayhook, name)) in lost:
-                setattr(shell.displayhook, name, None)
+        for key in [key for key, value in shell.user_ns_hidden.items() if key[0] == "_" and holds(value)]:
+            if key != "_oh" and shell.user_ns.get(key) is shell.user_ns_hidden.pop(key):
+                shell.user_ns.pop(key)
+        outputs = shell.history_manager.output_hist
+        for number in [number for number, value in outputs.items() if holds(value)]:
+            del outputs[number]
+        last = [(shell.last_execution_result, "result"), *((shell.displayhook, "_" * n) for n in (1, 2, 3))]
+        for owner, name in last:
+            if holds(getattr(owner, name, None)):
+                setattr(owner, name, None)
 
     def _forget_error(self) -> None:
         for name in _LAST_ERROR:
@@ -60,9 +70,21 @@ class Names:
         self._shell.InteractiveTB.tb = None
 
 
-def _holds_weights(value: object) -> bool:
-    if issubclass(type(value), nn.Module | Optimizer):
-        return True
+def _parts(value: Any) -> Iterable[object]:
+    """The value, and what it directly contains, as a model's output does its loss."""
+    if issubclass(type(value), dict):
+        return (value, *itertools.islice(dict.values(value), _MOST_ITEMS))
+    return (value, *value[:_MOST_ITEMS]) if type(value) in (list, tuple) else (value,)
+
+
+def _has_weights(value: object) -> bool:
+    """Models and optimizers, and what has one as engines, trainers and schedulers do."""
+    attributes: dict[str, object] = {}
     with contextlib.suppress(AttributeError):  # past any `__getattr__`, which may do anything
-        return issubclass(type(object.__getattribute__(value, "__dict__").get("model")), nn.Module)
-    return False
+        attributes = object.__getattribute__(value, "__dict__")
+    candidates = (value, attributes.get("model"), attributes.get("optimizer"))
+    return any(issubclass(type(candidate), nn.Module | Optimizer) for candidate in candidates)
+
+
+def _has_graph(value: Any) -> bool:
+    return issubclass(type(value), Tensor) and value.grad_fn is not None

@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from .._compat.torch_internals import writes_to
+from ..devices.lockstep import gate
 from ..parallel.shards import local
 from ..resume.run import Run
 from .freeing import living
@@ -32,6 +33,7 @@ class Training:
         self._steps, self.is_in_step = 0, False
         self._optimizers.clear()
         self._gradients = {number: _gradients(run) for number, run in living().items()}
+        self._applied = self._gradients
         self._writes = {number: _writes(run) for number, run in living().items()}
 
     def progress(self) -> Progress:
@@ -49,8 +51,14 @@ class Training:
         before = self._gradients
         return {n for n, run in living().items() if not _same(_gradients(run), before.get(n, []))}
 
+    def is_between_steps(self) -> bool:
+        """Whether no gradient of this cell still waits for an optimizer."""
+        marks = ((_gradients(run), self._applied.get(number, [])) for number, run in living().items())
+        return all(not now or _same(now, applied) for now, applied in marks)
+
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if _is_sharded(optimizer):
+            gate("optimizer.step")
             self.is_in_step = True
             if weakref.ref(optimizer) not in self._optimizers:
                 self._optimizers.append(weakref.ref(optimizer))
@@ -58,6 +66,7 @@ class Training:
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if _is_sharded(optimizer):
             self._steps, self.is_in_step = self._steps + 1, False
+            self._applied = {number: _gradients(run) for number, run in living().items()}
 
 
 def clean_up(unfinished: set[int]) -> bool:

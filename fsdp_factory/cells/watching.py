@@ -1,5 +1,7 @@
 """Hooks around the cells of the IPython shell in which a model was built."""
 
+import signal
+import threading
 from typing import Any
 
 from .. import log
@@ -19,16 +21,35 @@ class Watch:
         setattr(shell, _ATTRIBUTE, self)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
-        self.names.before_cell()
+        self._usual_handler: Any = None
+        self._before_cell()
 
-    def _before_cell(self, info: Any) -> None:
+    def _before_cell(self, info: Any = None) -> None:
         self.names.before_cell()
+        self._was_interrupted = False
         if self._is_alone:
             self.training.before_cell()
+            self._note_interrupts()
+
+    def _note_interrupts(self) -> None:
+        """A cell that catches one does not fail, but its step is as unfinished."""
+        usual = signal.getsignal(signal.SIGINT)
+        if (
+            callable(usual)
+            and usual != self._on_signal
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self._usual_handler = signal.signal(signal.SIGINT, self._on_signal)
+
+    def _on_signal(self, *args: Any) -> None:
+        self._was_interrupted = True
+        self._usual_handler(*args)
 
     def _after_cell(self, result: Any) -> None:
         has_failed = result is None or not result.success
-        if has_failed and self._is_alone:
+        if signal.getsignal(signal.SIGINT) == self._on_signal:
+            signal.signal(signal.SIGINT, self._usual_handler)
+        if self._is_alone and (has_failed or self._was_interrupted):
             self._clean_up()
         self.names.release(keep_error=has_failed)
 

@@ -1,29 +1,52 @@
-"""Marks the calls that all ranks make together, so that a supervisor can hold or stop the ranks there."""
+"""Marks the places at which a supervisor, such as a notebook's kernel, can hold or stop the ranks."""
 
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-gate: ContextVar[Callable[[str], None] | None] = ContextVar("gate", default=None)
-"""Gets the name of each outermost such call before it begins, and may raise. A script has none."""
+
+class Supervisor(Protocol):
+    """Either method may raise."""
+
+    def at_gate(self, call: str) -> None:
+        """All ranks must now make this call."""
+
+    def before_batch(self) -> None:
+        """A data loader is about to move on, perhaps on this rank alone."""
 
 
-def on_all_ranks(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
+"""A script has none."""
+
+
+def gate(call: str) -> None:
+    if own := supervisor.get():
+        own.at_gate(call)
+
+
+def before_batch() -> None:
+    if own := supervisor.get():
+        own.before_batch()
+
+
+def on_all_ranks(call: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Puts a gate before a function, and none inside it."""
+
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def gated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if (wait_for_all := gate.get()) is None:
+            if (own := supervisor.get()) is None:
                 return function(*args, **kwargs)
-            wait_for_all(name)
+            own.at_gate(call)
             try:
-                gate.set(None)
+                supervisor.set(None)
                 return function(*args, **kwargs)
             finally:
-                gate.set(wait_for_all)
+                supervisor.set(own)
 
         return gated
 

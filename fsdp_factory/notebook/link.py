@@ -6,7 +6,7 @@ import time
 from multiprocessing.connection import wait
 
 from ..devices.local import LocalRanks
-from .messages import Answer, AtGate, Began, Displayed, Locate, Location, Task
+from .messages import Answer, AtGate, Began, Displayed, Locate, Location, Task, WoundDown
 from .output import Output
 
 _TICK = 0.05
@@ -20,6 +20,7 @@ class Link:
         self.deaths: dict[int, str] = {}
         self.answers: dict[int, Answer] = {}
         self.at_gate: dict[int, AtGate] = {}
+        self.wound_down: set[int] = set()
         self._began: set[int] = set()
         self._locations: dict[int, Location] = {}
 
@@ -28,7 +29,7 @@ class Link:
         return [rank for rank in self.ranks if rank not in self.answers and rank not in self.deaths]
 
     def begin(self, task: Task) -> None:
-        self.answers, self.at_gate, self._began = {}, {}, set()
+        self.answers, self.at_gate, self.wound_down, self._began = {}, {}, set(), set()
         self.output.show(task.shown)
         for rank in self.ranks:
             self.send(rank, task)
@@ -81,6 +82,8 @@ class Link:
         match message:
             case Began():
                 self._began.add(rank)
+            case WoundDown():
+                self.wound_down.add(rank)
             case AtGate():
                 self.at_gate[rank] = message
             case Displayed():

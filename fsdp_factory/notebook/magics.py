@@ -1,6 +1,7 @@
 """`%ranks` and `%%ranks`: a `Ranks` that the kernel keeps."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -26,7 +27,7 @@ class RankMagics(Magics):
         %ranks output RANK                       what that rank printed in the last cell
         """
         try:
-            words = line.partition("#")[0].split()
+            words = re.sub(r"\s*,\s*", " " if cell is None else ",", line.partition("#")[0]).split()
             if cell is not None:
                 return self._started().run(cell, _cell_parser().parse_args(words).show)
             flags = vars(_line_parser().parse_args(words))

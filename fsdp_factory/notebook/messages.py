@@ -29,6 +29,8 @@ class Release:
 
     ticket: int
     error: BaseException | None = None
+    wind_down: bool = False
+    """Go on, and raise KeyboardInterrupt once the step has ended."""
 
 
 class Locate:
@@ -36,6 +38,10 @@ class Locate:
 
 
 class Quit:
+    pass
+
+
+class WoundDown:
     pass
 
 

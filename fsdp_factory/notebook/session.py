@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 import time
 from typing import Any
 
@@ -47,7 +48,7 @@ class Session:
         turn.run(task)
         self._problem = None
         failures, answers = self._failures(), link.answers
-        remarks = self._settle(turn) if failures or link.busy or turn.was_signalled else []
+        remarks = self._settle(turn) if failures or link.busy or turn.was_heeded else []
         needs_restart = bool(self._problem or self._unsettled)
         has_error = any(not failure.is_interrupt for failure in failures.values())
         if has_error or (needs_restart and not turn.interrupts):
@@ -56,6 +57,8 @@ class Session:
             raise interrupt_of(failures, remarks)
         if turn.interrupts and not turn.was_heeded:
             raise interrupt_of({}, ["the ranks had already finished."])
+        if remarks not in ([], [_IN_STEP]):  # the cell caught an interrupt
+            print(*remarks, file=sys.stderr)
         return [answers[rank].value for rank in link.ranks]
 
     def problem(self) -> str | None:
@@ -107,7 +110,7 @@ class Session:
             self._problem = f"The ranks are out of step: {reason}. {_RESTART}"
             return [*self._places(), self._problem]
         unfinished = set().union(*(own.with_changed_gradients for own in progress.values()))
-        if unfinished and self._failures() and any(self.perform(Task("clean_up", unfinished))):
+        if unfinished and any(self.perform(Task("clean_up", unfinished))):
             return [f"{_IN_STEP} {GRADIENTS_DROPPED}"]
         return [_IN_STEP]
 

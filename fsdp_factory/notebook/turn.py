@@ -1,7 +1,8 @@
 """Seeing one task through: holding the ranks in step, and stopping them when one fails or the user asks.
 
 A rank that waits in a collective cannot be called back. So ranks report before each call that all must make,
-and wait there for the kernel. Stopped at such a gate they lose nothing. A signal is the second resort.
+and wait there for the kernel. After an interrupt they are first told, at such a gate, to wind down: to stop
+when the step has ended. If it does not end in time they are stopped at a gate, and last by a signal.
 """
 
 import math
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from .agreement import disagreement, named, wait_in_vain
 from .link import Link
@@ -35,6 +37,7 @@ class Turn:
         self._to_stop: set[int] = set()
         self.interrupts = self._interrupts_handled = 0
         self._has_failed = False
+        self._winding_down: Literal["wanted", "ordered"] | None = None
         self._signal_at = self._give_up_at = math.inf
         self._last_gate: float | None = None
         self._longest_step = 0.0
@@ -81,14 +84,18 @@ class Turn:
 
     def _stop_if_asked(self) -> None:
         link, now = self._link, time.monotonic()
+        if link.wound_down:
+            self._to_stop, self.was_heeded = self._to_stop - link.wound_down, True
+            link.wound_down.clear()
         failures = (answer.failure for answer in link.answers.values())
         if not self._has_failed and any(failure and not failure.is_interrupt for failure in failures):
-            self._has_failed, self._to_stop = True, set(link.busy)
+            self._has_failed, self._to_stop, self._winding_down = True, set(link.busy), None
             self._signal_at = min(self._signal_at, now + _GRACE_SECONDS)
         if self._interrupts_handled < self.interrupts:
             self._interrupts_handled = self.interrupts
-            self._to_stop, self._signal_at = set(link.busy), now
+            self._to_stop, self._signal_at, self._winding_down = set(link.busy), now, None
             if self.interrupts == 1 and self._last_gate is not None and not self._has_failed:
+                self._winding_down = "wanted"
                 self._signal_at += self._time_for_a_step(now - self._last_gate)
                 print(
                     "Stopping between two steps. Interrupt again to stop at once.",
@@ -103,7 +110,8 @@ class Turn:
     def _keep_gate(self) -> None:
         link, waiting = self._link, self._link.at_gate
         for rank in list(waiting):
-            if rank in self._to_stop or any(answer.failure for answer in link.answers.values()):
+            is_to_stop = rank in self._to_stop and (link.answers or not self._winding_down)
+            if is_to_stop or any(answer.failure for answer in link.answers.values()):
                 self._to_stop.discard(rank)
                 self.was_heeded = True
                 self._release(rank, KeyboardInterrupt())
@@ -116,11 +124,13 @@ class Turn:
         if len(progress) == len(link.ranks) and (reason := disagreement(progress)):
             self.broken = reason
             return
+        wind_down = self._winding_down == "wanted"
+        self._winding_down = self._winding_down and "ordered"
         for rank, call in calls.items():
             if other := next(((n, own) for n, own in calls.items() if own != call), None):
                 self._refuse(rank, f"rank {other[0]} calls {other[1]}")
             else:
-                self._release(rank)
+                self._release(rank, wind_down=wind_down)
         now = time.monotonic()
         self._longest_step = max(self._longest_step, now - (self._last_gate or now))
         self._last_gate, self._give_up_at = now, math.inf
@@ -131,11 +141,15 @@ class Turn:
             rank, RuntimeError(f"rank {rank} calls {call}, but {but}. All ranks must call it together.")
         )
 
-    def _release(self, rank: int, error: BaseException | None = None) -> None:
-        self._link.send(rank, Release(self._link.at_gate.pop(rank).ticket, error))
+    def _release(self, rank: int, error: BaseException | None = None, wind_down: bool = False) -> None:
+        self._link.send(rank, Release(self._link.at_gate.pop(rank).ticket, error, wind_down))
 
     def _signal_if_due(self) -> None:
         if (now := time.monotonic()) < self._signal_at:
+            return
+        was_ordered, self._winding_down = self._winding_down == "ordered", None
+        if was_ordered and self._last_gate and now - self._last_gate < self._longest_step + _GRACE_SECONDS:
+            self._signal_at = now + self._time_for_a_step(now - self._last_gate)  # they still come by gates
             return
         if signalled := {
             rank for rank in self._link.busy if rank in self._to_stop and self._link.interrupt(rank)

@@ -17,6 +17,7 @@ from .._compat.torch_internals import (
     has_run,
     is_in_backward,
     map_tensors,
+    reshard_every_parameter,
 )
 from ..devices.lockstep import on_all_ranks
 from ..errors import PlanError
@@ -60,6 +61,7 @@ class FullySharded:
         """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
         if has_run(self._units[ROOT]):
             self._units[ROOT].reset_iter_state()
+            reshard_every_parameter(self._units[ROOT])
         self._replicated.reset()
         clear_unsharded_gradients(self._units[ROOT])
 

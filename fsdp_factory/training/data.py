@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from ..devices.lockstep import before_batch
 from ..errors import PlanError
 from ..models.initialize import derive_seed
 from .fillers import Fillers
@@ -67,6 +68,7 @@ class ShardedDataLoader:
     def __iter__(self) -> Iterator[Any]:
         self._cursor, self._start = self._start, 0
         for batch in self._loader:
+            before_batch()
             self._cursor = min(self._cursor + self.batch_size * self._dp_size, self._size)
             yield batch
         self.epoch, self._cursor = self.epoch + 1, 0

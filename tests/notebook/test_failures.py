@@ -65,23 +65,51 @@ def test_an_interrupt_inside_a_backward_that_never_ends(two, training):
     next_step_is_exact()
 
 
-def test_a_cell_may_catch_the_interrupt_and_save(two, training, tmp_path):
-    training()
+def test_a_cell_may_catch_the_interrupt_and_save_a_whole_step(two, training, tmp_path):
+    next_step_is_exact = training()
     two.run(f"""
+loader, steps = engine.dataloader(range(100_000), 1), 0
+try:
+    in_backward(interrupt)
+    for _ in loader:
+        for batch in own:
+            model(**batch).loss.backward()
+        engine.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps += 1
+except KeyboardInterrupt:
+    model.save_pretrained({str(tmp_path)!r})
+assert loader.state_dict()["cursor"] == 2 * steps > 0
+""")
+    assert (tmp_path / "model.safetensors").exists()
+    next_step_is_exact()
+
+
+def test_a_step_that_never_ends_is_dropped_though_the_interrupt_is_caught(two, training, capsys):
+    next_step_is_exact = training()
+    two.run("""
 try:
     in_backward(interrupt)
     while True:
         engine.forward_backward(own)
 except KeyboardInterrupt:
-    model.save_pretrained({str(tmp_path)!r})
+    pass
 """)
-    assert (tmp_path / "model.safetensors").exists()
+    assert "were dropped" in capsys.readouterr().err
+    next_step_is_exact()
+
+
+def test_ranks_may_generate_for_unequally_long(two, training):
+    training()
+    two.run("count = 2 + 3 * rank\ntokens = model.generate(min_new_tokens=count, max_new_tokens=count)")
+    assert two.pull("tokens").shape == (1, 3)
 
 
 def test_an_error_on_one_rank_between_calls_loses_nothing(two, training):
     next_step_is_exact = training()
     with pytest.raises(RankError, match=r"(?s)^on rank 1:.*bad row.*in step.*were dropped"):
-        two.run("engine.forward_backward(own)\nassert rank == 0, 'bad row'\nengine.clip_grad_norm_(1.0)")
+        two.run("engine.forward_backward(own)\nassert rank == 0, 'bad row'\noptimizer.step()")
     next_step_is_exact()
 
 
@@ -138,10 +166,10 @@ while not done.exists():
             "in_backward(lambda: None if rank == 0 else {}['lost'])\nengine.forward_backward(own)",
             r"^on rank 1:.*KeyError: 'lost'.*Still running on rank 0",
         ),
-        ("if rank == 0:\n    dist.barrier()", r"dist.barrier\(\).*rank 1 did not join"),
+        ("if rank == 0:\n    model.lm_head.weight.full_tensor()", r"full_tensor\(\).*rank 1 did not join"),
         (
-            "engine.forward_backward(own)\nassert rank == 0\noptimizer.step()",
-            "differ in the number of optimizer",
+            "assert rank == 0\nmodel.lm_head.weight.detach().mul_(2)",
+            "differ in the updates of the weights",
         ),
         ("if rank == 0:\n    dist.all_reduce(torch.ones(1), async_op=True)\n1 / 0", "began a collective"),
     ],

@@ -36,7 +36,7 @@ gc.disable()  # so that nothing is freed by luck
     "replacement", [BUILD.replace("{}", "{'recompute': True}"), "del model, engine, optimizer"]
 )
 def test_a_model_is_freed_though_it_was_displayed_and_in_a_traceback(kernel, replacement):
-    for code in (BUILD, STEP, WATCH, "model", "optimizer"):
+    for code in (BUILD, STEP, WATCH, "model", "model, optimizer", "model(**batches[0])"):
         kernel.run(code)
     assert "Mesh" in kernel.run("engine").shown[0]["text/html"]
     assert (
@@ -54,6 +54,15 @@ def test_a_deleted_model_is_freed_before_the_next_is_built(kernel):
     assert kernel.run(f"del model, engine, optimizer\n{BUILD}\n{ALIVE}").text.endswith("\n0\n")
 
 
+def test_a_model_goes_with_the_last_thing_that_held_it(kernel):
+    kernel.run(f"{BUILD}\n{WATCH}\noutput = model(**batches[0])")
+    kernel.run("scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)")
+    for code in ("del model, engine, optimizer", "del scheduler", "output = None"):
+        assert kernel.run(ALIVE).text != "0\n"
+        kernel.run(code)
+    assert kernel.run(ALIVE).text == "0\n"
+
+
 def test_a_model_that_still_has_a_name_stays(kernel):
     kernel.run(f"{BUILD}\nkept = [engine]")
     kernel.run(BUILD)
@@ -65,6 +74,7 @@ def test_a_model_that_still_has_a_name_stays(kernel):
     [
         "model.model.layers[0].mlp.register_forward_hook(in_backward)\nmodel(**batches[0]).loss.backward()",
         "engine.forward_backward(batches)\nsleep()",
+        "try:\n    engine.forward_backward(batches)\n    sleep()\nexcept KeyboardInterrupt:\n    pass",
     ],
 )
 def test_the_step_after_an_interrupt_is_exact(kernel, code):
@@ -78,7 +88,7 @@ def in_backward(module, args, output):
     output.register_hook(sleep)
 """)
     cell = kernel.attempt(code, once="asleep")
-    assert cell.error.startswith("KeyboardInterrupt")
+    assert (cell.error or "").startswith("KeyboardInterrupt") == ("except" not in code)
     assert "were dropped" in cell.text
     kernel.run(EXACT)
 

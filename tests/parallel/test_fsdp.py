@@ -1,4 +1,5 @@
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory._compat.torch_internals import fsdp_parameters
 
 from ..support import custom, zoo
 from ..support.parity import (
@@ -174,7 +176,9 @@ def _step_after_an_interrupt(path, batches, phase):
     def arm(module, args, output):
         output.register_hook(interrupt) if phase.endswith("backward") else interrupt()
 
-    if phase == "plain hooks":  # once FSDP has gathered the root, and before the model's forward
+    if phase == "gathering":  # between two parameters of one unit
+        hook = mock.patch.object(fsdp_parameters(model.model.layers[1])[1], "to_unsharded", interrupt)
+    elif phase == "plain hooks":  # once FSDP has gathered the root, and before the model's forward
         hook = model.register_forward_pre_hook(interrupt)
     else:
         hook = model.model.layers[0].self_attn.o_proj.register_forward_hook(arm)
@@ -183,7 +187,9 @@ def _step_after_an_interrupt(path, batches, phase):
     return finish_step(engine, engine.forward_backward(own))
 
 
-@pytest.mark.parametrize("phase", ["plain hooks", "plain forward", "plain backward", "forward", "backward"])
+@pytest.mark.parametrize(
+    "phase", ["gathering", "plain hooks", "plain forward", "plain backward", "forward", "backward"]
+)
 def test_the_step_after_an_interrupt_is_exact(ranks, checkpoint, phase):
     path, batches = checkpoint("llama"), text_batches(2)
     assert_parity(

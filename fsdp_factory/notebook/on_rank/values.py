@@ -18,7 +18,7 @@ from ...parallel.shards import Shards, local
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Sets aside the tensors that are sharded or on an accelerator."""
+    """Sets aside the tensors that are sharded, in a graph or on an accelerator."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -29,7 +29,9 @@ class _Pickler(cloudpickle.Pickler):
             raise PlanError(
                 "a sharded model cannot leave the ranks. Pull its state_dict(), or use save_pretrained."
             )
-        if isinstance(value, Tensor) and (isinstance(value, DTensor) or not (value.is_cpu or value.is_meta)):
+        if isinstance(value, Tensor) and (
+            isinstance(value, DTensor) or value.grad_fn or not (value.is_cpu or value.is_meta)
+        ):
             return self.tensors.setdefault(value, len(self.tensors))
         return None
 

@@ -12,17 +12,17 @@ import torch.distributed as dist
 from ..._compat.torch_internals import collectives_issued, groups_made
 from ...cells.training import clean_up
 from ...cells.watching import Watch
-from ...devices.lockstep import gate
+from ...devices.lockstep import supervisor
 from ...errors import PlanError, did_you_mean
 from ...training.data import ShardedDataLoader
-from ..messages import Answer, AtGate, Began, Collectives, Location, Progress, Task
+from ..messages import Answer, AtGate, Began, Collectives, Location, Progress, Task, WoundDown
 from .group import join_for_good
 from .line import Line
 from .shell import RankShell
 from .traces import failure_of, main_stack, outline
 from .values import pack
 
-_POINT_TO_POINT = ("send", "recv")
+_POINT_TO_POINT = {"send", "recv"}
 
 
 class Worker:
@@ -32,15 +32,16 @@ class Worker:
         self._watch = Watch(self._shell, is_alone=False)
         self._tickets = itertools.count()
         self._issued_before = collectives_issued()
-        self._is_interruptible = self._was_signalled = False
+        self._is_interruptible = self._was_signalled = self._is_winding_down = False
         line.locate = self._locate
 
     def perform(self, task: Task) -> Answer:
         self._shell.display_pub.send = self._line.send if dist.get_rank() in task.shown else None
-        self._issued_before, self._was_signalled = collectives_issued(), False
+        self._issued_before = collectives_issued()
+        self._was_signalled = self._is_winding_down = False
         self._watch.training.before_cell()
         signal.signal(signal.SIGINT, self._on_signal)
-        gate.set(self._wait_at_gate)
+        supervisor.set(self)
         value = failure = None
         try:
             self._is_interruptible = True
@@ -51,6 +52,20 @@ class Worker:
             self._is_interruptible = False
             failure = failure_of(error)
         return Answer(value, failure, self._progress())
+
+    def at_gate(self, call: str) -> None:
+        self._stop_if_due()
+        ticket = next(self._tickets)
+        self._line.send(AtGate(call, ticket, self._progress() if self._was_signalled else None))
+        while (release := self._line.releases.get()).ticket != ticket:
+            pass  # for a wait that a signal ended
+        if release.error:
+            self._is_winding_down = False
+            raise release.error
+        self._is_winding_down |= release.wind_down
+
+    def before_batch(self) -> None:
+        self._stop_if_due()
 
     def _cell(self, code: str) -> None:
         self._shell.execute(code)
@@ -66,7 +81,7 @@ class Worker:
         variables = self._shell.user_ns
         if dist.get_rank() == 0:
             if name not in variables:
-                own = variables.keys() - self._shell.user_ns_hidden.keys()
+                own = [key for key in variables if key[0] != "_" and key not in self._shell.user_ns_hidden]
                 raise NameError(
                     f"there is no variable {name!r}. {did_you_mean(name, own) if own else ''}".strip()
                 )
@@ -81,16 +96,14 @@ class Worker:
 
     def _on_signal(self, *_: object) -> None:
         if self._is_interruptible:
-            self._was_signalled = True
+            self._was_signalled, self._is_winding_down = True, False
             raise KeyboardInterrupt
 
-    def _wait_at_gate(self, call: str) -> None:
-        ticket = next(self._tickets)
-        self._line.send(AtGate(call, ticket, self._progress() if self._was_signalled else None))
-        while (release := self._line.releases.get()).ticket != ticket:
-            pass  # for a wait that a signal ended
-        if release.error:
-            raise release.error
+    def _stop_if_due(self) -> None:
+        if self._is_winding_down and self._watch.training.is_between_steps():
+            self._is_winding_down = False
+            self._line.send(WoundDown())
+            raise KeyboardInterrupt
 
     def _progress(self) -> Progress:
         training = self._watch.training
@@ -106,9 +119,8 @@ class Worker:
 
     def _locate(self) -> Location:
         frames = main_stack()
-        is_in_collective = any(
-            "/torch/distributed/" in frame.filename and frame.name not in _POINT_TO_POINT
-            for frame in frames[-1:]
-        )
+        in_torch = itertools.takewhile(lambda frame: "/torch/" in frame.filename, reversed(frames))
+        names = [frame.name for frame in in_torch if "/torch/distributed/" in frame.filename]
+        is_in_collective = bool(names) and _POINT_TO_POINT.isdisjoint(names)
         held = None if self.device.type == "cpu" else torch.accelerator.memory_allocated(self.device.index)
         return Location(outline(frames), is_in_collective, self._collectives(), held)
