@@ -86,9 +86,8 @@ def collectives_issued() -> dict[tuple[str, tuple[int, ...]], int | None]:
 
     def count(group: Any) -> int | None:
         try:
-            return sum(
-                group._get_backend(kind)._get_sequence_number_for_group() for kind in group._device_types
-            )
+            backends = set(map(group._get_backend, group._device_types))  # gloo's one serves two types
+            return sum(backend._get_sequence_number_for_group() for backend in backends)
         except RuntimeError:
             return None
 
