@@ -35,6 +35,7 @@ from .models.origin import origin_of
 from .models.weights import ExistingWeights, NewWeights, Weights
 from .outside import prepare_for_outside
 from .parallel.batches import share_batches
+from .parallel.compiled import check_compiler, hide_passes
 from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
 from .parallel.low_precision.gather import gather_in_low_precision
@@ -109,6 +110,8 @@ class ParallelEngine:
             return ExistingWeights(model, device)
 
         with together(device):
+            if layout.compiled:
+                check_compiler(device)
             weights = AdaptedWeights(model, source, device) if has_adapter else source()
             was_untied = layout.placements.keys() != dict(model.named_parameters()).keys()
             if was_untied:  # by a checkpoint that holds the weights apart
@@ -129,6 +132,7 @@ class ParallelEngine:
             sharded = FullySharded(model, layout, mesh)
             gather_in_low_precision(model, layout, mesh, arithmetic)
             apply_modalities(model, layout, mesh)
+            hide_passes(model, layout)
             shards = Shards(model, layout, mesh)
             outermost.seal()
         with together(device):

@@ -9,6 +9,7 @@ from .features.models import apply_features
 from .models.adapters.wrappers import bare
 from .parallel.adapters import apply_expert_factors, linear_factors
 from .parallel.batch_norm import apply_batch_norm
+from .parallel.compiled import apply_compile
 from .parallel.context.apply import Streams
 from .parallel.expert.dispatch import apply_expert_parallel
 from .parallel.expert.usage import ExpertUsage
@@ -38,6 +39,7 @@ def apply_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> Applied:
         arithmetic = apply_low_precision(model, layout.low_precision, mesh.device)
     apply_expert_factors(model)
     with bare(model):
+        apply_compile(model, layout)
         usage = ExpertUsage(model, mesh)
         sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
         apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)

@@ -54,6 +54,7 @@ def summarize(
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
         ("recompute", layout.recomputed and _modules(list(layout.recomputed))),
+        ("compiled", layout.compiled and _modules(list(layout.compiled))),
         *(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
             for name, changed in features.items()

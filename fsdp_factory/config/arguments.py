@@ -187,6 +187,8 @@ class OptimizationArguments(_Section):
 
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     """Tokens whose logits exist at one time in `forward_backward`."""
+    compile: bool = False
+    """Compile each block with `torch.compile`, for training. One set of graphs serves all lengths."""
     use_fused_rmsnorm: bool = False
     """Compute RMS norms with one kernel."""
     use_fused_rotary_pos_emb: bool = False
@@ -198,7 +200,7 @@ class OptimizationArguments(_Section):
     moe_grouped_gemm: bool = False
     """Use grouped products and fused token permutation for experts that `ep_size` does not deal out."""
     optimization_level: Annotated[Count, Field(le=HIGHEST_LEVEL)] = HIGHEST_LEVEL
-    """0 to 2. Features of a higher level stay off, so 0 turns off the five switches above."""
+    """0 to 2. Features of a higher level stay off, so 0 turns off the five kernel switches above."""
     ai_framework: str = DEFAULT_FRAMEWORK
     """The factory that `AutoModelFactory` forwards to."""
 

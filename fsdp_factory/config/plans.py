@@ -93,5 +93,6 @@ class ParallelEngineConfig(_Plan):
     recompute_plan: tuple[Pattern, ...] | None = None
     quantization_plan: QuantizeConfig = QuantizeConfig()
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
+    compile: bool = False
     features: tuple[str, ...] = ()
     """The names of the features that change the model, such as `use_flash_attn`."""

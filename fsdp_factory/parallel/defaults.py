@@ -59,6 +59,7 @@ def plan_from_arguments(
         recompute_plan=_frozen(parallel.recompute_modules),
         quantization_plan=_quantization_plan(args.model),
         chunk_loss_size=args.optimization.chunk_loss_size,
+        compile=args.optimization.compile,
         features=tuple(features),
     )
 

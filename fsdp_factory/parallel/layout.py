@@ -14,7 +14,7 @@ from ..errors import Problems
 from ..models.adapters.wrappers import adapted_names, bare
 from ..models.configuration import all_configs
 from ..models.head import Head, examine_head
-from ..models.structure import ancestors, enclosing, parameter_aliases
+from ..models.structure import ancestors, enclosing, find_blocks, parameter_aliases
 from .adapters import check_adapters, dealt_factors, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
@@ -49,6 +49,7 @@ class Layout:
     """Parameters outside FSDP: the ignored ones, and those that no unit can hold, such as scalars."""
     placements: dict[str, Placement]
     recomputed: tuple[str, ...]
+    compiled: tuple[str, ...]
     warnings: tuple[str, ...]
 
     @property
@@ -85,7 +86,7 @@ def resolve_layout(
             for pattern, options in (config.fsdp_plan.apply_modules or {}).items()
             for name in select_callable(model, "fsdp_modules", pattern, problems)
         }
-        recomputed = _recomputed(config, model, problems)
+        recomputed, compiled = _recomputed(config, model, problems), _compiled(config, model, problems)
         matches = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
         unmatched = [f"ignored_modules: {no_match(model, p)}" for p, names in matches.items() if not names]
         ignored = {name for names in matches.values() for name in names}
@@ -121,6 +122,7 @@ def resolve_layout(
         replicated=replicated,
         placements=placements,
         recomputed=recomputed,
+        compiled=compiled,
         warnings=(*unmatched, *context.warnings, *low_precision.warnings),
     )
 
@@ -186,6 +188,13 @@ def _recomputed(config: ParallelEngineConfig, model: PreTrainedModel, problems: 
     )
     # Inside a module that is recomputed anyway, doing it again would only cost time.
     return tuple(name for name in names if not enclosing(name, names))
+
+
+def _compiled(config: ParallelEngineConfig, model: PreTrainedModel, problems: Problems) -> tuple[str, ...]:
+    blocks = tuple(find_blocks(model)) if config.compile else ()
+    if config.compile and not blocks:
+        problems.append(f"compile=True, but {type(model).__name__} has no blocks. Set compile=False.")
+    return blocks
 
 
 def _replicated(model: PreTrainedModel, ignored: set[str]) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[
         if name in layout.recomputed:
             wrap_forward(module, _recomputing, functools.partial(checkpoint, use_reentrant=False), sequences)
     if layout.recomputed:
-        model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
+        default_to_no_cache(model)
 
 
 def _as_transformers_asks(
@@ -75,7 +75,11 @@ def _recomputing(
     return run_twice(run_as_now, *args)
 
 
-def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def default_to_no_cache(model: PreTrainedModel) -> None:
+    model.register_forward_pre_hook(_no_cache_in_training, with_kwargs=True)
+
+
+def _no_cache_in_training(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     return args, without_cache(model, kwargs) if torch.is_grad_enabled() else kwargs
 
 

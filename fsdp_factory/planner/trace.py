@@ -59,7 +59,8 @@ def trace_step(
     mesh = ImaginedMesh(layout.sizes, ledger)
     # The CPU only emulates 8 bits, at a cost that says nothing of an accelerator's.
     unquantized = dataclasses.replace(layout.low_precision, scheme=None)
-    objective = apply_passes(model, dataclasses.replace(layout, low_precision=unquantized), mesh).objective
+    plain = dataclasses.replace(layout, low_precision=unquantized, compiled=())
+    objective = apply_passes(model, plain, mesh).objective
     _hollow_out(model, layout)
     for name in layout.units:
         sum_over_tp_peers(model, name, layout, mesh)

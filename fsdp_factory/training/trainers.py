@@ -18,7 +18,7 @@ _UNFIT = {
     "bf16_full_eval": "it would cast the stored weights",
     "auto_find_batch_size": "ranks run out of memory at different times",
     "use_liger_kernel": "it would replace layers that are split",
-    "torch_compile": "sharded models are not compiled",
+    "torch_compile": "create the model with compile=True instead",
 }
 _USE_THE_MIXIN = (
     "Use fsdp_factory.integrations.ParallelTrainer, or `class Mine(ParallelTrainerMixin, {name})`"

@@ -21,6 +21,7 @@ def register_attention() -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 
 
+@torch.compiler.disable  # its tiles differ from batch to batch
 def attend(
     module: nn.Module,
     query: Tensor,

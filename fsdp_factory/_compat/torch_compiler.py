@@ -1,0 +1,21 @@
+"""Private names that compiling needs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+Hook = Callable[..., Any]
+
+
+def guarding_hooks() -> AbstractContextManager[None]:
+    """By default a graph silently skips hooks that came after it, such as those that record router logits."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def map_hooks(module: nn.Module, convert: Callable[[Hook], Hook]) -> None:
+    """Of the module's forward."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        hooks.update({key: convert(hook) for key, hook in hooks.items()})

@@ -1,0 +1,102 @@
+"""Compiling a model block by block.
+
+The compiler sees the model's own code and nothing else. What a pass has added inside a block, such as a
+collective, a reseeding or a dispatch of tokens, runs as it is between the graphs. So no pass needs to know of
+the compiler, and blocks that are alike share their graphs.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, PreTrainedModel
+
+from .. import log
+from .._compat.torch_compiler import guarding_hooks, map_hooks
+from .._compat.torch_internals import leaves_in
+from ..errors import PlanError
+from ..models.layers import is_experts
+from .context.passage import current_passage
+from .layout import Layout
+from .recompute import default_to_no_cache
+from .wrapping import Forward, wrap_forward
+
+RECOMPILE_LIMIT = 32
+"""For each function. Kinds of block, masks or none, and rows of one or more multiply."""
+
+
+@functools.cache
+def check_compiler(device: torch.device) -> None:
+    """It would otherwise fail in the first step, after the weights are loaded."""
+    try:
+        torch.compile(_trial, isolate_recompiles=True)(torch.ones(2, device=device))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise PlanError(
+            f"compile=True, but torch.compile does not work on this host's {device.type}: {cause}. "
+            "It needs a C++ compiler on the CPU, and Triton on an accelerator. Install that, or set "
+            "compile=False."
+        ) from error
+
+
+def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
+    """Runs before the passes that wrap a block, so that their wrappers lie outside its graphs."""
+    if not layout.compiled:
+        return
+    # Dynamic from the first call: a block must be recomputed by the graph that ran its forward.
+    compiled = torch.compile(_call, dynamic=True, recompile_limit=RECOMPILE_LIMIT, isolate_recompiles=True)
+    # Sequence parallelism wraps a block's mixers, which would hide their own code too.
+    for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
+        if not _is_changed(module := model.get_submodule(name)):
+            wrap_forward(module, _in_training, compiled)
+    default_to_no_cache(model)
+
+
+def hide_passes(model: PreTrainedModel, layout: Layout) -> None:
+    """Runs after the last pass."""
+    for module in _inside(model, layout.compiled):
+        map_hooks(module, lambda hook: functools.partial(_as_it_is, hook))
+        if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
+            wrap_forward(module, _as_it_is)
+
+
+def _inside(model: nn.Module, blocks: tuple[str, ...]) -> Iterator[nn.Module]:
+    for block in map(model.get_submodule, blocks):
+        yield from (module for module in block.modules() if module is not block)
+
+
+def _is_changed(module: nn.Module) -> bool:
+    return any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
+
+
+def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if obstacle := _obstacle((args, kwargs)):
+        log.warning_once(f"A call is not compiled if {obstacle}.")
+        return forward(*args, **kwargs)
+    with guarding_hooks():
+        return compiled(forward, *args, **kwargs)
+
+
+def _obstacle(inputs: object) -> str | None:
+    if any(isinstance(leaf, Cache) for leaf in leaves_in(inputs)):
+        return "its blocks pass a cache on, since each block would need graphs of its own"
+    if (passage := current_passage()) and passage.backbone.counting_sites:
+        return "its tokens are packed or split, and the model's attention counts positions itself"
+    return None
+
+
+def _call(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _as_it_is(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _trial(values: torch.Tensor) -> torch.Tensor:
+    return values + 1
