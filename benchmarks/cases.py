@@ -1,29 +1,37 @@
-"""What is measured."""
+"""What is timed, and against whom."""
 
 from dataclasses import dataclass
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+OURS, FLOOR, TRANSFORMERS, BY_HAND = "ours", "floor", "transformers", "fully_shard"
+COMPILED = ", compiled"
+"""Ends the name of a peer whose blocks are given to torch.compile."""
+_PEERS = (TRANSFORMERS, BY_HAND, TRANSFORMERS + COMPILED, BY_HAND + COMPILED)
+
 
 @dataclass(frozen=True)
 class Case:
     kind: str
     model: str
-    ranks: int
+    others: tuple[str, ...]
+    ranks: int = 2
     tokens: int = 16
-    """For each data rank. After loading they only check that both sides have the same model."""
+    """For each data rank. After loading they only check that all sides have the same model."""
     tp_size: int = 1
     ep_size: int = 1
     layers: int | None = None
+    recompute: bool = False
+    steps: int = 5
+    """That are timed, after one that compiles and one that warms up."""
 
 
 CASES = {
-    "load-fsdp2": Case("load", GRANITE, ranks=2),
-    "load-fsdp4": Case("load", GRANITE, ranks=4),
-    "load-ep2": Case("load", GRANITE, ranks=2, ep_size=2),
-    "load-tp3": Case("load", SMOLLM, ranks=3, tp_size=3),
-    "step-fsdp2": Case("step", SMOLLM, ranks=2, tokens=512),
-    "step-tp3": Case("step", SMOLLM, ranks=3, tokens=512, tp_size=3),
-    "step-ep2": Case("step", GRANITE, ranks=2, tokens=512, ep_size=2, layers=4),
+    "load": Case("load", GRANITE, (TRANSFORMERS, FLOOR)),
+    "dense": Case("step", SMOLLM, (*_PEERS, FLOOR), tokens=512),
+    "moe": Case("step", GRANITE, (*_PEERS, FLOOR), tokens=512, ep_size=2, layers=4),
+    "memory": Case("step", SMOLLM, _PEERS[::2], tokens=4096, recompute=True, steps=0),
+    "load-tp3": Case("load", SMOLLM, (TRANSFORMERS,), ranks=3, tp_size=3),
+    "dense-tp3": Case("step", SMOLLM, (TRANSFORMERS,), ranks=3, tokens=512, tp_size=3),
 }

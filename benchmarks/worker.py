@@ -6,48 +6,22 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import floors
+import sides
 import torch
-import torch._dynamo  # both sides import it on first use; no side should pay for that in its time
+import torch._dynamo  # all sides import it on first use; no side should pay for that in its time
 import torch.distributed as dist
 import transformers
-from cases import CASES, Case
+from cases import CASES, FLOOR, OURS, Case
 from meters import PeakMemory, timed
-from torch.distributed.tensor import DTensor
-from transformers.distributed import DistributedConfig
 
-from fsdp_factory import ModelFactory, ParallelEngine
+from fsdp_factory import StepMeter
+from fsdp_factory.cluster.measuring import matmul_flops
 from fsdp_factory.devices.ranks import join_ranks
+from fsdp_factory.devices.selection import DTYPES
 from fsdp_factory.parallel.shards import local
 
-WARM_UP_STEPS, TIMED_STEPS = 1, 3
-
-
-def load(case: Case, side: str, path: str, device: torch.device) -> Any:
-    """Both sides store fp32, and compute in fp32 on CPU and in bf16 on an accelerator."""
-    changes = {"num_hidden_layers": case.layers} if case.layers else {}
-    sizes = {"fsdp_size": case.ranks // case.tp_size, "tp_size": case.tp_size, "ep_size": case.ep_size}
-    if side == "ours":
-        model = ModelFactory.create({"model_name_or_path": path, "config_overrides": changes}, sizes)
-    else:
-        config = DistributedConfig(**sizes, fsdp_mixed_precision=device.type != "cpu")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            path, dtype=torch.float32, distributed_config=config, **changes
-        ).train()
-    parameters = list(model.parameters())
-    held, total = sum(local(p).numel() for p in parameters), sum(p.numel() for p in parameters)
-    assert held < 1.01 * total / case.ranks, f"{side} does not really shard"
-    return model
-
-
-def clip_by_mesh(parameters: list[torch.Tensor], max_norm: float) -> torch.Tensor:
-    """For the peer: torch's `clip_grad_norm_` fails on parameters that lie on several meshes."""
-    by_mesh: dict[Any, list[torch.Tensor]] = {}
-    for parameter in parameters:
-        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter.grad)
-    norms = [torch.nn.utils.get_total_norm(grads) for grads in by_mesh.values()]
-    norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
-    torch._foreach_mul_([local(p.grad) for p in parameters], (max_norm / (norm + 1e-6)).clamp(max=1))
-    return norm
+UNTIMED_STEPS = 2
 
 
 def random_batch(case: Case, model: Any, device: torch.device) -> dict[str, torch.Tensor]:
@@ -62,54 +36,59 @@ def mean_over_ranks(value: torch.Tensor) -> float:
     return total.item() / dist.get_world_size()
 
 
-def measure_load(case: Case, side: str, path: str, device: torch.device) -> dict[str, Any]:
+def measure_load(case: Case, side: str, path: str, dtype: str, device: torch.device) -> dict[str, Any]:
+    if side == FLOOR:
+        return {"seconds": timed(lambda: floors.read_slices(path, device), device)[1]}
     memory = PeakMemory(device)
-    model, seconds = timed(lambda: load(case, side, path, device), device)
+    model, seconds = timed(lambda: sides.load(case, side, path, dtype, device), device)
     result = {"seconds": seconds, "peak_bytes": memory.bytes()}
     result["shard_bytes"] = sum(local(p).nbytes for p in model.parameters())
     with torch.no_grad():
         return result | {"checks": [mean_over_ranks(model(**random_batch(case, model, device)).loss)]}
 
 
-def measure_step(case: Case, side: str, path: str, device: torch.device) -> dict[str, Any]:
+def measure_step(case: Case, side: str, path: str, dtype: str, device: torch.device) -> dict[str, Any]:
+    if side == FLOOR:
+        products = floors.products(case, path, DTYPES[dtype], device)
+        return {"seconds": statistics.median([timed(products, device)[1] for _ in range(1 + case.steps)][1:])}
+    peak, _ = timed(lambda: matmul_flops(device, DTYPES[dtype]), device)
     memory = PeakMemory(device)
-    model = load(case, side, path, device)
-    # The same work as any other rate. After a real update the peer's loss under ep_size departs from one
+    model = sides.load(case, side, path, dtype, device)
+    # The same work as any other rate. After a real update transformers' loss under ep_size departs from one
     # process's (14.286 against 14.277), and then the sides could not be checked against each other.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
-    batch = random_batch(case, model, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    batch, meter = random_batch(case, model, device), StepMeter(model, peak / 1e12) if side == OURS else None
 
     def step() -> tuple[torch.Tensor, torch.Tensor]:
-        if side == "ours":
-            engine = ParallelEngine.of(model)
-            loss, norm = engine.forward_backward([batch]), engine.clip_grad_norm_(1.0)
-        else:
-            loss = model(**batch, use_cache=False).loss
-            loss.backward()
-            norm = clip_by_mesh(list(model.parameters()), 1.0)
+        loss_and_norm = sides.passes(side, model, batch)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach(), norm
+        return loss_and_norm
 
-    steps = [timed(step, device) for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
-    return {
-        "seconds": statistics.median(seconds for _, seconds in steps[WARM_UP_STEPS:]),
-        "peak_bytes": memory.bytes(),
-        "checks": [number for (loss, norm), _ in steps for number in (mean_over_ranks(loss), norm.item())],
+    steps = [timed(step, device) for _ in range(UNTIMED_STEPS)]
+    peak_bytes = memory.bytes()  # which ends its sampling, so that it takes no time from the steps
+    steps += [timed(step, device) for _ in range(case.steps)]
+    result = {
+        "seconds": statistics.median(seconds for _, seconds in steps[UNTIMED_STEPS:] or steps[-1:]),
+        "first_seconds": steps[0][1],
+        "peak_bytes": peak_bytes,
+        "checks": [mean_over_ranks(steps[-1][0][0]), steps[-1][0][1].item()],
     }
+    if meter:
+        reading = meter.read()
+        result["seconds_at_peak"] = reading.utilization * reading.seconds / len(steps)
+    return result
 
 
 def main() -> None:
-    name, side, path, output = sys.argv[1:]
-    case = CASES[name]
-    device = join_ranks()
+    name, side, path, dtype, output = sys.argv[1:]
+    case, device = CASES[name], join_ranks()
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(path))]  # imports
-    result = {"load": measure_load, "step": measure_step}[case.kind](case, side, path, device)
+    result = {"load": measure_load, "step": measure_step}[case.kind](case, side, path, dtype, device)
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
     if dist.get_rank() == 0:
-        busiest = max(results, key=lambda result: result["peak_bytes"])
-        Path(output).write_text(json.dumps(busiest | {"device": device.type}))
+        Path(output).write_text(json.dumps(max(results, key=lambda result: result.get("peak_bytes", 0))))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .features.feature import Feature as Feature
     from .features.patches import PatchManager as PatchManager
     from .kernels.builder import OpBuilder as OpBuilder
+    from .meter import StepMeter as StepMeter
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
     from .notebook.ranks import Ranks as Ranks
@@ -66,6 +67,7 @@ _HOMES = {
     "QuantizeConfig": ".config.plans",
     "RankError": ".notebook.report",
     "Ranks": ".notebook.ranks",
+    "StepMeter": ".meter",
     "TPPlanConfig": ".config.plans",
     "Verification": ".verification.result",
     "load_arguments": ".config.files",

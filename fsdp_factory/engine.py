@@ -2,10 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,9 +21,11 @@ from .checkpoint.save import Saver
 from .config.plans import ParallelEngineConfig
 from .devices.lockstep import on_all_ranks
 from .devices.ranks import join_ranks, require_agreement, together
+from .devices.selection import warn_of_slow_dtype
 from .display.engine import engine_page
 from .errors import PlanError
 from .features.models import with_features
+from .instruments.recording import Recording, check_request
 from .models.adapters.export import choose_export
 from .models.adapters.files import PREFIX
 from .models.adapters.inject import check_adapter_configs
@@ -77,6 +79,7 @@ class ParallelEngine:
     dp_rank: int
     """Ranks with different `dp_rank` pass different rows. Those that share one pass the same batch."""
     dp_size: int
+    _recording: Recording | None = None
 
     @on_all_ranks("ParallelEngine")
     def __init__(
@@ -153,6 +156,7 @@ class ParallelEngine:
         outer.train()
         for warning in layout.warnings:
             log.warning(warning)
+        warn_of_slow_dtype(device, layout.compute_dtype)
         self._layout, self._summary = layout, summarize(model, layout, mesh, shards, features, arithmetic)
         log.info(str(self._summary))
         track(self._run)
@@ -232,6 +236,18 @@ class ParallelEngine:
             log.warning(f"The checkpoint's {' and '.join(left_out)} stay unused. To resume, pass them too.")
         return restore.run()
 
+    @on_all_ranks("profile")
+    def profile(
+        self, folder: str | os.PathLike[str], *, skip: int = 2, steps: int = 1, ranks: Collection[int] = (0,)
+    ) -> None:
+        """After the next `skip` optimizer steps, each of `ranks` writes a trace of `steps` more."""
+        with together(self.device):
+            check_request(path := Path(folder).expanduser(), skip, steps, ranks)
+        if self._recording:
+            self._recording.finish()
+        if dist.get_rank() in ranks:
+            self._recording = Recording(self._shards.parameters.values(), self.device, path, skip, steps)
+
     def dataloader(
         self,
         dataset: Any,
@@ -273,9 +289,15 @@ def engine_from_layout(
     return engine
 
 
-def internals_of(engine: ParallelEngine) -> tuple[Run, Stepper]:
-    """For the integrations, which drive a step's parts themselves."""
-    return engine._run, engine._stepper  # noqa: SLF001
+class Internals(NamedTuple):
+    run: Run
+    stepper: Stepper
+    layout: Layout
+
+
+def internals_of(engine: ParallelEngine) -> Internals:
+    """For the integrations, which drive a step's parts themselves, and for the meter."""
+    return Internals(engine._run, engine._stepper, engine._layout)  # noqa: SLF001
 
 
 def _check_model(outer: Any, init_device: str, weights_path: object) -> None:

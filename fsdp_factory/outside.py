@@ -11,6 +11,7 @@ from .errors import PlanError
 from .models.adapters.wrappers import inner_model, is_peft_model
 from .parallel.sharded import FullySharded
 from .parallel.wrapping import Outermost
+from .phases import phase
 
 _ATTRIBUTE = "_fsdp_factory_outside"
 _UNMERGEABLE = (
@@ -50,6 +51,7 @@ def prepare_for_outside(
 @functools.cache
 def _as_root(sharded: type) -> type:
     @on_all_ranks("the model")
+    @phase("forward")
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         outside = getattr(model, _ATTRIBUTE)
         with outside.sharded.recovering(), outside.outermost.around():

@@ -4,8 +4,8 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -31,9 +31,9 @@ def asking_trainer() -> Any:
     return next((frame.f_locals["self"] for frame in frames if frame.f_code is constructor), None)
 
 
-def reduce_every_batch(trainer: Any) -> None:
-    """It would keep whole gradients on each rank between micro-batches."""
-    trainer._defer_fsdp_gradient_reduction = nullcontext
+def accumulate_within(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """For each micro-batch but a step's last. Its own would keep whole gradients on each rank."""
+    trainer._defer_fsdp_gradient_reduction = context
 
 
 def use_one_device(args: Any) -> None:

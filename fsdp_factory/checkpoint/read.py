@@ -37,7 +37,7 @@ def read_into(
 
 
 @torch.no_grad()
-def copy_pieces(destination: Destination, tensor: Tensor) -> None:
+def copy_pieces(destination: Destination, tensor: Stored) -> None:
     for box, held in destination:
         held.copy_(tensor[box])
 

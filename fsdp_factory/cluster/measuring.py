@@ -21,7 +21,7 @@ def measure_rank(device: torch.device, nodes: Sequence[Sequence[int]], free_memo
     # Larger than the caches, and small beside what is free.
     size = min(2**26 if device.type == "cpu" else 2**28, max(free_memory // 8, 2**20))
     with together(device), torch.autocast(device.type, enabled=False):
-        flops = {name: _matmul_flops(device, DTYPES[name], size) for name in ("fp32", "bf16")}
+        flops = {name: matmul_flops(device, DTYPES[name], size) for name in ("fp32", "bf16")}
         memory = _memory_bandwidth(device, size)
     across = [[ranks[i] for ranks in nodes if i < len(ranks)] for i in range(max(map(len, nodes)))]
     gathered = size // 4 if device.type == "cpu" else size
@@ -52,7 +52,8 @@ def slowest(everyones: Sequence[Figures]) -> Figures:
     )
 
 
-def _matmul_flops(device: torch.device, dtype: torch.dtype, size: int) -> float:
+def matmul_flops(device: torch.device, dtype: torch.dtype, size: int = 2**26) -> float:
+    """The best rate of square products, whose matrices have at most `size` bytes."""
     # Constants would flatter a device that is bound by power. The user's random state is left alone.
     tile = torch.randn(_TILE, _TILE, generator=torch.Generator(), device="cpu").to(device, dtype)
     side, best = _TILE, 0.0

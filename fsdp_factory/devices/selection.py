@@ -40,3 +40,16 @@ def claim_device() -> torch.device:
         raise PlanError(f"LOCAL_RANK={index}, but this host has {count} {kind} devices. Start fewer ranks.")
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
+
+
+def has_bf16_instructions() -> bool:
+    """Of the host's processor."""
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
+def warn_of_slow_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_instructions():
+        log.warning(
+            "param_dtype='bf16', but this processor has no bf16 instructions, so matrix products may take "
+            "many times as long as in fp32. Use param_dtype='fp32'."
+        )

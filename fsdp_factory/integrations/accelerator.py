@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.torch_internals import leaves_in
 from ..parallel.mesh import Mesh
+from ..phases import phase
 from ..training.step import Stepper
 
 
@@ -40,6 +41,7 @@ class DataRanksAccelerator(Accelerator):
     def optimizer_step_was_skipped(self) -> bool:
         return self._stepper.overflowed
 
+    @phase("backward")
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         super().backward(loss * self._stepper.loss_scale, **kwargs)
 

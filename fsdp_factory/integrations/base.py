@@ -22,11 +22,11 @@ class TrainerPart(_Trainer):
 
     @property
     def _sharded_run(self) -> Run:
-        return internals_of(self._engine)[0]
+        return internals_of(self._engine).run
 
     @property
     def _stepper(self) -> Stepper:
-        return internals_of(self._engine)[1]
+        return internals_of(self._engine).stepper
 
     @property
     def _loss_owner(self) -> str | None:

@@ -1,5 +1,6 @@
 """`transformers.Trainer` and its subclasses, on any layout."""
 
+import functools
 import math
 from contextlib import nullcontext
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from .._compat.trainers import SHARDED_FLAG, hashing_shards, reduce_every_batch
+from .._compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
 from ..errors import PlanError
+from ..meter import StepMeter
 from ..training.trainers import check_trainer
 from .accelerator import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
+
+_LOGGED = ("tokens_per_second", "tflops", "utilization", "peak_memory")
 
 
 class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
@@ -27,11 +31,22 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
                 f"in the bases of {cls.__name__}, ParallelTrainerMixin must come before the trainer."
             )
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, meter: StepMeter | None = None, **kwargs: Any) -> None:
+        """A `meter`'s readings join the training logs."""
+        if not isinstance(meter, StepMeter | None):
+            raise PlanError(f"meter={meter!r} is no StepMeter. Pass meter=StepMeter(model).")
+        self._meter = meter
         with hashing_shards():
             super().__init__(*args, **kwargs)
         setattr(self, SHARDED_FLAG, True)
-        reduce_every_batch(self)
+        # Callbacks run between micro-batches, and expect shards.
+        accumulate_within(self, functools.partial(self._sharded_run.sharded.micro_batch_follows, False))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._sharded_run.sharded.recover()  # a step that was cut short must not join the next
 
     def create_accelerator_and_postprocess(self) -> None:
         if self.model is None:
@@ -53,6 +68,12 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self._stepper.lean() if self._uses_models_loss else nullcontext():
             return super().training_step(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._meter and "loss" in logs:
+            reading = self._meter.read()
+            logs.update({name: value for name in _LOGGED if (value := getattr(reading, name)) is not None})
+        super().log(logs, *args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self._sharded_run.mesh.sizes.ranks_per_batch

@@ -1,11 +1,12 @@
 """First values for tensors that no checkpoint provides.
 
-Each block is drawn whole, on the CPU, from a seed of its own, so that the result is the same on every rank,
-device and layout. Initialising shards in place would give equal shards, or unequal replicas.
+Each block is drawn on the CPU from a seed of its own, so that the result is the same on every rank, device
+and layout. Initialising shards in place would give equal shards, or unequal replicas. Large weights are only
+sketched, unless the model's `_init_weights` needs their values; then the block is drawn whole.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -14,12 +15,14 @@ from transformers import PreTrainedModel
 
 from .._compat.hf_models import init_weights
 from .._compat.torch_internals import put, writes_to
+from ..checkpoint.files import Stored
 from ..errors import PlanError, abridge
 from .construct import constructor_values
+from .sketch import Drawing, NeedsValues, Sketch, is_worth_sketching
 from .structure import ancestors, enclosing, find_blocks, tensor_at
 
 
-def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) -> Iterator[tuple[str, Stored]]:
     """Yields the tensors, holding one block's at a time. `model` is unsharded, on meta, and left as it is."""
     blocks = set(find_blocks(model))
     scopes: dict[str, list[str]] = {}
@@ -28,7 +31,10 @@ def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) ->
     small_leftovers = []
     for scope, members in scopes.items():
         with _seeded(seed, scope):
-            values = _run_init_weights(model, scope, members)
+            try:
+                values = _run_init_weights(model, scope, members, _drawings(model, members, seed))
+            except Exception:  # reading a sketch's values fails in many ways, and a real fault comes again
+                values = _run_init_weights(model, scope, members, {})
             leftovers = [name for name in members if name not in values]
             parameters = [name for name in leftovers if isinstance(tensor_at(model, name), nn.Parameter)]
             values |= _from_constructor(model, parameters)
@@ -51,10 +57,17 @@ def _seeded(seed: int, scope: str) -> Iterator[None]:
         yield
 
 
-def _run_init_weights(model: PreTrainedModel, scope: str, names: list[str]) -> dict[str, Tensor]:
+def _drawings(model: PreTrainedModel, names: list[str], seed: int) -> dict[str, Drawing]:
+    tensors = {name: tensor_at(model, name) for name in names}
+    return {n: Drawing(t, derive_seed(seed, n)) for n, t in tensors.items() if is_worth_sketching(t)}
+
+
+def _run_init_weights(
+    model: PreTrainedModel, scope: str, names: list[str], drawings: Mapping[str, Drawing]
+) -> dict[str, Stored]:
     """Returns the tensors that `_init_weights` fills. Writes to all others land on meta and do nothing."""
     originals = {name: tensor_at(model, name) for name in names}
-    blanks = {name: _blank_like(tensor) for name, tensor in originals.items()}
+    blanks = {name: _blank_like(tensor, drawings.get(name)) for name, tensor in originals.items()}
     try:
         for name, blank in blanks.items():
             put(model, name, blank)
@@ -66,7 +79,13 @@ def _run_init_weights(model: PreTrainedModel, scope: str, names: list[str]) -> d
     finally:
         for name, tensor in originals.items():
             put(model, name, tensor)
-    return {name: tensor.detach() for name, tensor in results.items() if _is_filled(tensor, blanks[name])}
+    if any(results[name] is not blanks[name] for name in drawings):
+        raise NeedsValues
+    return {
+        name: drawings.get(name) or tensor.detach()
+        for name, tensor in results.items()
+        if (drawings[name].is_filled if name in drawings else _is_filled(tensor, blanks[name]))
+    }
 
 
 def _children_first(path: str, module: nn.Module) -> Iterator[str]:
@@ -75,8 +94,11 @@ def _children_first(path: str, module: nn.Module) -> Iterator[str]:
     yield path
 
 
-def _blank_like(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
+def _blank_like(tensor: Tensor, drawing: Drawing | None) -> Tensor:
+    blank: Tensor
+    if drawing:
+        blank = Sketch.of(drawing)
+    elif not tensor.is_floating_point():
         blank = torch.empty(tensor.shape, dtype=tensor.dtype)
     else:
         blank = torch.full(tensor.shape, torch.nan, dtype=tensor.dtype)

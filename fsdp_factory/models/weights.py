@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from .._compat.hf_models import never_saved
 from .._compat.torch_internals import put
+from ..boxes import whole
 from ..checkpoint.keymap import KeyMap, default_keymap
 from ..checkpoint.read import Destination, copy_pieces, read_into
 from .construct import drop_parameters
@@ -105,6 +106,9 @@ def materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], see
     values = dict(initial_values(model, [name for name in on_meta if name not in provided], seed))
     for name, tied in on_meta.items():
         # What the checkpoint will fill starts as ones, since planning may run the model before that.
-        value = values[name] if name in values else torch.ones_like(tensor_at(model, name), device="cpu")
+        like = tensor_at(model, name)
+        value = (
+            values[name][whole(values[name].shape)] if name in values else torch.ones_like(like, device="cpu")
+        )
         for alias in tied:
             put(model, alias, value)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..phases import phase
+
 LinearMap = Callable[[Tensor], Tensor]
 
 
@@ -78,26 +80,40 @@ class Peers:
     def _apply(self, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
         return tensor if self.size == 1 else _Linear.apply(tensor, forward, adjoint)
 
+    @phase("all-reduce")
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
         return total
 
+    @phase("all-gather")
     def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
         stacked = tensor.new_empty(self.size, *tensor.shape)
         dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), group=self.group)
         return torch.cat(stacked.unbind(), dim)
 
+    @phase("reduce-scatter")
     def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         stacked = torch.stack(tensor.chunk(self.size, dim))
         own = tensor.new_empty(stacked.shape[1:])
-        dist.reduce_scatter_single(own.view(-1), stacked.view(-1), group=self.group)
+        reduce_scatter(own.view(-1), stacked.view(-1), self.group)
         return own
 
+    @phase("all-to-all")
     def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.group)
         return result
+
+
+def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
+    """Both are flat. gloo's own all-reduces the whole, which sends twice as much."""
+    if not whole.is_cpu:
+        dist.reduce_scatter_single(own, whole, group=group)
+        return
+    parts = torch.empty_like(whole)
+    dist.all_to_all_single(parts, whole, group=group)
+    torch.sum(parts.view(dist.get_world_size(group), len(own)), 0, out=own)
 
 
 def padded(tensor: Tensor, dim: int, size: int, start: int = 0) -> Tensor:

@@ -31,9 +31,9 @@ RECOMPILE_LIMIT = 32
 def check_compiler(device: torch.device) -> None:
     """It would otherwise fail in the first step, after the weights are loaded."""
     try:
-        torch.compile(_trial, isolate_recompiles=True)(torch.ones(2, device=device))
+        _compile(_trial)(torch.ones(2, device=device))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
         raise PlanError(
             f"compile=True, but torch.compile does not work on this host's {device.type}: {cause}. "
             "It needs a C++ compiler on the CPU, and Triton on an accelerator. Install that, or set "
@@ -45,8 +45,7 @@ def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
     """Runs before the passes that wrap a block, so that their wrappers lie outside its graphs."""
     if not layout.compiled:
         return
-    # Dynamic from the first call: a block must be recomputed by the graph that ran its forward.
-    compiled = torch.compile(_call, dynamic=True, recompile_limit=RECOMPILE_LIMIT, isolate_recompiles=True)
+    compiled = _compile(_call)
     # Sequence parallelism wraps a block's mixers, which would hide their own code too.
     for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
         if not _is_changed(module := model.get_submodule(name)):
@@ -60,6 +59,16 @@ def hide_passes(model: PreTrainedModel, layout: Layout) -> None:
         map_hooks(module, lambda hook: functools.partial(_as_it_is, hook))
         if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
             wrap_forward(module, _as_it_is)
+
+
+def _compile(function: Forward) -> Forward:
+    # Dynamic from the first call: a block must be recomputed by the graph that ran its forward.
+    options: dict[str, Any] = {
+        "dynamic": True,
+        "recompile_limit": RECOMPILE_LIMIT,
+        "isolate_recompiles": True,
+    }
+    return torch.compile(function, **options)
 
 
 def _inside(model: nn.Module, blocks: tuple[str, ...]) -> Iterator[nn.Module]:
@@ -93,7 +102,7 @@ def _call(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _as_it_is(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 

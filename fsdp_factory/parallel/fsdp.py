@@ -1,10 +1,12 @@
 """Applying FSDP2 to a model whose parameters are on meta."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -19,6 +21,7 @@ from .._compat.torch_internals import gather_as_plain_tensors, is_view, map_tens
 from ..devices.selection import DTYPES
 from ..errors import PlanError
 from ..models.structure import map_parameters
+from .collectives import reduce_scatter
 from .layout import Layout
 from .mesh import Mesh
 from .tensor.gradients import sum_shared_gradients
@@ -50,6 +53,8 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         module.set_all_reduce_hook(functools.partial(_average, mesh))
         # Ranks may use different parameters, such as experts, and must still send equal buffers.
         module.set_reduce_scatter_unused_params(True, recurse=False)
+        if mesh.device.type == "cpu":
+            module.set_custom_reduce_scatter(_HostReduceScatter())
         gather_as_plain_tensors(module)
         sum_over_tp_peers(model, name, layout, mesh)
         if isinstance(module, PreTrainedModel):
@@ -100,6 +105,14 @@ def without_views(module: nn.Module, args: Any, output: Any) -> Any:
     return map_tensors(
         lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, output
     )
+
+
+class _HostReduceScatter:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, op: object) -> None:
+        reduce_scatter(output_tensor, input_tensor, group)
 
 
 def _average(mesh: Mesh, summed: Tensor) -> None:

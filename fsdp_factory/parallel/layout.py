@@ -56,6 +56,11 @@ class Layout:
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.config.fsdp_plan.param_dtype or "fp32"]
 
+    @property
+    def defers_replicas(self) -> bool:
+        """Whether a step sums over replicas only once. Until then, sums lie on the device in fp32."""
+        return self.config.fsdp_plan.reduce_dtype == "fp32" and not self.config.fsdp_plan.cpu_offload
+
 
 def resolve_layout(
     config: ParallelEngineConfig,

@@ -12,7 +12,9 @@ from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
 from .. import log
 from .._compat.hf_models import checkpoint_function
+from .._compat.torch_internals import is_in_backward
 from ..models.structure import contains
+from ..phases import phase
 from ..scoped import overridden
 from .context.passage import current_passage, within
 from .context.relay import RelayCache
@@ -66,6 +68,8 @@ def _recomputing(
 
     def run_as_now(*args: Any) -> Any:
         with ExitStack() as stack:
+            if is_in_backward():
+                stack.enter_context(phase("recompute"))
             # Other sequences may have passed through the model by the time this one is recomputed.
             stack.enter_context(within(stream))
             for sequence, passage in zip(sequences, passages, strict=True):

@@ -37,7 +37,9 @@ class ReplicatedParameters:
         )
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
-        self.is_in_backward = False
+        self.is_in_backward = self.defers = False
+        self._deferred: Tensor | None = None
+        """The sum of this rank's gradients over the backward passes that did not reduce."""
 
     def stand_ins(self) -> list[nn.Parameter]:
         return [replica.working for replica in self._replicas]
@@ -50,6 +52,10 @@ class ReplicatedParameters:
             self._model.register_forward_hook(self._after_forward)
 
     def reset(self) -> None:
+        self._deferred = None
+        self._end_pass()
+
+    def _end_pass(self) -> None:
         self.is_in_backward = False
         for replica in self._replicas:
             replica.working.grad = None
@@ -99,12 +105,16 @@ class ReplicatedParameters:
                 for r in trainable
             )
             flat = torch.cat([grad.reshape(-1).to(self._reduce_dtype) for grad in grads])
-            dist.all_reduce(flat)
-            self._mesh.average_(flat)
-            for replica, piece in zip(
-                trainable, flat.split([r.working.numel() for r in trainable]), strict=True
-            ):
-                stored = replica.stored
-                grad = self._as_dtensor(piece.view(stored.shape).to(stored.dtype))
-                stored.grad = grad if stored.grad is None else stored.grad.add_(grad)
-        self.reset()
+            flat = flat if self._deferred is None else self._deferred.add_(flat)
+            self._deferred = flat if self.defers else None
+            if not self.defers:
+                self._store(trainable, flat)
+        self._end_pass()
+
+    def _store(self, trainable: list[_Replica], flat: Tensor) -> None:
+        dist.all_reduce(flat)
+        self._mesh.average_(flat)
+        for replica, piece in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
+            stored = replica.stored
+            grad = self._as_dtensor(piece.view(stored.shape).to(stored.dtype))
+            stored.grad = grad if stored.grad is None else stored.grad.add_(grad)

@@ -21,14 +21,13 @@ from .._compat.torch_internals import (
 )
 from ..devices.lockstep import on_all_ranks
 from ..errors import PlanError
-from ..models.structure import contains
 from ..scoped import overridden
 from .fsdp import allocate, shard_units
 from .guards import ParameterGuard
 from .layout import Layout
 from .mesh import Mesh
 from .replicated import ReplicatedParameters
-from .units import ROOT, prefetch_lists
+from .units import ROOT, first_in_backward, prefetch_lists
 from .wrapping import Forward, wrap_method
 
 
@@ -92,9 +91,8 @@ class FullySharded:
 
     @contextmanager
     def backward_follows(self) -> Iterator[None]:
-        """Keeps the units around the output layer gathered, since backward starts with them at once."""
-        layer = self._layout.head.output_layer or ROOT
-        kept = [name for name in self._units if contains(name, layer)]
+        """Keeps gathered the units with which backward starts at once."""
+        kept = first_in_backward(self._units, self._layout.head.output_layer)
         for name in kept:
             self._units[name].set_reshard_after_forward(False, recurse=False)
         try:
@@ -103,6 +101,24 @@ class FullySharded:
             for name in kept:
                 reshards = self._layout.units[name].reshard_after_forward
                 self._units[name].set_reshard_after_forward(reshards, recurse=False)
+
+    @contextmanager
+    def micro_batch_follows(self, keep_gathered: bool = True) -> Iterator[None]:
+        """Around a backward that is not the step's last. Sums over replicas wait for that one.
+
+        So do the gathers of units that stay whole between their passes, since there is room for them all.
+        """
+        units = self._layout.units
+        kept = [name for name, unit in units.items() if keep_gathered and not unit.reshard_after_forward]
+        with ExitStack() as stack:
+            if self._layout.defers_replicas:
+                self._units[ROOT].set_requires_all_reduce(False)
+                stack.callback(self._units[ROOT].set_requires_all_reduce, True)
+                stack.enter_context(overridden(self._replicated, "defers", True))
+            for name in kept:
+                self._units[name].set_reshard_after_backward(False, recurse=False)
+                stack.callback(self._units[name].set_reshard_after_backward, True, recurse=False)
+            yield
 
     def _set_prefetch(self) -> None:
         plan = self._layout.config.fsdp_plan

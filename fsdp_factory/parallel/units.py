@@ -58,6 +58,14 @@ def prefetch_lists(units: Iterable[str]) -> list[list[str]]:
     return list(lists.values())
 
 
+def first_in_backward(units: Iterable[str], output_layer: str | None) -> list[str]:
+    """Those around the output layer and around the last block. `units` are in the order of forward."""
+    units = list(units)
+    head = [name for name in units if contains(name, output_layer or ROOT)]
+    last = next((name for name in reversed(units) if name not in head), ROOT)
+    return [name for name in units if name in head or contains(name, last)]
+
+
 def _home(tied: tuple[str, ...], units: set[str]) -> str | None:
     holders = (enclosing(name, units) for name in tied)
     return next((unit for unit in holders if all(contains(unit, name) for name in tied)), None)

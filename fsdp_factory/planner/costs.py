@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..config.sizes import Sizes
+from ..parallel.layout import Layout
 from .hardware import Hardware, hops
 from .ledger import AXES, Use
 from .replay import Replay
@@ -41,7 +42,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """What the dense units, or the experts, add to a step. Arrays are by instant of a replay."""
+    """What the dense units, or the experts, add to an average micro-batch. Arrays are by instant."""
 
     storage: Storage
     gathered: np.ndarray
@@ -51,19 +52,30 @@ class Part:
     sending: float
 
 
-def part_of(storage: Storage, replay: Replay, hardware: Hardware, is_experts: bool) -> Part:
+def part_of(
+    storage: Storage, replay: Replay, layout: Layout, hardware: Hardware, micro_batches: int, is_experts: bool
+) -> Part:
     sizes = np.array([storage.buffers.get(kind, np.zeros(len(Buffer))) for kind in replay.kinds])
     gradients = replay.held[:, :, Buffer.GRADIENT] @ sizes[:, Buffer.GRADIENT]
     gathered = replay.held.reshape(len(replay.held), -1) @ sizes.ravel() - gradients
     shard_axis, replica_axis = ("ep_fsdp", "ep_replica") if is_experts else ("fsdp", "replica")
     sent, copied, sending = dict.fromkeys((shard_axis, replica_axis), 0.0), 0.0, 0.0
+    sums = 2 / (micro_batches if layout.defers_replicas else 1)  # an all-reduce sends everything twice
     for kind, buffers in storage.buffers.items():
-        grid, gathers, reductions = storage.grids[kind], replay.gathers[kind], replay.reductions[kind]
+        grid, reductions = storage.grids[kind], replay.reductions[kind]
+        stays_whole = kind in layout.units and not layout.units[kind].reshard_after_forward
+        gathers = replay.gathers[kind] / (micro_batches if stays_whole else 1)
         wholes, reduced = gathers * buffers[Buffer.WHOLE], reductions * buffers[Buffer.REDUCE_INPUT]
         copied += 2 * (wholes + reduced)
         for axis, peers, stride, volume, calls in (
             (shard_axis, grid.shards, grid.ways, wholes + reduced, gathers + reductions),
-            (replica_axis, grid.replicas, grid.ways * grid.shards, 2 * reduced / grid.shards, 2 * reductions),
+            (
+                replica_axis,
+                grid.replicas,
+                grid.ways * grid.shards,
+                sums * reduced / grid.shards,
+                sums * reductions,
+            ),
         ):
             if volume:
                 own, seconds = _collectives(volume, calls, peers, hardware.bandwidth(peers, stride), hardware)

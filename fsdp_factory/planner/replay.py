@@ -11,9 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from ..models.outline import Outline
-from ..models.structure import contains
 from ..parallel.layout import Layout
-from ..parallel.units import ROOT, prefetch_lists
+from ..parallel.units import ROOT, first_in_backward, prefetch_lists
 from .ledger import Event, Moment
 from .storage import REPLICATED, Buffer
 
@@ -41,6 +40,7 @@ class Replay:
         }
         called = dict.fromkeys(name for moment, name in events if moment is Moment.FORWARD)
         self._list_of = {name: names for names in prefetch_lists(called) for name in names}
+        self._kept = first_in_backward(called, layout.head.output_layer)
         self._now = np.zeros((len(self.kinds), len(Buffer)), dtype=np.float64)
         self._instants: list[tuple[np.ndarray, int, bool]] = []
         self._arriving, self._whole, self._finished = set[str](), set[str](), list[str]()
@@ -66,8 +66,7 @@ class Replay:
                 self._unshard(unit, in_forward=True)
             case Moment.FORWARD_ENDS:
                 self._finished.append(unit)
-                is_kept = contains(self._kind[unit], self._layout.head.output_layer or ROOT)
-                if self._layout.units[self._kind[unit]].reshard_after_forward and not is_kept:
+                if self._layout.units[self._kind[unit]].reshard_after_forward and unit not in self._kept:
                     self._reshard(unit)
                 if unit == ROOT:
                     self._keep_received(None)

@@ -115,9 +115,10 @@ def _buffers(
         reduced = elements * DTYPES[layout.config.fsdp_plan.reduce_dtype].itemsize
         gradient = elements * stored.itemsize
         is_cast, is_new = reduced != gradient, not (accumulates or is_offloaded)
+        is_apart = is_cast or not (is_new or layout.defers_replicas)
         yield Buffer.REDUCE_INPUT, reduced * shards
         yield Buffer.REDUCE_SCRATCH, reduced * (is_cast + (shards == 1)) + gradient * (not is_new)
-        yield Buffer.REDUCE_OUTPUT, reduced * (placement.grid.replicas > 1 and (is_cast or not is_new))
+        yield Buffer.REDUCE_OUTPUT, reduced * (placement.grid.replicas > 1 and is_apart)
         yield Buffer.GRADIENT, gradient * is_new
 
 

@@ -87,7 +87,7 @@ class Study:
             layout = self.layout(choice, world)
             units = [u for u in (*layout.units, REPLICATED) if (u in layout.experts.grids) == is_experts]
             storage = storage_of(units, self.outline, layout, self.hardware, self.micro_batches > 1)
-            return part_of(storage, replay, self.hardware, is_experts)
+            return part_of(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
 
         return self._memo.recall(("part", choice, world, replay, is_experts), find)
 

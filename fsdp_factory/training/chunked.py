@@ -11,8 +11,10 @@ from torch import Tensor
 from ..models.deferred import DeferredLogits, Step, replay
 from ..parallel.collectives import Peers
 from ..parallel.tensor.vocabulary import localize
+from ..phases import phase
 
 
+@phase("loss")
 def chunked_cross_entropy(
     logits: DeferredLogits,
     targets: Tensor,

@@ -8,6 +8,7 @@ from torch.nn.utils import get_total_norm
 from .._compat.torch_internals import multiply_all_
 from ..errors import PlanError
 from ..parallel.shards import Shards
+from ..phases import phase
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:
@@ -21,6 +22,7 @@ def global_norm(shards: Shards, device: torch.device) -> Tensor:
     return squared.sqrt()
 
 
+@phase("clip")
 def clip_(shards: Shards, max_norm: float, device: torch.device) -> Tensor:
     if not max_norm > 0:
         raise PlanError(f"max_norm={max_norm} must be positive. To measure without clipping, pass math.inf.")

@@ -1,7 +1,7 @@
 """One optimizer step's forward and backward passes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.recompute import without_cache
 from ..parallel.sharded import FullySharded
 from ..parallel.shards import Shards
+from ..phases import phase
 from . import gradients
 from .batches import count_candidates
 from .objective import Objective, loss_of
@@ -71,6 +72,7 @@ class Stepper:
         with self._sharded.backward_follows(), self._objective.lean(None, self.loss_scale):
             yield
 
+    @phase("check batches")
     def _admit(self, micro_batches: Iterable[Batch]) -> tuple[list[Batch], Tensor]:
         """Checks the batches on all ranks before any starts a pass. Returns the global candidate counts."""
         mesh = self._mesh
@@ -133,16 +135,18 @@ class Stepper:
         """Returns the global loss, and the global number of targets in each of its terms."""
         scale = self.loss_scale / (len(batches) * self._odd_factor)
         records = []
-        for batch in batches:
+        for turn, batch in enumerate(batches, 1):
             pool = Pool(self._mesh, total_of_term, len(batches))
             inputs = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
-            with self._objective.lean(pool, scale):
+            accumulating = self._sharded.micro_batch_follows() if turn < len(batches) else nullcontext()
+            with self._objective.lean(pool, scale), accumulating:
                 loss = loss_of(self._model(**without_cache(self._model, inputs)))
                 if loss is None:
                     raise PlanError(
                         f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
                     )
-                (loss * scale).backward()
+                with phase("backward"):
+                    (loss * scale).backward()
             records.append(torch.stack([loss.detach().float() / pool.parts, *pool.counts]))
         totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
         return totals[0], totals[1:]

@@ -1,8 +1,9 @@
 """What any `transformers.Trainer` must be checked for, and what a stock one would get wrong."""
 
+from contextlib import nullcontext
 from typing import Any
 
-from .._compat.trainers import reduce_every_batch, use_one_device
+from .._compat.trainers import accumulate_within, use_one_device
 from ..config.plans import ParallelEngineConfig
 from ..errors import Problems
 from ..parallel.mesh import Mesh
@@ -63,4 +64,4 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
             "save_only_model=True or save_strategy='no'."
         )
     problems.raise_if_any()
-    reduce_every_batch(trainer)
+    accumulate_within(trainer, nullcontext)

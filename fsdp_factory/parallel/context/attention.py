@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ... import log
 from ...errors import PlanError
 from ...kernels.block_attention import Scoring
+from ...phases import phase
 from .blockwise import Operands
 from .masks import Visibility, describe_mask
 from .passage import IMPLEMENTATION
@@ -17,11 +18,11 @@ from .positions import POSITIONS
 
 
 def register_attention() -> None:
-    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionInterface.register(IMPLEMENTATION, _never_compiled)
     AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 
 
-@torch.compiler.disable  # its tiles differ from batch to batch
+@phase("attention")
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -51,6 +52,9 @@ def attend(
     operands = Operands(query, torch.cat([key, value], -1), s_aux, scoring)
     with torch.autocast(query.device.type, enabled=False):
         return exchange.attend(operands, attention_mask.visits)[None], None
+
+
+_never_compiled = torch.compiler.disable(attend)  # its tiles differ from batch to batch
 
 
 def further_operand(options: Mapping[str, Any]) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.banks import Bank, Route
+from ...phases import phase
 from ..collectives import Peers
 from ..mesh import Mesh
 from ..placement import chunks
@@ -26,6 +27,7 @@ def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dt
         experts.forward = bank.answering(experts, route) if bank else route
 
 
+@phase("experts")
 def _forward(dispatcher: Route, tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
     if tp_peers.size == 1:

@@ -71,6 +71,10 @@ def empty_cache():
     pass
 
 
+def max_memory_allocated(device=None):
+    return 0
+
+
 def get_rng_state(device="npu"):
     return torch.ops.stand_in.rng_state()
 

@@ -1,0 +1,86 @@
+"""Bytes and waits do not depend on the clock, so the benchmark's figures for them are held here."""
+
+import psutil
+import pytest
+import torch
+
+from benchmarks import counting
+
+from .support.parity import create, text_batches
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256}
+
+
+def model_for(checkpoint, axis):
+    return (
+        checkpoint("mixtral", output_router_logits=False, **WIDE)
+        if axis == "ep"
+        else checkpoint("llama", **WIDE)
+    )
+
+
+@pytest.mark.parametrize("axis", counting.LAYOUTS)
+def test_an_axis_sends_within_5_percent_of_the_least(ranks, checkpoint, axis):
+    sent, least = (
+        torch.tensor(ranks(2).run(counting.bytes_sent, model_for(checkpoint, axis), axis)).mean(0).tolist()
+    )
+    assert sent == pytest.approx(least, rel=0.05)
+
+
+def _counted_and_written(path, parallel):
+    _, step = counting.prepared_step(path, parallel)
+    before = psutil.Process().io_counters().write_chars
+    with counting.counting_bytes("other") as sent:
+        step()
+    return sent.total(), psutil.Process().io_counters().write_chars - before
+
+
+@pytest.mark.parametrize(
+    "parallel", [*counting.LAYOUTS.values(), {"tp_size": 2, "sequence_parallel": True}], ids=str
+)
+def test_the_sockets_carry_what_is_counted(ranks, checkpoint, parallel):
+    path = model_for(checkpoint, "ep" if "ep_size" in parallel else "dense")
+    for counted, written in ranks(2, "cpu").run(_counted_and_written, path, parallel):
+        assert written == pytest.approx(counted, rel=0.02)
+
+
+def _sent_by_micro_batches(path, parallel):
+    engine, sent = counting.ParallelEngine.of(create(path, parallel)), []
+    for count in (1, 3):
+        with counting.counting_bytes("other") as own:
+            engine.forward_backward(text_batches(1, count)[0])
+        sent.append(own)
+    return sent, sum(parameter.numel() for parameter in engine.model.parameters())
+
+
+def test_units_that_stay_whole_are_gathered_once_a_step(ranks, checkpoint):
+    parallel = {"reshard_after_forward": False}
+    for (one, three), weights in ranks(2).run(
+        _sent_by_micro_batches, checkpoint("qwen3", vocab_size=68), parallel
+    ):
+        assert (one["fsdp"], three["fsdp"]) == (2 * weights * (1 + 1), 2 * weights * (1 + 3))
+
+
+def test_unsharded_parameters_are_summed_once_a_step(ranks, checkpoint):
+    for (one, three), _ in ranks(2).run(
+        _sent_by_micro_batches, checkpoint("qwen3"), {"ignored_modules": ["*mlp"]}
+    ):
+        assert 20_000 < three["other"] <= one["other"]
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "expected"),
+    [
+        ("llama", {}, 0),
+        ("llama", {"tp_size": 2, "sequence_parallel": True, "recompute": True}, 0),
+        *(("llama", {"cp_size": 2, "cp_type": kind}, 0) for kind in ("ulysses", "ring", "kvallgather")),
+        ("mixtral", {"ep_size": 2}, 1),
+        ("mixtral", {"ep_size": 2, "recompute": True}, 2),
+    ],
+    ids=str,
+)
+def test_the_host_waits_for_experts_alone_and_once_a_forward(ranks, checkpoint, family, parallel, expected):
+    path = checkpoint(family, **{"output_router_logits": False} if family == "mixtral" else {})
+    for in_a_layer, elsewhere in ranks(2, "npu").run(counting.waits, path, parallel):
+        assert in_a_layer == expected
+        assert elsewhere > 0, "no wait was seen at all"
