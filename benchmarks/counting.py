@@ -47,12 +47,20 @@ def prepared_step(path: str, parallel: dict[str, Any], layers: int | None = None
 def bytes_sent(path: str, axis: str, layers: int | None = None) -> tuple[float, float]:
     """By this rank in one step on the axis, and the least that would do."""
     engine, step = prepared_step(path, LAYOUTS[axis], layers)
+    elsewhere: list[int] = []
+
+    def note(experts: Any, args: Any) -> None:
+        """Of tokens' choices, those of an expert on the other rank."""
+        elsewhere.append(int((args[1] // len(experts.down_proj) != dist.get_rank()).sum()))
+
+    for layer in engine.model.model.layers if axis == "ep" else ():
+        layer.mlp.experts.register_forward_pre_hook(note)
     with counting_bytes(axis) as sent:
         step()
-    return sent[axis], least_bytes(engine, axis)
+    return sent[axis], least_bytes(engine, axis, sum(elsewhere))
 
 
-def least_bytes(engine: Any, axis: str) -> float:
+def least_bytes(engine: Any, axis: str, routed_away: int) -> float:
     """For two ranks and a Llama-like model. A ring sends half of what it gathers, and all that it sums."""
     model, config = engine.model, engine.model.config
     width = 4 if engine.config.fsdp_plan.param_dtype == "fp32" else 2
@@ -68,8 +76,8 @@ def least_bytes(engine: Any, axis: str) -> float:
     if axis == "cp":  # in both passes, half of its half of the queries, keys, values and outputs
         keys = config.num_key_value_heads / config.num_attention_heads
         return MICRO_BATCHES * layers * 2 * (2 + 2 * keys) * hidden / 4
-    # Half of a token's experts are elsewhere. A copy goes to each and comes back, in both passes.
-    return MICRO_BATCHES * layers * 4 * config.num_experts_per_tok / 2 * hidden
+    # A copy of a token goes to each such expert and comes back, in both passes. True for the ranks' mean.
+    return 4 * routed_away * config.hidden_size * width
 
 
 @contextmanager

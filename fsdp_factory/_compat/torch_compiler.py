@@ -10,9 +10,12 @@ from torch import nn
 Hook = Callable[..., Any]
 
 
-def guarding_hooks() -> AbstractContextManager[None]:
-    """By default a graph silently skips hooks that came after it, such as those that record router logits."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+def tracing_settings() -> AbstractContextManager[None]:
+    """By default a graph silently skips hooks that came after it, such as those that record router logits.
+
+    With dynamic shapes it also starts tracing anew for each float, such as a norm's epsilon.
+    """
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True)
 
 
 def map_hooks(module: nn.Module, convert: Callable[[Hook], Hook]) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from .. import log
-from .._compat.torch_compiler import guarding_hooks, map_hooks
+from .._compat.torch_compiler import map_hooks, tracing_settings
 from .._compat.torch_internals import leaves_in
 from ..errors import PlanError
 from ..models.layers import is_experts
@@ -86,7 +86,7 @@ def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: A
     if obstacle := _obstacle((args, kwargs)):
         log.warning_once(f"A call is not compiled if {obstacle}.")
         return forward(*args, **kwargs)
-    with guarding_hooks():
+    with tracing_settings():
         return compiled(forward, *args, **kwargs)
 
 
