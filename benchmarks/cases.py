@@ -23,15 +23,14 @@ class Case:
     ep_size: int = 1
     layers: int | None = None
     recompute: bool = False
-    steps: int = 5
+    steps: int = 3
     """That are timed, after one that compiles and one that warms up."""
 
 
 CASES = {
     "load": Case("load", GRANITE, (TRANSFORMERS, FLOOR)),
     "dense": Case("step", SMOLLM, (*_PEERS, FLOOR), tokens=512),
-    "moe": Case("step", GRANITE, (*_PEERS, FLOOR), tokens=512, ep_size=2, layers=4),
+    "moe": Case("step", GRANITE, (*_PEERS[:3], FLOOR), tokens=512, ep_size=2, layers=4),
     "memory": Case("step", SMOLLM, _PEERS[::2], tokens=4096, recompute=True, steps=0),
     "load-tp3": Case("load", SMOLLM, (TRANSFORMERS,), ranks=3, tp_size=3),
-    "dense-tp3": Case("step", SMOLLM, (TRANSFORMERS,), ranks=3, tokens=512, tp_size=3),
 }

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..phases import phase
 
 LinearMap = Callable[[Tensor], Tensor]
+_CACHED = 2**16
+"""Entries that are summed at a time, so that their casts stay in the processor's cache."""
 
 
 class Peers:
@@ -107,13 +109,14 @@ class Peers:
 
 
 def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
-    """Both are flat. gloo's own all-reduces the whole, which sends twice as much."""
+    """Both are flat, and on the CPU `own` may have a finer dtype. gloo's own all-reduces the whole, which sends twice as much."""
     if not whole.is_cpu:
         dist.reduce_scatter_single(own, whole, group=group)
         return
-    parts = torch.empty_like(whole)
-    dist.all_to_all_single(parts, whole, group=group)
-    torch.sum(parts.view(dist.get_world_size(group), len(own)), 0, out=own)
+    dist.all_to_all_single(parts := torch.empty_like(whole), whole, group=group)
+    rows = parts.view(dist.get_world_size(group), len(own))
+    for start in range(0, len(own), _CACHED):
+        torch.sum(rows[:, start : start + _CACHED], 0, dtype=own.dtype, out=own[start : start + _CACHED])
 
 
 def padded(tensor: Tensor, dim: int, size: int, start: int = 0) -> Tensor:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
 from .._compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
+from ..config.sizes import Grid
 from ..devices.selection import DTYPES
 from ..errors import PlanError
 from ..models.structure import map_parameters
@@ -42,19 +43,22 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
             reshard_after_forward=unit.reshard_after_forward,
             shard_placement_fn=shards.__getitem__,
             mp_policy=MixedPrecisionPolicy(
-                compute_dtype, DTYPES[plan.reduce_dtype], cast_forward_inputs=casts_inputs(layout, name)
+                compute_dtype,
+                sent_dtype(layout, unit.grid, mesh.device.type),
+                cast_forward_inputs=casts_inputs(layout, name),
             ),
             offload_policy=offload,
             ignored_params=set(module.parameters()) - shards.keys(),
         )
         # Any factor but 1 needs PREMUL_SUM, or is applied twice when the shard group has one rank.
-        module.set_gradient_divide_factor(1.0)
+        if unit.grid.shards * unit.grid.replicas > 1:  # alone, FSDP would divide by it, into a copy
+            module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         module.set_all_reduce_hook(functools.partial(_average, mesh))
         # Ranks may use different parameters, such as experts, and must still send equal buffers.
         module.set_reduce_scatter_unused_params(True, recurse=False)
         if mesh.device.type == "cpu":
-            module.set_custom_reduce_scatter(_HostReduceScatter())
+            module.set_custom_reduce_scatter(_HostReduceScatter(unit.grid.shards, DTYPES[plan.reduce_dtype]))
         gather_as_plain_tensors(module)
         sum_over_tp_peers(model, name, layout, mesh)
         if isinstance(module, PreTrainedModel):
@@ -107,9 +111,25 @@ def without_views(module: nn.Module, args: Any, output: Any) -> Any:
     )
 
 
+def sent_dtype(layout: Layout, grid: Grid, device_type: str) -> torch.dtype:
+    """Of a unit's gradients. An all-to-all only moves them, so a wider dtype would add nothing."""
+    summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]
+    return (
+        layout.compute_dtype
+        if device_type == "cpu" and grid.shards > 1 and summed == torch.float32
+        else summed
+    )
+
+
 class _HostReduceScatter:
+    """FSDP asks for the buffer of whole gradients, and then for that of this rank's sums."""
+
+    def __init__(self, shards: int, summed: torch.dtype) -> None:
+        self._shards, self._summed, self._last_size = shards, summed, 0
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
+        is_for_sums, self._last_size = size[0] * self._shards == self._last_size, size[0]
+        return torch.empty(size, dtype=self._summed if is_for_sums else dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, op: object) -> None:
         reduce_scatter(output_tensor, input_tensor, group)

@@ -19,7 +19,7 @@ from ..config.sizes import Grid
 from ..devices.selection import DTYPES
 from ..models.outline import Outline
 from ..models.structure import enclosing
-from ..parallel.fsdp import stored_dtype
+from ..parallel.fsdp import sent_dtype, stored_dtype
 from ..parallel.layout import Layout
 from ..parallel.placement import Placement
 from .hardware import Hardware
@@ -74,7 +74,7 @@ def storage_of(
             elements = math.prod(shape_of(placement.shard_box(0, 0)))
             dtype = stored_dtype(parameter, layout.compute_dtype) if is_sharded else parameter.dtype
             own = (
-                _buffers(parameter, placement, layout, elements, dtype, accumulates, is_offloaded)
+                _buffers(parameter, placement, layout, elements, dtype, accumulates, hardware)
                 if is_sharded
                 else _replicated_buffers(parameter, layout, accumulates)
             )
@@ -99,10 +99,11 @@ def _buffers(
     elements: int,
     stored: torch.dtype,
     accumulates: bool,
-    is_offloaded: bool,
+    hardware: Hardware,
 ) -> Iterator[tuple[Buffer, int]]:
     """A parameter's part in its unit's buffers. Its shard has `elements`."""
-    shards = placement.grid.shards
+    shards, replicas = placement.grid.shards, placement.grid.replicas
+    is_offloaded = layout.config.fsdp_plan.cpu_offload and hardware.is_accelerator
     computed = layout.compute_dtype if parameter.is_floating_point() else stored
     whole = elements * shards * computed.itemsize
     yield Buffer.WHOLE, whole
@@ -116,9 +117,11 @@ def _buffers(
         gradient = elements * stored.itemsize
         is_cast, is_new = reduced != gradient, not (accumulates or is_offloaded)
         is_apart = is_cast or not (is_new or layout.defers_replicas)
-        yield Buffer.REDUCE_INPUT, reduced * shards
-        yield Buffer.REDUCE_SCRATCH, reduced * (is_cast + (shards == 1)) + gradient * (not is_new)
-        yield Buffer.REDUCE_OUTPUT, reduced * (placement.grid.replicas > 1 and is_apart)
+        sent = elements * shards * sent_dtype(layout, placement.grid, hardware.device_type).itemsize
+        yield Buffer.REDUCE_INPUT, sent
+        yield Buffer.REDUCE_SCRATCH, reduced * (is_cast + (shards == 1 < replicas)) + gradient * (not is_new)
+        yield Buffer.REDUCE_SCRATCH, sent * (shards > 1 and not hardware.is_accelerator)  # as it arrives
+        yield Buffer.REDUCE_OUTPUT, reduced * (replicas > 1 and is_apart)
         yield Buffer.GRADIENT, gradient * is_new
 
 

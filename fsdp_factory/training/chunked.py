@@ -13,6 +13,9 @@ from ..parallel.collectives import Peers
 from ..parallel.tensor.vocabulary import localize
 from ..phases import phase
 
+_SLICES = 8
+"""Of a chunk, for the softmax, whose fp32 copies would otherwise be larger than the chunk itself."""
+
 
 @phase("loss")
 def chunked_cross_entropy(
@@ -46,6 +49,17 @@ class _Softmax:
 
     def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
+        # Each slice would cost peers two collectives, and their logits are a fraction already.
+        if self.peers.size > 1 or (raw.dtype == torch.float32 and not self.steps):
+            return self._at_once(raw, targets)
+        losses = []
+        for logits, own in zip(raw.chunk(_SLICES), targets.chunk(_SLICES), strict=True):
+            loss, grad = self._at_once(logits.detach(), own)
+            logits.copy_(grad)
+            losses.append(loss)
+        return torch.stack(losses).sum(), raw
+
+    def _at_once(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if not self.steps:
             loss, grad = self._in_place(raw.float(), targets)
             return loss, grad.to(raw.dtype)
@@ -78,7 +92,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden) if needs_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
+        is_one_chunk = 0 < len(targets) <= chunk_size  # then nothing is summed, in fp32 or otherwise
+        grad_weight = (
+            torch.zeros_like(weight, dtype=torch.float32) if needs_weight and not is_one_chunk else None
+        )
         grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs_bias else None
         loss = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), chunk_size):
@@ -87,7 +104,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             loss += chunk_loss
             if grad_hidden is not None:
                 grad_hidden[rows] = grad @ weight
-            if grad_weight is not None:
+            if needs_weight and is_one_chunk:
+                grad_weight = grad.T @ hidden
+            elif grad_weight is not None:
                 _add_product_(grad_weight, grad.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
