@@ -99,7 +99,7 @@ def scale_rows(count: int) -> Iterator[str]:
 def main() -> None:
     parser, parts = argparse.ArgumentParser(description=__doc__), [*CASES, "counts", "scale"]
     parser.add_argument("--cases", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--plot", type=Path, default=ROOT / "build/performance.png")
     args, device = parser.parse_args(), device_type()
     dtype = "bf16" if device != "cpu" or has_bf16_instructions() else "fp32"

@@ -109,7 +109,7 @@ class Peers:
 
 
 def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
-    """Both are flat, and on the CPU `own` may have a finer dtype. gloo's own all-reduces the whole, which sends twice as much."""
+    """gloo's own sends twice as much. Both are flat, and on the CPU `own` may have a finer dtype."""
     if not whole.is_cpu:
         dist.reduce_scatter_single(own, whole, group=group)
         return
