@@ -6,7 +6,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 pytest.register_assert_rewrite("tests.support")
 
-from .support import zoo  # noqa: E402
+from .support import selection, zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
 
 
@@ -14,6 +14,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="of the ranks; npu is the stand-in"
     )
+    parser.addoption("--all", action="store_true", help="also the slow tests, and every case of the grids")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all") and config.args_source is not pytest.Config.ArgsSource.ARGS:
+        left_out = set(selection.left_out(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

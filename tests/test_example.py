@@ -12,6 +12,7 @@ def epoch_losses(run):
     return [float(loss) for loss in re.findall(r"epoch \d+: loss (\S+)", run.stdout)]
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_the_example_learns_on_two_ranks(tmp_path):
     run = launch(EXAMPLE, "--output", tmp_path, ranks=2)
@@ -38,6 +39,7 @@ def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
     assert "error: fsdp_size=3 does not divide the world size, 2" in run.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_the_moe_example_learns_and_counts(tmp_path):
     run = launch(ROOT / "examples/moe.py", "--output", tmp_path, ranks=2)
@@ -58,6 +60,7 @@ def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_the_lora_example_goes_on_after_an_interruption(tmp_path):
     def losses(*flags, ranks=None):

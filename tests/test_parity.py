@@ -5,6 +5,8 @@ import pytest
 from .support import zoo
 from .support.parity import assert_parity, lean_step, plain_step, reference_step, text_batches
 
+pytestmark = pytest.mark.grid
+
 LAYOUTS = {"1": (1, None), "2": (2, None), "3": (3, None), "4": (4, None), "2x2": (4, 2)}
 
 

@@ -6,6 +6,8 @@ from .support import zoo
 from .support.packed import packed_batches, reference_by_document
 from .support.parity import assert_parity, lean_step, plain_step, reference_step, text_batches
 
+pytestmark = pytest.mark.grid
+
 TYPES = ["ulysses", "ring", "kvallgather"]
 FAMILIES = {
     "grouped heads": "llama",

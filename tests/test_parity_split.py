@@ -5,6 +5,8 @@ import pytest
 from .support import zoo
 from .support.parity import assert_parity, lean_step, plain_step, reference_step, text_batches
 
+pytestmark = pytest.mark.grid
+
 DENSE = ["llama", "qwen3", "gemma3", "gpt2", "opt", "gpt_neox", "phi3", "phi", "cohere", "olmo2", "falcon"]
 ROUTED = ["mixtral", "granitemoe", "qwen3_moe", "qwen2_moe", "gpt_oss", "deepseek_v3", "ergo"]
 

@@ -9,12 +9,19 @@ import pytest
 import torch
 import transformers
 
-from fsdp_factory import PlanError
+from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.deferred import DeferredLogits
 
 from .support import trainers, zoo
-from .support.parity import assert_identical, assert_tensors_close
+from .support.parity import (
+    assert_identical,
+    assert_parity,
+    assert_tensors_close,
+    finish_step,
+    reference_step,
+    text_batches,
+)
 from .support.trainers import build, history, train, weights
 
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
@@ -22,6 +29,7 @@ LAYOUTS = {
     "one": (1, {}),
     "fsdp2": (2, {}),
     "fsdp4": (4, {}),
+    "replicas": (4, {"fsdp_size": 2, "ignored_modules": "*norm"}),
     "tp2": (4, {"tp_size": 2, "sequence_parallel": True}),
     "cp2": (4, {"cp_size": 2, "cp_type": "ring"}),
     "ep2": (2, {"ep_size": 2}),
@@ -50,6 +58,7 @@ def check(ranks, checkpoint, tmp_path):
     return run
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize(
     ("family", "layout"),
@@ -267,3 +276,27 @@ def test_a_stream_resumes_on_any_layout_with_the_same_global_batch(ranks, checkp
     assert (
         "can only skip batches" in ranks(4).refusals(PlanError, *arguments(middle, {}), rows=8, **options)[0]
     )
+
+
+def test_replicas_are_summed_once_a_step(check):
+    check("trainer", "llama", "replicas")
+
+
+def _gradient_after_a_cut_step(path, out, batches):
+    class Cut(transformers.TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    trainer = build("trainer", path, out, LAYOUTS["replicas"][1])
+    trainer.add_callback(Cut)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.model.zero_grad()
+    engine = ParallelEngine.of(trainer.model)
+    return finish_step(engine, engine.forward_backward(batches[engine.dp_rank]))
+
+
+def test_sums_of_a_step_that_was_cut_short_do_not_join_the_next(ranks, checkpoint, tmp_path):
+    path, batches = checkpoint("llama"), text_batches(4)
+    steps = ranks(4).run(_gradient_after_a_cut_step, path, tmp_path, batches)
+    assert_parity(steps, reference_step(zoo.plain(path), batches))

@@ -15,6 +15,7 @@ from fsdp_factory._compat import (
     hf_conversion,
     hf_models,
     torch_attention,
+    torch_compiler,
     torch_dispatch,
     torch_internals,
     trainers,
@@ -244,6 +245,18 @@ def test_the_mixin_overrides_what_the_trainer_has():
     }
     assert {name for name in methods if not hasattr(transformers.Trainer, name)} == ours
     assert not any(hasattr(trl.SFTTrainer, name) for name in ours)
+
+
+def test_a_graph_sees_later_hooks_and_hooks_can_be_replaced():
+    model, seen = nn.Sequential(nn.Linear(1, 1)), []
+    compiled = torch.compile(lambda inputs: model(inputs), backend="eager")
+    with torch_compiler.tracing_settings():
+        compiled(torch.ones(1))
+        model[0].register_forward_pre_hook(lambda *_: None)
+        model[0].register_forward_hook(lambda *_: None)
+        torch_compiler.map_hooks(model[0], lambda _: lambda *args: seen.append(len(args)))
+        compiled(torch.ones(1))
+    assert seen == [2, 3]
 
 
 def test_what_trainers_call_their_parts():

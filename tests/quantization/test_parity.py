@@ -53,6 +53,7 @@ def assert_as_one_process(ranks, world, path, parallel, **model_args):
     assert distance(actual[1], actual[0]) > 0.1, "a stale weight would not show"
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -86,6 +87,7 @@ def test_one_process_is_transformers_with_torchao(ranks, checkpoint, recipe):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [
