@@ -7,7 +7,7 @@ ONE_IN = 5
 
 
 def left_out(items):
-    """The `slow` tests, and of each `grid` all but a fixed sample in which every parameter takes every value."""
+    """The `slow` tests, and of each `grid` all but a sample in which every parameter takes every value."""
     grids = defaultdict(list)
     for item in items:
         if item.get_closest_marker("slow"):
