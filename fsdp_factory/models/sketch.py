@@ -22,6 +22,8 @@ TILE = 2**16
 
 _aten = torch.ops.aten
 _DRAWS = (_aten.normal_, _aten.uniform_)
+_DEFAULTS = [0.0, 1.0]
+"""Of both: mean and deviation, or the bounds."""
 _FILLS = (*_DRAWS, _aten.fill_, _aten.zero_)
 _POINTWISE = (_aten.add_, _aten.sub_, _aten.mul_, _aten.div_, _aten.clamp_, _aten.erfinv_)
 
@@ -66,7 +68,7 @@ class Drawing:
                 continue
             part = values[relative(common, tile)]
             if operator.overloadpacket in _DRAWS:
-                first, second = [*args, *[0.0, 1.0][len(args) :]]
+                first, second = list(args) + _DEFAULTS[len(args) :]
                 is_normal = operator.overloadpacket is _aten.normal_
                 draw = generator.standard_normal if is_normal else generator.random
                 part.copy_(torch.from_numpy(draw(part.shape, dtype=np.float32)))
