@@ -48,7 +48,9 @@ class StepMeter:
     def __init__(self, model: nn.Module, peak_tflops: float | None = None) -> None:
         if peak_tflops is not None and not (isinstance(peak_tflops, int | float) and peak_tflops > 0):
             raise PlanError(f"peak_tflops={peak_tflops!r} must be a positive number, or None to measure it.")
-        internals = internals_of(ParallelEngine.of(model))
+        if isinstance(model, ParallelEngine):
+            raise PlanError("StepMeter takes the model. Pass engine.model.")
+        self.model, internals = model, internals_of(ParallelEngine.of(model))
         self._mesh, layout, model = internals.run.mesh, internals.layout, inner_model(model)
         self._peak_tflops = peak_tflops or matmul_flops(self._mesh.device, layout.compute_dtype) / 1e12
         self._tally = _Tally(work_of(model, layout), self._mesh.device)

@@ -57,7 +57,7 @@ def _steps(path, turns, *args, **kwargs):
 
 def check(pool, path, parallel, *args, **kwargs):
     data_ranks = pool.size // parallel.get("tp_size", 1) // parallel.get("cp_size", 1)
-    turns = [text_batches(data_ranks, length=length) for length in (11, 14, 19)]
+    turns = [text_batches(data_ranks, length=length) for length in (8, 14, 19)]  # first, a head's width
     by_turn = list(zip(*pool.run(_steps, path, turns, parallel, *args, **kwargs), strict=True))
     for batches, results in zip(turns, by_turn, strict=True):
         assert_parity([step for step, _ in results], reference_step(zoo.plain(path), batches))

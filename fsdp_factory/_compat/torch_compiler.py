@@ -1,21 +1,28 @@
 """Private names that compiling needs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 
 Hook = Callable[..., Any]
 
 
-def tracing_settings() -> AbstractContextManager[None]:
+@contextmanager
+def tracing_settings() -> Iterator[None]:
     """By default a graph silently skips hooks that came after it, such as those that record router logits.
 
-    With dynamic shapes it also starts tracing anew for each float, such as a norm's epsilon.
+    With dynamic shapes it also starts tracing anew for each float, such as a norm's epsilon, and takes sizes
+    that happen to be equal for one.
     """
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True)
+    with (
+        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True),
+        shape_config.patch(use_duck_shape=False),
+    ):
+        yield
 
 
 def map_hooks(module: nn.Module, convert: Callable[[Hook], Hook]) -> None:

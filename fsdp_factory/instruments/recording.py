@@ -75,7 +75,10 @@ class Recording:
     def _write(self) -> None:
         if self._profiler is None:
             if self._taken < self._skip:
-                log.warning(f"No trace was written: {self._taken} steps were taken, and skip={self._skip}.")
+                log.warning(
+                    f"No trace was written to {self._folder}: with skip={self._skip}, the program ended or "
+                    f"profile was called again after {self._taken} steps of a torch optimizer."
+                )
             return
         profiler, self._profiler = self._profiler, None
         torch.get_device_module(self._device).synchronize()

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from .._compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
+from ..engine import ParallelEngine
 from ..errors import PlanError
 from ..meter import StepMeter
 from ..training.trainers import check_trainer
@@ -38,11 +39,15 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
         self._meter = meter
         with hashing_shards():
             super().__init__(*args, **kwargs)
+        if meter and ParallelEngine.of(meter.model) is not self._engine:
+            raise PlanError("the meter is another model's. Pass meter=StepMeter(model) for this one.")
         setattr(self, SHARDED_FLAG, True)
         # Callbacks run between micro-batches, and expect shards.
         accumulate_within(self, functools.partial(self._sharded_run.sharded.micro_batch_follows, False))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._meter:
+            self._meter.read()  # what came before is no part of this run
         try:
             return super().train(*args, **kwargs)
         finally:

@@ -110,6 +110,17 @@ def test_a_trainer_logs_it(ranks, checkpoint, tmp_path):
         assert all(log["tokens_per_second"] > 0 < log["utilization"] < 1 < log["peak_memory"] for log in logs)
 
 
+def _with_anothers_meter(path, out):
+    model = create(path)
+    args = trainers.KINDS["trainer"][2](str(out), use_cpu=model.device.type == "cpu")
+    trainers.ParallelTrainer(model, args, meter=StepMeter(create(path), 1.0))
+
+
+def test_another_models_meter_is_refused(ranks, checkpoint, tmp_path):
+    (message,) = ranks(1).refusals(PlanError, _with_anothers_meter, checkpoint("llama"), tmp_path)
+    assert "another model's" in message
+
+
 def _hooks_left(path):
     model = create(path)
     before = len(model._forward_pre_hooks)
