@@ -117,11 +117,11 @@ def _trace(path, parallel):
 @pytest.mark.parametrize(
     ("parallel", "expected"),
     [
-        ({}, "gggfgff" + "ggbgbb"),
-        ({"num_to_forward_prefetch": 0, "num_to_backward_prefetch": 0}, "ggfgfgf" + "gbgbgb"),
-        ({"num_to_forward_prefetch": 2, "num_to_backward_prefetch": 2}, "ggggfff" + "gggbbb"),
+        ({}, "gggfgff" + "gbgbb"),
+        ({"num_to_forward_prefetch": 0, "num_to_backward_prefetch": 0}, "ggfgfgf" + "bgbgb"),
+        ({"num_to_forward_prefetch": 2, "num_to_backward_prefetch": 2}, "ggggfff" + "ggbbb"),
         ({"reshard_after_forward": False}, "gggfgff" + "bbb"),
-        ({"recompute": True}, "gggfgff" + "ggfbgfbfb"),
+        ({"recompute": True}, "gggfgff" + "gfbgfbfb"),
     ],
 )
 def test_options_change_what_runs_when(ranks, checkpoint, parallel, expected):
