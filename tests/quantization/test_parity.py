@@ -116,7 +116,8 @@ def _bytes_of_a_step(path, parallel, model_args, checkpointing=False):
     if checkpointing:
         engine.model.gradient_checkpointing_enable()
     with counting_weight_traffic() as counted:
-        engine.forward_backward(text_batches(1, 1)[0])
+        # Not forward_backward, which keeps the last of these two blocks gathered, as in mode `all`.
+        engine.model(**text_batches(1, 1)[0][0], use_cache=False).loss.backward()
     return sum(counted)
 
 
