@@ -20,7 +20,7 @@ def tracing_settings() -> Iterator[None]:
     """
     with (
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True),
-        shape_config.patch(use_duck_shape=False),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
 
