@@ -20,7 +20,6 @@ from ..errors import PlanError
 from ..models.layers import is_experts
 from .context.passage import current_passage
 from .layout import Layout
-from .recompute import default_to_no_cache
 from .wrapping import Forward, wrap_forward
 
 RECOMPILE_LIMIT = 32
@@ -50,7 +49,6 @@ def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
     for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
         if not _is_changed(module := model.get_submodule(name)):
             wrap_forward(module, _in_training, compiled)
-    default_to_no_cache(model)
 
 
 def hide_passes(model: PreTrainedModel, layout: Layout) -> None:

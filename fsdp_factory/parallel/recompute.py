@@ -30,8 +30,8 @@ def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[
             wrap_forward(module, _as_transformers_asks, module, is_ours, sequences)
         if name in layout.recomputed:
             wrap_forward(module, _recomputing, functools.partial(checkpoint, use_reentrant=False), sequences)
-    if layout.recomputed:
-        default_to_no_cache(model)
+    if layout.recomputed or layout.compiled:  # neither can serve a call that fills a cache
+        model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 
 def _as_transformers_asks(
@@ -79,11 +79,7 @@ def _recomputing(
     return run_twice(run_as_now, *args)
 
 
-def default_to_no_cache(model: PreTrainedModel) -> None:
-    model.register_forward_pre_hook(_no_cache_in_training, with_kwargs=True)
-
-
-def _no_cache_in_training(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     return args, without_cache(model, kwargs) if torch.is_grad_enabled() else kwargs
 
 
