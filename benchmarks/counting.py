@@ -44,9 +44,9 @@ def prepared_step(path: str, parallel: dict[str, Any], layers: int | None = None
     return engine, step
 
 
-def bytes_sent(path: str, axis: str, layers: int | None = None) -> tuple[float, float]:
+def bytes_sent(path: str, axis: str) -> tuple[float, float]:
     """By this rank in one step on the axis, and the least that would do."""
-    engine, step = prepared_step(path, LAYOUTS[axis], layers)
+    engine, step = prepared_step(path, LAYOUTS[axis])
     elsewhere: list[int] = []
 
     def note(experts: Any, args: Any) -> None:

@@ -19,7 +19,6 @@ from fsdp_factory import StepMeter
 from fsdp_factory.cluster.measuring import matmul_flops
 from fsdp_factory.devices.ranks import join_ranks
 from fsdp_factory.devices.selection import DTYPES
-from fsdp_factory.parallel.shards import local
 
 UNTIMED_STEPS = 2
 
@@ -42,7 +41,6 @@ def measure_load(case: Case, side: str, path: str, dtype: str, device: torch.dev
     memory = PeakMemory(device)
     model, seconds = timed(lambda: sides.load(case, side, path, dtype, device), device)
     result = {"seconds": seconds, "peak_bytes": memory.bytes()}
-    result["shard_bytes"] = sum(local(p).nbytes for p in model.parameters())
     with torch.no_grad():
         return result | {"checks": [mean_over_ranks(model(**random_batch(case, model, device)).loss)]}
 
@@ -70,9 +68,8 @@ def measure_step(case: Case, side: str, path: str, dtype: str, device: torch.dev
     steps += [timed(step, device) for _ in range(case.steps)]
     result = {
         "seconds": statistics.median(seconds for _, seconds in steps[UNTIMED_STEPS:] or steps[-1:]),
-        "first_seconds": steps[0][1],
         "peak_bytes": peak_bytes,
-        "checks": [mean_over_ranks(steps[-1][0][0]), steps[-1][0][1].item()],
+        "checks": [number for (loss, norm), _ in steps for number in (mean_over_ranks(loss), norm.item())],
     }
     if meter:
         reading = meter.read()
