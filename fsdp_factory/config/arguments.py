@@ -23,6 +23,7 @@ from .fields import (
     Patterns,
     PeftSettings,
     QuantFormat,
+    Seconds,
     ShardPlacement,
     Size,
 )
@@ -177,6 +178,8 @@ class ParallelArguments(_Section):
     """`eager` loops over the experts; `fused`, the default, groups their products; `mc2` is for Ascend."""
     efsdp_shard_placement_fn: ShardPlacement | None = None
     """The dimension on which experts' weights are cut. Default: the first if it divides, else the second."""
+    timeout: Seconds | None = None
+    """Seconds that a rank waits for the others before it gives up. Default: the process group's own."""
 
 
 class OptimizationArguments(_Section):

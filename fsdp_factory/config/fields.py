@@ -1,6 +1,7 @@
 """Field types that arguments and plans share, with the spellings that each accepts."""
 
 import os
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -15,6 +16,10 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
+
+
+def _in_seconds(value: Any) -> Any:
+    return value.total_seconds() if isinstance(value, timedelta) else _not_a_switch(value)
 
 
 def _short_dtype_name(value: Any) -> Any:
@@ -43,6 +48,7 @@ def _well_formed(pattern: str) -> str:
 
 Size = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+Seconds = Annotated[float, Field(ge=1, le=10**7), BeforeValidator(_in_seconds)]
 DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dtype_name)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]

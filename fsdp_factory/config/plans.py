@@ -13,6 +13,7 @@ from .fields import (
     GatherMode,
     Pattern,
     QuantFormat,
+    Seconds,
     ShardPlacement,
     Size,
 )
@@ -94,5 +95,6 @@ class ParallelEngineConfig(_Plan):
     quantization_plan: QuantizeConfig = QuantizeConfig()
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     compile: bool = False
+    timeout: Seconds | None = None
     features: tuple[str, ...] = ()
     """The names of the features that change the model, such as `use_flash_attn`."""
