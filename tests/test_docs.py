@@ -1,17 +1,22 @@
+"""The manual against the code. `./dev docs` builds it as a site."""
+
+import ast
 import contextlib
 import re
 
 import pytest
 
-from fsdp_factory import ModelArguments, OptimizationArguments, ParallelArguments
+from tools import reference
 
 from .support.kernel import Kernel
 from .support.launch import ROOT
 from .support.ranks import Ranks
 
-PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
-BLOCKS = {name: re.findall(r"```i?python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+README = ROOT / "README.md"
+PAGES = {page: page.read_text() for page in (README, *sorted(ROOT.glob("docs/*.md")))}
+BLOCKS = {page.name: re.findall(r"```i?python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
 START_THEIR_OWN_RANKS = ("notebooks.md", "verify.md")
+READ_FIRST = ("README.md", "index.md")
 
 
 def _execute(code, folder):
@@ -20,7 +25,14 @@ def _execute(code, folder):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", sorted(name for name, blocks in BLOCKS.items() if blocks))
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=() if name in READ_FIRST else pytest.mark.slow)
+        for name, blocks in BLOCKS.items()
+        if blocks
+    ],
+)
 def test_examples_run(page, tmp_path):
     if page in START_THEIR_OWN_RANKS:
         with Kernel() as kernel:
@@ -31,8 +43,63 @@ def test_examples_run(page, tmp_path):
             pool.run(_execute, "\n".join(BLOCKS[page]), tmp_path)
 
 
-@pytest.mark.parametrize("cls", [ModelArguments, ParallelArguments, OptimizationArguments])
-def test_the_reference_matches_the_fields(cls):
-    for name, field in cls.model_fields.items():
-        default = "required" if field.is_required() else f"`{field.get_default(call_default_factory=True)!r}`"
-        assert f"| `{name}` | {default} | {field.description} |" in PAGES["arguments.md"]
+def test_the_reference_is_up_to_date():
+    page = PAGES[reference.PAGE]
+    assert page == reference.up_to_date(page), "run `python -m tools.reference`"
+
+
+def _prose(page):
+    return re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+
+
+def _links(page):
+    """Those within the repository, each as a file and an anchor."""
+    for file, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", _prose(page)):
+        yield (page.parent / file).resolve() if file else page, anchor
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", _prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_work_in_the_repository():
+    broken = [
+        f"{page.name}: {file.name}#{anchor}"
+        for page in PAGES
+        for file, anchor in _links(page)
+        if not file.exists() or (anchor and anchor not in _anchors(file))
+    ]
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    assert not PAGES.keys() - {README, *(file for file, _ in _links(README))}
+
+
+def test_the_files_that_pages_name_exist():
+    path = r"(?<![\w/.-])(?:\.ci|benchmarks|docs|examples|fsdp_factory|sweep|tests|tools)/[\w/.-]*\w"
+    missing = [
+        f"{page.name}: {name}"
+        for page, text in PAGES.items()
+        for name in re.findall(path, text)
+        if not (ROOT / name).exists()
+    ]
+    assert not missing
+
+
+def _texts(file):
+    """The strings of a module. What an f-string fills in is left out."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value for part in node.values if isinstance(part, ast.Constant))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def test_troubleshooting_quotes_real_messages():
+    texts = "\n".join(text for file in ROOT.glob("fsdp_factory/**/*.py") for text in _texts(file))
+    quotes = re.findall(r'^\| "(.*?)" \|', PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE)
+    patterns = {quote: ".*".join(re.escape(part.strip()) for part in quote.split("…")) for quote in quotes}
+    assert quotes
+    assert not [quote for quote, pattern in patterns.items() if not re.search(pattern, texts)]
