@@ -18,10 +18,12 @@ from . import log
 from .cells.freeing import track
 from .cells.watching import make_room, watch_cells
 from .checkpoint.save import Saver
+from .cluster.agreement import require_same_config, require_same_versions, require_same_weights
 from .config.plans import ParallelEngineConfig
 from .devices.lockstep import on_all_ranks
 from .devices.ranks import join_ranks, require_agreement, together
 from .devices.selection import warn_of_slow_dtype
+from .devices.stacks import dump_on_sigusr1
 from .display.engine import engine_page
 from .errors import PlanError
 from .features.models import with_features
@@ -89,12 +91,15 @@ class ParallelEngine:
         init_device: InitDevice = "cpu",
         weights_path: str | os.PathLike[str] | None = None,
     ) -> None:
-        device = join_ranks()
+        device = join_ranks(getattr(config, "timeout", None))
+        require_same_versions()
         make_room()
         with together(device):
             _check_model(model, init_device, weights_path)
             config = with_features(ParallelEngineConfig.model_validate(config))
             layout = resolve_layout(config, inner_model(model), dist.get_world_size(), device.type)
+            if layout.compiled:
+                check_compiler(device)
         self._build(layout, model, device, init_device, weights_path)
 
     def _build(
@@ -106,15 +111,16 @@ class ParallelEngine:
         weights_path: str | os.PathLike[str] | None,
     ) -> None:
         model, has_adapter = inner_model(outer), is_peft_model(outer)
+        path = None if weights_path is None else Path(weights_path).expanduser()
+        require_same_config(outer)
+        require_same_weights(path, type(model.config).extra_files, device)
 
         def source() -> Weights:
-            if weights_path is not None or init_device == "meta":
-                return NewWeights(model, None if weights_path is None else Path(weights_path).expanduser())
+            if path is not None or init_device == "meta":
+                return NewWeights(model, path)
             return ExistingWeights(model, device)
 
         with together(device):
-            if layout.compiled:
-                check_compiler(device)
             weights = AdaptedWeights(model, source, device) if has_adapter else source()
             was_untied = layout.placements.keys() != dict(model.named_parameters()).keys()
             if was_untied:  # by a checkpoint that holds the weights apart
@@ -161,6 +167,7 @@ class ParallelEngine:
         log.info(str(self._summary))
         track(self._run)
         watch_cells()
+        dump_on_sigusr1()
 
     def __repr__(self) -> str:
         return f"ParallelEngine of {self._summary}"
@@ -184,7 +191,10 @@ class ParallelEngine:
 
     @on_all_ranks("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clips to the norm of the whole gradient, and returns that norm: inf after an fp16 overflow."""
+        """Clips to the norm of the whole gradient, and returns that norm, which is the same on all ranks.
+
+        It is not finite if any rank's gradient is not, and inf after an fp16 overflow.
+        """
         self._run.sharded.settle()
         if self._stepper.overflowed and not self._shards.gradients():
             return torch.tensor(torch.inf, device=self.device)

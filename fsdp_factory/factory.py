@@ -1,15 +1,17 @@
 """From arguments to a sharded model that is ready to train."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from .cells.watching import make_room
 from .checkpoint.hub import ModelSource
-from .config.arguments import DEFAULT_FRAMEWORK, Arguments
+from .cluster.agreement import require_same_arguments, require_same_versions
+from .config.arguments import DEFAULT_FRAMEWORK, Arguments, ModelArguments
 from .config.files import load_arguments
 from .devices.lockstep import on_all_ranks
 from .devices.ranks import join_ranks, together
@@ -21,6 +23,7 @@ from .features.models import switched_on, with_features
 from .models.adapters.inject import adapt
 from .models.adapters.wrappers import inner_model, is_peft_model
 from .models.loader import InitDevice, build_skeleton, obtain_weights
+from .parallel.compiled import check_compiler
 from .parallel.defaults import plan_from_arguments
 from .parallel.layout import resolve_layout
 
@@ -36,12 +39,13 @@ class ModelFactory:
         Each argument is our class of that name, a dict, a dataclass or a Namespace. Call it on all ranks.
         With a `peft_config`, the model comes in its `PeftModel`.
         """
-        device = join_ranks()
+        args, device = _join_with(lambda: Arguments.parse(model_args, parallel_args, optimization_args))
+        require_same_versions()
+        require_same_arguments(args)
         make_room()
+        source = _find_files(args.model, device)
         with together(device):
-            args = Arguments.parse(model_args, parallel_args, optimization_args)
             _check_framework(args.optimization.ai_framework)
-            source = ModelSource(args.model)
             model = build_skeleton(args.model, source)
             plan = with_features(plan_from_arguments(model, args, switched_on(args.optimization)))
             init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
@@ -49,6 +53,8 @@ class ModelFactory:
                 model = adapt(model, args.model)
             # A bad plan is refused before the weights are so much as downloaded.
             layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
+            if layout.compiled:
+                check_compiler(device)
         with together(device):
             weights_path = obtain_weights(inner_model(model), args.model, source, init_device)
             if init_device == "cpu":  # adapters may start from the weights
@@ -61,8 +67,7 @@ class ModelFactory:
     @on_all_ranks("ModelFactory.from_file")
     def from_file(path: str | os.PathLike[str], overrides: Iterable[object] = ()) -> PreTrainedModel:
         """`create`, with the arguments of a YAML, JSON or TOML file and of command-line overrides."""
-        with together(join_ranks()):
-            args = load_arguments(path, overrides)
+        args, _ = _join_with(lambda: load_arguments(path, overrides))
         return ModelFactory.create(*args)
 
 
@@ -80,6 +85,25 @@ class AutoModelFactory:
     ) -> Any:
         args = Arguments.parse(model_args, parallel_args, optimization_args)
         return (plugins.factory_of(args.optimization.ai_framework) or ModelFactory).create(*args)
+
+
+def _join_with(read: Callable[[], Arguments]) -> tuple[Arguments, torch.device]:
+    """The arguments say how long to wait for the other ranks, who must also hear what is wrong with them."""
+    try:
+        args = read()
+    except Exception:
+        with together(join_ranks()):
+            raise
+    with together(device := join_ranks(args.parallel.timeout)):
+        return args, device
+
+
+def _find_files(args: ModelArguments, device: torch.device) -> ModelSource:
+    """One rank of each host asks the Hub."""
+    with together(device):
+        source = ModelSource(args) if os.environ.get("LOCAL_RANK", "0") == "0" else None
+    with together(device):
+        return source or ModelSource(args, is_refreshed=True)
 
 
 def _check_framework(name: str) -> None:

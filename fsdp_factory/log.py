@@ -22,6 +22,11 @@ def warning(message: str) -> None:
     _emit(logging.WARNING, message)
 
 
+def alarm(message: str) -> None:
+    """From any rank, at any level: rank 0 may be the one that is missing."""
+    print(f"[fsdp-factory] {message}\n", end="", file=sys.stderr, flush=True)
+
+
 @functools.cache
 def warning_once(message: str) -> None:
     warning(message)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -93,6 +94,18 @@ def collectives_issued() -> dict[tuple[str, tuple[int, ...]], int | None]:
 
     groups = list(dist.distributed_c10d._world.pg_map)
     return {(group.group_name, tuple(dist.get_process_group_ranks(group))): count(group) for group in groups}
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> timedelta:
+    """What it was made with, or last given. torch's default if its backend does not tell."""
+    try:
+        return group._get_backend(group._device_types[-1]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.default_pg_timeout
 
 
 def groups_made() -> int:

@@ -1,11 +1,14 @@
 """Finding a model's files, in a local folder or on the Hub."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import WeakFileLock
 
 from ..config.arguments import ModelArguments
 from ..errors import PlanError
@@ -16,10 +19,13 @@ GENERATION_FILE = "generation_config.json"
 
 
 class ModelSource:
-    """`folder` holds the config at once, and the weights after `fetch_weights`."""
+    """`folder` holds the config at once, and the weights after `fetch_weights`.
 
-    def __init__(self, args: ModelArguments) -> None:
-        self._args = args
+    With `is_refreshed`, another rank has just asked the Hub, so the cache knows what the revision means.
+    """
+
+    def __init__(self, args: ModelArguments, is_refreshed: bool = False) -> None:
+        self._args, self._trusts_cache = args, is_refreshed
         path = Path(args.model_name_or_path).expanduser()
         self.is_local = path.exists()
         self.revision = args.model_revision
@@ -32,6 +38,7 @@ class ModelSource:
         elif config := self._download(CONFIG_FILE):
             self.folder = config.parent
             self.revision = self.folder.name  # the commit, so that all files are of one version
+            self._trusts_cache = True
             self._download(GENERATION_FILE)
         else:
             raise self._refuse("is no local folder, and no config.json for it could be had from the Hub.")
@@ -54,7 +61,15 @@ class ModelSource:
 
     def _download(self, filename: str) -> Path | None:
         try:
-            return Path(hf_hub_download(self.name, filename, **self.hub_options))
+            if not self._trusts_cache:
+                return Path(hf_hub_download(self.name, filename, **self.hub_options))
+            if (known := self._look_up(filename)) is None:
+                # Those who come second find the file, and so never ask the Hub, which limits requests.
+                with self._lock(filename):
+                    known = self._look_up(filename) or hf_hub_download(
+                        self.name, filename, **self.hub_options
+                    )
+            return Path(known) if isinstance(known, str) else None
         except errors.EntryNotFoundError:
             return None
         except errors.HFValidationError:
@@ -66,6 +81,23 @@ class ModelSource:
                 f"is no local folder, and the Hub answered {error.response.status_code} for its {filename}. "
                 "Check the spelling; a gated or private model needs hf_hub_token."
             ) from None
+
+    def _look_up(self, filename: str) -> object:
+        """A path, None, or a mark that the Hub has no such file."""
+        return try_to_load_from_cache(self.name, filename, self._cache, self.revision)
+
+    @contextmanager
+    def _lock(self, filename: str) -> Iterator[None]:
+        digest = hashlib.sha256(f"{self.name}/{self.revision}/{filename}".encode()).hexdigest()
+        with ExitStack() as stack:
+            with suppress(OSError):  # a cache that cannot be written
+                (folder := self._cache / ".locks" / "fsdp-factory").mkdir(parents=True, exist_ok=True)
+                stack.enter_context(WeakFileLock(folder / f"{digest}.lock"))
+            yield
+
+    @property
+    def _cache(self) -> Path:
+        return Path(self._args.cache_dir or constants.HF_HUB_CACHE).expanduser()
 
     def _refuse(self, reason: str) -> PlanError:
         return PlanError(f"model_name_or_path={self._args.model_name_or_path!r} {reason}")

@@ -4,13 +4,12 @@ import os
 import socket
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..devices.ranks import join_ranks, together
+from ..devices.ranks import from_all_ranks, join_ranks, together
 from ..devices.selection import claim_device
 from ..errors import PlanError
 from ..models.census import Census, take_census
@@ -21,8 +20,6 @@ from .measuring import measure_rank, slowest
 from .report import ClusterReport
 from .survey import RankFacts, combine, ranks_by_node
 from .versions import versions
-
-T = TypeVar("T")
 
 
 def probe(
@@ -42,13 +39,15 @@ def probe(
         census = None if model is None else _census(model)
     with together(device):  # after a first collective, whose buffers are then no longer free
         facts = _own_facts(device)
-    if len(set(_from_all((measure, out is None)))) > 1:
+    if len(set(from_all_ranks((measure, out is None)))) > 1:
         raise PlanError("all ranks must give probe the same `measure`, and all or none an `out`.")
-    everyones = _from_all(facts)
+    everyones = from_all_ranks(facts)
     nodes = ranks_by_node(everyones)
     report = replace(combine(everyones, rank), census=census)
     if measure:
-        report = replace(report, figures=slowest(_from_all(measure_rank(device, nodes, report.free_memory))))
+        report = replace(
+            report, figures=slowest(from_all_ranks(measure_rank(device, nodes, report.free_memory)))
+        )
     if out is not None:
         with together(device):
             if rank == nodes[report.node_rank][0]:
@@ -99,11 +98,3 @@ def _census(model: object) -> Census:
 
     args = Arguments.parse(model).model
     return take_census(adapt(build_skeleton(args, ModelSource(args)), args))
-
-
-def _from_all(value: T) -> list[T]:
-    if not dist.is_initialized():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ParamSpec, Protocol, TypeVar
 
+from .watch import inside
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -34,17 +36,17 @@ def before_batch() -> None:
 
 
 def on_all_ranks(call: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Puts a gate before a function, and none inside it."""
+    """Puts a gate before a function, and none inside it. A report of a missing rank names the `call`."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def gated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if (own := supervisor.get()) is None:
-                return function(*args, **kwargs)
-            own.at_gate(call)
+            gate(call)
+            own = supervisor.get()
             try:
                 supervisor.set(None)
-                return function(*args, **kwargs)
+                with inside(call):
+                    return function(*args, **kwargs)
             finally:
                 supervisor.set(own)
 

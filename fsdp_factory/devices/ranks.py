@@ -6,23 +6,35 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ..errors import PlanError
+from .absence import named
+from .meeting import start_group
 from .selection import BACKENDS, claim_device
+from .watch import current_watch, is_loss_of_peer
+
+T = TypeVar("T")
+_NOTHING = object()
+_DIFFERENCES_SHOWN = 4
 
 
-def join_ranks() -> torch.device:
+def join_ranks(timeout: float | None = None) -> torch.device:
     """Returns this rank's device, starting a process group unless one exists. Needs no launcher."""
-    device = claim_device()
+    device, limit = claim_device(), None if timeout is None else timedelta(seconds=timeout)
     if not dist.is_initialized():
-        launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
-        alone: dict[str, Any] = {} if launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group(BACKENDS[device.type], **alone)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            start_group(BACKENDS[device.type], limit)
+        else:
+            dist.init_process_group(BACKENDS[device.type], store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
+    watch = current_watch()
+    if limit:
+        watch.set_timeout(limit)
     return device
 
 
@@ -55,23 +67,38 @@ def together(device: torch.device, group: dist.ProcessGroup | None = None) -> It
     try:
         yield
     except Exception as error:
-        _exchange(error, device, group)
+        if not is_loss_of_peer(error):  # or it would wait for the same peer again
+            _exchange(error, device, group)
         raise
     if failure := _exchange(None, device, group):
         raise failure
 
 
-def require_agreement(settings: Mapping[str, object]) -> None:
-    """Ranks with different settings would hang, or train on each other's rows."""
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, dict(settings))
-    for rank, theirs in enumerate(everyones):
-        for name, value in everyones[0].items():
-            if theirs[name] != value:
-                raise PlanError(
-                    f"all ranks need the same arguments, but rank 0 has {name}={value!r} and rank {rank} has "
-                    f"{name}={theirs[name]!r}."
-                )
+def require_agreement(own: Mapping[str, object] | None, subject: str = "arguments", fix: str = "") -> None:
+    """Ranks that differ would hang, or train on each other's rows. One that gives None is not compared."""
+    first = from_first_rank(own)
+    own, differences = first if own is None else own, []
+    for name in {**first, **own}:
+        if (ours := own.get(name, _NOTHING)) != (theirs := first.get(name, _NOTHING)):
+            differences.append(
+                f"rank 0 has {_shown(name, theirs)} and rank {dist.get_rank()} has {_shown(name, ours)}"
+            )
+    everyones = from_all_ranks("; ".join(differences[:_DIFFERENCES_SHOWN]))
+    if odd := [rank for rank, text in enumerate(everyones) if text]:
+        others = f" It is not alone: see {named(odd[1:])}." if odd[1:] else ""
+        raise PlanError(f"all ranks need the same {subject}, but {everyones[odd[0]]}.{others} {fix}".strip())
+
+
+def _shown(name: str, value: object) -> str:
+    return f"no {name}" if value is _NOTHING else f"{name}={value!r:.200}"
+
+
+def from_all_ranks(value: T) -> list[T]:
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def from_first_rank(value: Any) -> Any:

@@ -1,14 +1,9 @@
 """Whether ranks that stopped, or that wait, are still in step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from ..errors import abridge
+from ..devices.absence import named
 from .messages import Location, Progress
-
-
-def named(ranks: Iterable[int]) -> str:
-    numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) > 1)} {abridge(map(str, numbers), limit=8)}"
 
 
 def disagreement(progress: Mapping[int, Progress]) -> str | None:

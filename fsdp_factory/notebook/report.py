@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from ..devices.absence import named
 from ..log import printable
-from .agreement import named
 from .messages import Failure
 
 _MOST_TRACES = 4

@@ -7,7 +7,8 @@ import time
 from typing import Any
 
 from ..cells import GRADIENTS_DROPPED
-from .agreement import disagreement, named
+from ..devices.absence import named
+from .agreement import disagreement
 from .link import Link
 from .messages import Failure, Quit, Task
 from .report import RankError, error_of, interrupt_of

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from .agreement import disagreement, named, wait_in_vain
+from ..devices.absence import named
+from .agreement import disagreement, wait_in_vain
 from .link import Link
 from .messages import Collectives, Release, Task
 

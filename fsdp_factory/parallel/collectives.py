@@ -64,12 +64,15 @@ class Peers:
         if self.size == 1:
             return lambda: rows
         sent, received = rows.contiguous(), rows.new_empty(count, *rows.shape[1:])
+        # One value stands in for none, so that all peers count alike: that is how a late one is found.
+        ends = ((dist.isend, sent, self.rank + 1), (dist.irecv, received, self.rank - 1))
         transfers = [
-            dist.P2POp(operation, tensor, group=self.group, group_peer=(self.rank + step) % self.size)
-            for operation, tensor, step in ((dist.isend, sent, 1), (dist.irecv, received, -1))
-            if tensor.numel()
+            dist.P2POp(
+                start, t if t.numel() else t.new_zeros(1), group=self.group, group_peer=peer % self.size
+            )
+            for start, t, peer in ends
         ]
-        requests = dist.batch_isend_irecv(transfers) if transfers else []
+        requests = dist.batch_isend_irecv(transfers)
 
         def arrival() -> Tensor:
             for request in requests:

@@ -49,6 +49,8 @@ def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
     for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
         if not _is_changed(module := model.get_submodule(name)):
             wrap_forward(module, _in_training, compiled)
+        elif name in layout.compiled:
+            log.warning_once(f"A {type(module).__name__} whose forward was replaced stays uncompiled.")
 
 
 def hide_passes(model: PreTrainedModel, layout: Layout) -> None:

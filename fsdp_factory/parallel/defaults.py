@@ -60,6 +60,7 @@ def plan_from_arguments(
         quantization_plan=_quantization_plan(args.model),
         chunk_loss_size=args.optimization.chunk_loss_size,
         compile=args.optimization.compile,
+        timeout=parallel.timeout,
         features=tuple(features),
     )
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..config.sizes import Grid, Sizes
+from ..devices.watch import current_watch
 from .collectives import Peers
 
 
@@ -83,7 +84,9 @@ class Mesh:
 def _device_mesh(world: object, device_type: str, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
     """Process groups are never freed, so models with the same axes share theirs."""
     names, sizes = zip(*axes, strict=True)
-    return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    current_watch().cover(mesh.get_all_groups())
+    return mesh
 
 
 def _names(mesh: DeviceMesh) -> tuple[str, ...]:

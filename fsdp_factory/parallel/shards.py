@@ -53,14 +53,15 @@ class Shards:
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
-    def gradients_counted_here(self) -> list[Tensor]:
-        """Over all ranks, these hold each element of the whole gradient once."""
-        return [
-            piece
-            for name, parameter in self.parameters.items()
-            if parameter.grad is not None
-            for _, piece in self.pieces(name, parameter.grad, first_copies=True)
-        ]
+    def gradient_pieces(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that hold each element of the whole gradient once over all ranks, and the further copies."""
+        first, further = list[Tensor](), list[Tensor]()
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                for piece in self._pieces[name]:
+                    values = local(parameter.grad).detach()[piece.in_local]
+                    (first if piece.is_first_copy else further).append(values)
+        return first, further
 
     def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of a parameter or buffer."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import log
+from ..devices.watch import current_watch
 
 
 class _Outcome(Future[None]):
@@ -25,7 +26,9 @@ class _Outcome(Future[None]):
 
 class Channel:
     def __init__(self) -> None:
-        self.group: dist.ProcessGroup = dist.new_group(backend="gloo")
+        watch = current_watch()
+        self.group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=watch.timeout)
+        watch.cover([self.group])
         self._pending: _Outcome | None = None
 
     def start(self, work: Callable[[], None]) -> Future[None]:

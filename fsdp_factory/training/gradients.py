@@ -12,14 +12,19 @@ from ..phases import phase
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:
-    # On the CPU torch sums a tensor's squares one after another, which loses digits on large ones.
-    pieces = [
-        torch.linalg.vector_norm(piece, dim=-1) if piece.is_cpu and piece.ndim > 1 else piece
-        for piece in shards.gradients_counted_here()
-    ]
-    squared = get_total_norm(pieces).to(device, torch.float32).square()
+    counted, copies = shards.gradient_pieces()
+    squared = _norm(counted, device).square()
+    if copies:  # they add nothing, unless one has gone bad on this rank alone
+        own = _norm(copies, device)
+        squared += own.masked_fill(own.isfinite(), 0)
     dist.all_reduce(squared)
     return squared.sqrt()
+
+
+def _norm(pieces: list[Tensor], device: torch.device) -> Tensor:
+    # On the CPU torch sums a tensor's squares one after another, which loses digits on large ones.
+    rows = [torch.linalg.vector_norm(p, dim=-1) if p.is_cpu and p.ndim > 1 else p for p in pieces]
+    return get_total_norm(rows).to(device, torch.float32)
 
 
 @phase("clip")

@@ -36,7 +36,8 @@ def accelerator(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
-        monkeypatch.setattr(dist, "init_process_group", calls.append)
+        monkeypatch.setattr(ranks_module, "start_group", lambda backend, timeout: calls.append(backend))
+        monkeypatch.setattr(ranks_module, "current_watch", lambda: None)
         monkeypatch.setattr(ranks_module.atexit, "register", lambda _: None)
         return calls
 

@@ -61,11 +61,21 @@ class Ranks:
         with contextlib.suppress(EOFError, ConnectionResetError):
             raise AssertionError(f"the ranks were not killed: {self.outcomes(function, *args)}")
 
-    def outcomes(self, function, *args, **kwargs):
+    def send(self, function, *args, **kwargs):
         if not self._processes:
             self._start()
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+
+    def exit_codes(self, ranks):
+        """Waits for these ranks to end. None for one that hangs."""
+        deadline = time.monotonic() + DEADLINE_SECONDS / 2
+        for rank in ranks:
+            self._processes[rank].join(max(deadline - time.monotonic(), 0))
+        return [self._processes[rank].exitcode for rank in ranks]
+
+    def outcomes(self, function, *args, **kwargs):
+        self.send(function, *args, **kwargs)
         results, deadline = {}, time.monotonic() + DEADLINE_SECONDS
         try:
             while pending := [pipe for pipe in self._pipes if pipe not in results]:

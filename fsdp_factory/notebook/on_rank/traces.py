@@ -1,12 +1,12 @@
 """Tracebacks and stacks, without the frames that only run the cell."""
 
 import itertools
-import sys
 import threading
 import traceback
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
+from ...devices.stacks import stack_of
 from ..messages import Failure
 
 CELL = "<ranks cell"
@@ -23,8 +23,7 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def main_stack() -> list[FrameSummary]:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]  # noqa: SLF001 (a documented name)
-    return _telling(traceback.extract_stack(frame))
+    return _telling(stack_of(threading.main_thread().ident))
 
 
 def outline(frames: list[FrameSummary]) -> str:
