@@ -4,16 +4,24 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..devices.cann import BrokenTorchNpu, explaining_torch_npu
-from ..errors import PlanError
-from . import doctor, export, plan, verify
+from ..errors import PlanError, shorten
+from . import doctor, export, plan, schema, verify
+
+_COMMANDS = {"doctor": doctor, "export": export, "plan": plan, "schema": schema, "verify": verify}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(shorten(message, 400))  # it quotes the words that it cannot place, a token too
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="fsdp-factory", allow_abbrev=False)
+    parser = _Parser(prog="fsdp-factory", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("doctor", doctor), ("export", export), ("plan", plan), ("verify", verify)):
+    for name, command in _COMMANDS.items():
         command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     words, overrides = _without_overrides(sys.argv[1:] if arguments is None else arguments)
     flags = parser.parse_args(words)

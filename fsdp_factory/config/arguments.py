@@ -2,17 +2,19 @@
 
 import dataclasses
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field
 
 from .. import log
-from ..errors import PlanError, Problems
+from ..errors import TOKEN_SHAPE, PlanError, Problems
 from . import mindspeed
 from .fields import (
+    NOT_A_SWITCH,
     ContextType,
     Count,
     Dispatcher,
@@ -26,8 +28,10 @@ from .fields import (
     Seconds,
     ShardPlacement,
     Size,
+    Token,
 )
 from .page import page
+from .places import Problem, under
 from .strict import StrictModel
 
 DEFAULT_SEED = 42
@@ -35,6 +39,8 @@ DEFAULT_FRAMEWORK = "pytorch"
 HIGHEST_LEVEL = 2
 DEFAULT_CHUNK_LOSS_SIZE = 1024
 DEFAULT_BLOCK_SIZE = 32
+
+_STRAY_TOKEN = re.compile(rf"{TOKEN_SHAPE}|\b(?:hf|ms|om)_hub_token[\s:=']")
 
 
 class _Section(StrictModel):
@@ -60,9 +66,13 @@ class _Section(StrictModel):
         for name, value in values.items():
             if name in cls.foreign:
                 continue
-            home = next((other for other in _SECTIONS if name in other.model_fields), None)
+            home = next((other for other in SECTIONS if name in other.model_fields), None)
             if home and name not in cls.model_fields:
-                problems.append(f"{name} belongs in the {home.section} arguments, not in {cls.section}.")
+                refusal = f"{name} belongs in the {home.section} arguments, not in {cls.section}."
+                problems.append(Problem(refusal, name))
+            elif home and name != "hf_hub_token" and _holds_a_token(value):
+                refusal = f"{name} holds a Hub token, which would be shown and saved. Use model.hf_hub_token."
+                problems.append(Problem(refusal, name))
             elif name in given or name not in cls.model_fields:
                 ours[name] = value
         return ours
@@ -120,7 +130,7 @@ class ModelArguments(_Section):
     """A branch, tag or commit on the Hub."""
     cache_dir: Location | None = None
     """Where Hub downloads are kept."""
-    hf_hub_token: SecretStr | None = Field(default=None, exclude=True)
+    hf_hub_token: Token | None = Field(default=None, exclude=True)
     """For gated and private models. Never printed or saved."""
 
 
@@ -202,14 +212,14 @@ class OptimizationArguments(_Section):
     """Use fused attention that skips what causality, a window, padding or packing hides."""
     moe_grouped_gemm: bool = False
     """Use grouped products and fused token permutation for experts that `ep_size` does not deal out."""
-    optimization_level: Annotated[Count, Field(le=HIGHEST_LEVEL)] = HIGHEST_LEVEL
+    optimization_level: Annotated[int, Field(ge=0, le=HIGHEST_LEVEL), NOT_A_SWITCH] = HIGHEST_LEVEL
     """0 to 2. Features of a higher level stay off, so 0 turns off the five kernel switches above."""
     ai_framework: str = DEFAULT_FRAMEWORK
     """The factory that `AutoModelFactory` forwards to."""
 
 
-_SECTIONS: tuple[type[_Section], ...] = (ModelArguments, ParallelArguments, OptimizationArguments)
-SECTION_NAMES = tuple(cls.section for cls in _SECTIONS)
+SECTIONS: tuple[type[_Section], ...] = (ModelArguments, ParallelArguments, OptimizationArguments)
+SECTION_NAMES = tuple(cls.section for cls in SECTIONS)
 
 
 class Arguments(NamedTuple):
@@ -235,12 +245,14 @@ class Arguments(NamedTuple):
         problems = Problems()
         parsed: list[Any] = []
         passed_over = list(beside)
-        for section, given in zip(_SECTIONS, (model, parallel, optimization), strict=True):
-            with problems.collect():
+        for section, given in zip(SECTIONS, (model, parallel, optimization), strict=True):
+            own = Problems()
+            with own.collect():
                 values = _as_dict(given, section)
                 passed_over += [name for name in values if name in section.foreign]
-                section.foreign.refuse_switches(_without_nulls(values), problems)
+                section.foreign.refuse_switches(_without_nulls(values), own)
                 parsed.append(section(**{k: v for k, v in values.items() if k not in section.foreign}))
+            problems += under(section.section, own)
         problems.raise_if_any()
         _report(passed_over)
         return cls(*parsed)
@@ -259,6 +271,14 @@ def _as_dict(given: object, section: type[_Section]) -> dict[str, Any]:
         f"the {section.section} arguments must be a {section.__name__}, a dict, a dataclass or a Namespace, "
         f"not a {type(given).__name__}."
     )
+
+
+def _holds_a_token(value: object) -> bool:
+    """As when a slip of the indentation or of the dashes makes it part of the field before."""
+    try:
+        return bool(_STRAY_TOKEN.search(repr(value)))
+    except (ValueError, RecursionError):  # what cannot be printed cannot leak
+        return False
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

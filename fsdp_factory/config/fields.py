@@ -1,14 +1,15 @@
 """Field types that arguments and plans share, with the spellings that each accepts."""
 
 import os
+import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from .patterns import ModulePattern
 
-_DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -23,7 +24,7 @@ def _in_seconds(value: Any) -> Any:
 
 
 def _short_dtype_name(value: Any) -> Any:
-    return _DTYPE_NAMES.get(str(value).removeprefix("torch."), value)
+    return DTYPE_NAMES.get(str(value).removeprefix("torch."), value)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -42,14 +43,23 @@ def _upper_case(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
+def _fit_for_a_header(token: SecretStr) -> SecretStr:
+    # An HTTP client quotes the header that it refuses, such as one with the line end of a token's file.
+    if not re.fullmatch("[!-~]*", text := token.get_secret_value().strip()):
+        raise ValueError("Input should be one word of ASCII characters")
+    return SecretStr(text)
+
+
 def _well_formed(pattern: str) -> str:
     return ModulePattern(pattern).text
 
 
-Size = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+NOT_A_SWITCH = BeforeValidator(_not_a_switch)
+Size = Annotated[int, Field(ge=1, lt=2**64), NOT_A_SWITCH]
+Count = Annotated[int, Field(ge=0, lt=2**64), NOT_A_SWITCH]
 Seconds = Annotated[float, Field(ge=1, le=10**7), BeforeValidator(_in_seconds)]
 DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dtype_name)]
+Token = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]
 Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]

@@ -1,22 +1,30 @@
 """Arguments from a YAML, JSON or TOML file."""
 
+import datetime
 import json
+import math
 import os
-import re
-import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..errors import PlanError, Problems, did_you_mean
+from ..errors import PlanError, Problems, did_you_mean, show
 from ..writing import write_whole
-from . import mindspeed
+from . import limits, mindspeed
 from .arguments import SECTION_NAMES, Arguments, OptimizationArguments
-from .overrides import apply_overrides
+from .formats import read_document
+from .formats.document import Document
+from .formats.yaml_file import as_yaml
+from .overrides import FREE_FORM, apply_overrides
+from .places import Keys, Problem, keys_of
 
 FILE_VERSION = 1
+
+# Older MindSpeed-LLM files keep these under `training`, where they must not pass unseen.
+_MOVED: dict[Keys, Keys] = {
+    ("training", name): ("optimization", name)
+    for name in (*OptimizationArguments.model_fields, *mindspeed.OPTIMIZATION.switches)
+}
 
 
 def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[object] = ()) -> Arguments:
@@ -24,15 +32,17 @@ def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[obje
 
     `overrides`, such as `["--parallel.fsdp_size", "2"]`, win over the file. With no path they stand alone.
     """
-    sections = _read(Path(path).expanduser()) if path is not None else {}
-    apply_overrides(sections, overrides)
-    problems = Problems()
-    if (version := sections.pop("version", FILE_VERSION)) != FILE_VERSION:
-        problems.append(f"version={version!r}: this release reads version {FILE_VERSION}; upgrade it.")
-    for name in sections:
-        if name not in (*SECTION_NAMES, *mindspeed.TRAINER_SECTIONS):
-            problems.append(f"there is no section {name!r}. {did_you_mean(str(name), SECTION_NAMES)}")
-    _lift_optimization_fields(sections)
+    document = Document() if path is None else read_document(Path(os.path.expanduser(path)))  # noqa: PTH111
+    if document.values is None:
+        document.values = {}
+    if not isinstance(sections := document.values, dict):
+        document.stop(None, f"it must hold the sections {', '.join(SECTION_NAMES)}")
+    _move_old_fields(document)
+    with document.problems.collect():
+        apply_overrides(document, overrides, _MOVED)
+    _check_key_counts(document)
+
+    problems = Problems(_section_problems(sections))
     with problems.collect():
         arguments = Arguments.parse(
             sections.get("model"),
@@ -40,7 +50,10 @@ def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[obje
             sections.get("optimization"),
             beside=[name for name in mindspeed.TRAINER_SECTIONS if name in sections],
         )
-    problems.raise_if_any()
+    doubts = {doubt.keys: doubt for doubt in _doubts(document)}
+    others = (problem for problem in problems if keys_of(problem) not in doubts)
+    document.problems.extend(map(document.places.point, (*doubts.values(), *others)))
+    document.problems.raise_if_any()
     return arguments
 
 
@@ -55,12 +68,7 @@ def save_arguments(path: Path, arguments: Arguments) -> None:
             raise PlanError(f"the {section.section} arguments cannot be written: {error}.") from None
         sections |= {section.section: values} if values else {}
     is_json = path.suffix.lower() == ".json"
-    write_whole(
-        path,
-        json.dumps(sections, indent=2)
-        if is_json
-        else yaml.dump(sections, Dumper=_YamlDumper, sort_keys=False),
-    )
+    write_whole(path, json.dumps(sections, indent=2) if is_json else as_yaml(sections))
 
 
 def check_savable(path: Path) -> None:
@@ -68,63 +76,52 @@ def check_savable(path: Path) -> None:
         raise PlanError(f"{path} must end in .yaml, .yml or .json.")
 
 
-def _lift_optimization_fields(sections: dict[str, Any]) -> None:
-    """Older MindSpeed-LLM files keep these under `training`, where they must not pass unseen."""
-    training, optimization = sections.get("training"), sections.get("optimization") or {}
-    if isinstance(training, dict) and isinstance(optimization, dict):
-        ours = {*OptimizationArguments.model_fields, *mindspeed.OPTIMIZATION.switches}
-        sections["optimization"] = {k: v for k, v in training.items() if k in ours} | optimization
+def _move_old_fields(document: Document) -> None:
+    sections, lines = document.values, document.places.lines
+    for (old, name), (new, _) in _MOVED.items():
+        if isinstance(sections.get(old), dict) and name in sections[old]:
+            if sections.get(new) is None:
+                sections[new] = {}
+            if isinstance(sections[new], dict) and name not in sections[new]:
+                sections[new][name] = sections[old][name]
+                lines[new, name] = lines.get((old, name), lines[old,])
+                document.doubts += [Problem(d, new, name) for d in document.doubts if d.keys == (old, name)]
 
 
-def _read(path: Path) -> dict[str, Any]:
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise PlanError(f"{path} must end in one of {', '.join(_PARSERS)}.")
-    try:
-        sections = parse(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise PlanError(f"cannot read {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        # YAML's own message quotes the line, which may hold a token.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise PlanError(f"{path}{line}: {error.problem}.") from None
-    except (ValueError, yaml.YAMLError) as error:
-        raise PlanError(f"{path}: {error}") from None
-    if not isinstance(sections, dict | None):
-        raise PlanError(f"{path} must hold the sections {', '.join(SECTION_NAMES)}.")
-    return sections or {}
+def _check_key_counts(document: Document) -> None:
+    """Each unknown key costs a search for the nearest name."""
+    for section in (document.values, *map(document.values.get, SECTION_NAMES)):
+        if isinstance(section, dict) and len(section) > limits.SECTION_KEYS:
+            document.stop(None, f"a section has more than the limit of {limits.SECTION_KEYS:,} keys")
 
 
-def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"{key!r} is given twice; keep one.")
-        mapping[key] = value
-    return mapping
+def _section_problems(sections: dict[Any, Any]) -> Iterator[Problem]:
+    if (version := sections.get("version", FILE_VERSION)) not in (FILE_VERSION, str(FILE_VERSION)):
+        refusal = f"version={show(version)}: this release reads version {FILE_VERSION}; upgrade it."
+        yield Problem(refusal, "version")
+    for name in sections:
+        if name not in (*SECTION_NAMES, *mindspeed.TRAINER_SECTIONS, "version", "$schema"):
+            yield Problem(f"there is no section {show(name)}. {did_you_mean(str(name), SECTION_NAMES)}", name)
 
 
-class _YamlLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_duplicates((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
+def _doubts(document: Document) -> Iterator[Problem]:
+    """About values that would pass the fields' own checks, and might not be what was meant."""
+    for doubt in document.doubts:
+        is_overridden = any(doubt.keys[:n] in document.places.flags for n in range(len(doubt.keys) + 1))
+        if doubt.keys[0] in SECTION_NAMES and not is_overridden:
+            yield doubt
+    for section, field in FREE_FORM:
+        if isinstance(values := document.values.get(section), dict):
+            yield from _unusable(values.get(field), (section, field))
 
 
-class _YamlDumper(yaml.SafeDumper):
-    """Quotes text that the loader would read as a number."""
-
-
-# YAML 1.1 reads 1e-5 as text, which would reach a model's config unconverted.
-for _resolver in (_YamlLoader, _YamlDumper):
-    _resolver.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,3}$"),
-        list("-+0123456789"),
-    )
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".yaml": lambda text: yaml.load(text, _YamlLoader),
-    ".yml": lambda text: yaml.load(text, _YamlLoader),
-    ".json": lambda text: json.loads(text, object_pairs_hook=_without_duplicates),
-    ".toml": tomllib.loads,
-}
+def _unusable(value: Any, keys: Keys) -> Iterator[Problem]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unusable(item, (*keys, str(key)))
+    elif isinstance(value, float) and math.isnan(value):
+        yield Problem(f"{show(keys[-1])} is NaN. Give a number.", *keys)
+    elif isinstance(value, datetime.date | datetime.time):
+        yield Problem(
+            f"{show(keys[-1])} is a date or a time, which no config holds. Put it in quotes.", *keys
+        )

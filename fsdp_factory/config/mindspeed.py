@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import Problems
+from ..errors import Problems, show
+from .places import Problem
 
 TRAINER_SECTIONS = ("data", "training", "inference")
 
@@ -24,7 +25,8 @@ class ForeignFields:
     def refuse_switches(self, values: Mapping[str, Any], problems: Problems) -> None:
         for name, off in self.switches.items():
             if name in values and str(values[name]).lower() not in off:
-                problems.append(f"{name}={values[name]!r} is not supported. Leave it out, or use {off[0]}.")
+                refusal = f"{name}={show(values[name])} is not supported. Leave it out, or use {off[0]}."
+                problems.append(Problem(refusal, name))
 
 
 MODEL = ForeignFields(

@@ -1,33 +1,43 @@
 """Command-line overrides: `--section.field value`."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import PlanError
+from ..errors import PlanError, shorten, show
+from . import limits
+from .formats.document import Document
+from .formats.json_file import read_json_text
+from .places import Keys
+
+FREE_FORM = (("model", "config_overrides"), ("model", "peft_config"))
+"""Argument fields convert text themselves; a model's or an adapter's config has no schema to do that."""
 
 _FORM = "Write overrides as ['--parallel.fsdp_size', '2']."
-_FREE_FORM = (["model", "config_overrides"], ["model", "peft_config"])
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_DECIMAL = re.compile(r"[-+]?([0-9]++\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-def apply_overrides(sections: dict[str, Any], overrides: Iterable[object]) -> None:
-    if isinstance(overrides, str):
+def apply_overrides(document: Document, overrides: Iterable[object], moved: dict[Keys, Keys]) -> None:
+    """`moved` gives the keys that have a new home."""
+    if isinstance(overrides, str | bytes):
         raise PlanError(f"overrides must be a list of words, not one string. {_FORM}")
     for flag, words in group_by_flag(overrides):
-        path = flag.split(".")
-        if len(path) < 2 or not all(path):
-            raise PlanError(f"the override --{flag} lacks its section or field. {_FORM}")
-        # Argument fields convert text themselves; a model's or an adapter's config has no schema to do that.
-        values = [_literal(word) for word in words] if path[:2] in _FREE_FORM else words
-        node = sections
-        for name in path[:-1]:
-            if node.get(name) is None:
-                node[name] = {}
-            node = node[name]
-            if not isinstance(node, dict):
-                raise PlanError(f"the override --{flag} reaches into {name!r}, which holds a single value.")
-        node[path[-1]] = flag_value(values)
+        # What follows a space or a colon is a value, which may be a token.
+        name, *rest = re.split(r"[\s:]", flag, maxsplit=1)
+        keys = tuple(flag.split("."))
+        is_free = keys[:2] in FREE_FORM and name.count(".") > 1
+        shown = shorten(f"--{name}")
+        with document.problems.collect():
+            if rest and not is_free:
+                raise PlanError(f"the override {shown} and its value must be two words. {_FORM}")
+            if len(keys) < 2 or not all(keys):
+                raise PlanError(f"the override {shown} lacks its section or field. {_FORM}")
+            if len(keys) > limits.DEPTH:
+                raise PlanError(f"the override {shown}: {limits.TOO_DEEP}.")
+            values = [_literal(word, shown) for word in words] if keys[:2] in FREE_FORM else words
+            _assign(document, moved.get(keys, keys), flag_value(values), shown)
 
 
 def flag_value(values: list[Any]) -> Any:
@@ -44,12 +54,31 @@ def group_by_flag(overrides: Iterable[object]) -> list[tuple[str, list[str]]]:
         elif groups:
             groups[-1][1].append(word)
         else:
-            raise PlanError(f"the override {word!r} follows no flag. {_FORM}")
+            name = re.split(r"[\s:=]", word, maxsplit=1)[0]
+            raise PlanError(f"the override {show(name)} follows no flag. {_FORM}")
     return groups
 
 
-def _literal(word: str) -> Any:
+def _assign(document: Document, keys: Keys, value: Any, flag: str) -> None:
+    node = document.values
+    for length, name in enumerate(keys[:-1], start=1):
+        if node.get(name) is None:
+            node[name] = {}
+            document.places.begun_by[keys[:length]] = flag
+        node = node[name]
+        if not isinstance(node, dict):
+            raise PlanError(f"the override {flag} reaches into {show(name)}, which holds a single value.")
+    node[keys[-1]] = value
+    document.places.flags[keys] = flag
+
+
+def _literal(word: str, flag: str) -> Any:
     try:
-        return json.loads(word)
-    except ValueError:
-        return _PYTHON_WORDS.get(word, word)
+        json.loads(word)
+    except json.JSONDecodeError:
+        return float(word) if _DECIMAL.fullmatch(word) else _PYTHON_WORDS.get(word, word)
+    except (ValueError, RecursionError):
+        pass  # it is JSON, and past a limit that the reader names
+    value = read_json_text(word, document := Document(f"the override {flag}"))
+    document.problems.raise_if_any()
+    return value

@@ -6,7 +6,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..errors import PlanError
+from ..errors import PlanError, show
+from . import limits
 
 _TOKEN = re.compile(r"\{[^{}]*\}|\*+|[?{}]|[^{}*?]+")
 _RANGE = re.compile(r"\{([0-9]{1,18})-([0-9]{1,18})\}")
@@ -19,6 +20,10 @@ class ModulePattern:
     def __init__(self, text: str) -> None:
         if not text:
             raise PlanError("a pattern cannot be empty; the root module is always covered.")
+        if len(text) > limits.PATTERN_LENGTH:
+            raise PlanError(
+                f"pattern {show(text)} is longer than the limit of {limits.PATTERN_LENGTH:,} characters."
+            )
         self.text = text
         self._tokens = [self._parse(token) for token in _TOKEN.findall(text)]
 
@@ -42,7 +47,8 @@ class ModulePattern:
         if (bounds := _RANGE.fullmatch(token)) and int(bounds[1]) <= int(bounds[2]):
             return range(int(bounds[1]), int(bounds[2]) + 1)
         raise PlanError(
-            f"pattern {self.text!r} has {token!r}; braces hold * or a rising range, as in {{*}} or {{0-3}}."
+            f"pattern {show(self.text)} has {show(token)}; "
+            "braces hold * or a rising range, as in {*} or {0-3}."
         )
 
 

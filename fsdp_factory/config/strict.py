@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from ..errors import PlanError, did_you_mean
+from ..errors import PlanError, did_you_mean, shorten, show
 from .page import page
+from .places import Problem
 
 
 class StrictModel(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", validate_assignment=True, protected_namespaces=(), use_attribute_docstrings=True
+        extra="forbid",
+        validate_assignment=True,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
     )
 
     def _repr_html_(self) -> str:
@@ -45,11 +50,13 @@ def _as_plan_error(cls: type[BaseModel]) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise PlanError(*(text for details in error.errors() for text in _describe(cls, details))) from None
+        raise PlanError(
+            *(Problem(text, *fault["loc"]) for fault in error.errors() for text in _describe(cls, fault))
+        ) from None
 
 
 def _describe(cls: type[BaseModel], details: ErrorDetails) -> list[str]:
-    field = ".".join(part for part in details["loc"] if isinstance(part, str))
+    field = shorten(".".join(part for part in details["loc"] if isinstance(part, str)))
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, PlanError):
         return [f"{field}: {problem}" if field else problem for problem in cause.problems]
@@ -60,5 +67,5 @@ def _describe(cls: type[BaseModel], details: ErrorDetails) -> list[str]:
     reason = str(cause) if cause else details["msg"]
     if not field:
         return [f"{cls.__name__}: {reason}."]
-    value = "<hidden>" if field.endswith("token") else repr(details["input"])
+    value = "<hidden>" if field.endswith("token") else show(details["input"])
     return [f"{field}={value}: {reason}."]

@@ -1,6 +1,8 @@
 import pytest
 
 from fsdp_factory import ModelArguments, OptimizationArguments, ParallelArguments, PlanError, load_arguments
+from fsdp_factory.config.arguments import Arguments
+from fsdp_factory.config.files import save_arguments
 
 FILES = {
     "run.yaml": "model: {model_name_or_path: m, config_overrides: {eps: 1e-5}}\nparallel: {fsdp_size: 2}\n",
@@ -12,7 +14,7 @@ FILES = {
 
 
 def written(folder, name, text):
-    (folder / name).write_text(text)
+    (folder / name).write_text(text, "utf-8")
     return folder / name
 
 
@@ -79,3 +81,79 @@ def test_bad_files_and_overrides_are_refused(tmp_path, name, text, overrides, wo
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(PlanError, match=r"cannot read .*nowhere\.yaml"):
         load_arguments(tmp_path / "nowhere.yaml")
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, name, encoding):
+    expected = load_arguments(written(tmp_path, name, FILES[name]))
+    (tmp_path / name).write_text(FILES[name], encoding, newline="\r\n")
+    assert load_arguments(tmp_path / name) == expected
+
+
+def test_yaml_values_mean_what_they_look_like(tmp_path):
+    text = """
+model:
+  model_name_or_path: m
+  model_revision: 2024-01-02
+  seed: 010
+  config_overrides: {a: -.5, b: None, c: no, d: '010', e: [0, .inf], f: 007}
+training: {limit: 12:00:00}
+---
+"""
+    arguments = load_arguments(written(tmp_path, "run.yaml", text), ["--model.seed", "1"])
+    assert arguments.model.model_revision == "2024-01-02"
+    expected = {"a": -0.5, "b": None, "c": False, "d": "010", "e": [0, float("inf")]}
+    assert arguments.model.config_overrides == expected | {"f": 7}
+
+
+def test_saved_text_stays_text(tmp_path):
+    texts = ["010", "09", "1:30", "None", "-.5", "1e5", "no", "2024-01-02", "<<"]
+    arguments = Arguments.parse({"model_name_or_path": "m", "config_overrides": {"texts": texts}})
+    save_arguments(tmp_path / "run.yaml", arguments)
+    assert load_arguments(tmp_path / "run.yaml") == arguments
+
+
+def test_aliases_are_copies_and_own_keys_win_over_merged_ones(tmp_path):
+    text = """
+    data: {first: &first {tp_size: 2, cp_size: 2}, second: &second {tp_size: 4, ep_size: 4}}
+    parallel: {cp_size: 8, <<: [*first, *second]}
+    model: {model_name_or_path: m, config_overrides: {a: &shared {x: 1}, b: *shared}}
+    """
+    path = written(tmp_path, "run.yaml", text)
+    model, parallel, _ = load_arguments(path, ["--model.config_overrides.a.x", ".5"])
+    assert parallel == ParallelArguments(tp_size=2, cp_size=8, ep_size=4)
+    assert model.config_overrides == {"a": {"x": 0.5}, "b": {"x": 1}}
+
+
+MINDSPEED = """
+model:
+  model_id: llama
+  tokenizer_name_or_path: None
+  train_from_scratch: False
+parallel:
+  ep_modules:
+    - blocks.{*}.experts
+  recompute : 1
+  enable_chunk_batch: False
+  fsdp_implementation: native
+training:
+  lr: 3e-04
+optimization:
+  use_flash_attn: False
+"""
+
+
+def test_a_mindspeed_launch_script_gives_the_rest_as_overrides(tmp_path):
+    overrides = (
+        "--model.model_name_or_path /weights --data.dataset.file_name a.parquet --training.lr 1e-5 "
+        "--parallel.fsdp_size 16 --parallel.ep_fsdp_size None --parallel.fsdp_modules blocks.{*} head "
+        "--optimization.use_fused_rmsnorm True --optimization.moe_grouped_gemm 1 --training.use_flash_attn"
+    )
+    assert load_arguments(written(tmp_path, "run.yaml", MINDSPEED), overrides.split()) == (
+        ModelArguments(model_name_or_path="/weights", model_id="llama"),
+        ParallelArguments(
+            fsdp_size=16, fsdp_modules=["blocks.{*}", "head"], ep_modules="blocks.{*}.experts", recompute=True
+        ),
+        OptimizationArguments(use_fused_rmsnorm=True, moe_grouped_gemm=True, use_flash_attn=True),
+    )
