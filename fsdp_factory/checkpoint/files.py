@@ -1,6 +1,6 @@
 """Opening weight files. Tensors are memory maps, so only the slices that are used get read."""
 
-import json
+import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
@@ -11,12 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..boxes import Box
-from ..errors import PlanError
+from ..config import limits
+from ..config.reading import read_json
+from ..errors import PlanError, show
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which transformers prefers them."""
+_LONGEST_NAME = 255
 
 
 class Stored(Protocol):
@@ -54,16 +57,40 @@ def open_weights(path: Path, extra_files: Iterable[str] = ()) -> dict[str, Tenso
 
 
 def files_behind(entry: Path) -> list[str]:
+    """The files that an index lists, none of them outside its folder. They need not exist yet."""
     if entry.suffix != ".json":
         return [entry.name]
-    try:
-        names = sorted(set(json.loads(entry.read_text(encoding="utf-8"))["weight_map"].values()))
-        outside = [name for name in names if PurePath(name).is_absolute() or ".." in PurePath(name).parts]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise PlanError(f"{entry} is damaged: it holds no readable weight_map ({error!r}).") from None
-    if outside:
-        raise PlanError(f"{entry} names a file outside its folder: {outside[0]!r}.")
-    return names
+    weight_map = read_json(entry, limits.INDEX_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise PlanError(f"{entry} is damaged: it holds no readable weight_map.")
+    if len(names := set(weight_map.values())) > limits.INDEX_FILES:
+        raise PlanError(f"{entry} lists more than the limit of {limits.INDEX_FILES:,} files.")
+    homes = _homes(entry)
+    for name in sorted(names):
+        if not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
+            raise PlanError(f"{entry} is damaged: {show(name)} is no file name.")
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise PlanError(f"{entry} names a file outside its folder: {show(name)}.")
+        if not any(map(_real(entry.parent / name).is_relative_to, homes)):
+            raise PlanError(
+                f"{entry} names {show(name)}, a link that leads outside its folder. "
+                "Copy the file in, or link the index along with it."
+            )
+    return sorted(names)
+
+
+def _homes(index: Path) -> set[Path]:
+    """Where an index's files may really lie: beside it, or among the blobs of the Hub cache that it is in."""
+    folder, real_folder = _real(index.parent), _real(index).parent
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"][:1]
+    repositories += [real_folder.parent] * (real_folder.name == "blobs")
+    # A repository's large blobs are themselves links, into a store that the whole cache shares.
+    blobs = (root / "blobs" for repository in repositories for root in (repository, repository.parent))
+    return {folder, real_folder, *blobs}
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike Path.resolve, it does not raise on a loop of links
 
 
 def _open_safetensors(file: Path) -> dict[str, Tensor]:

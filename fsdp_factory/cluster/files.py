@@ -1,27 +1,10 @@
-"""Small files: reads that cannot hang or fill memory, and writes that only their owner can read."""
+"""Reading the system's small files, and writing reports that only their owner can read."""
 
-import os
-import stat
 from pathlib import Path
 
+from ..config.reading import read_small
 from ..errors import PlanError
 from ..writing import write_whole
-
-
-def read_small(path: Path, limit: int, *, cut: bool = False) -> bytes:
-    """A file of more than `limit` bytes is refused, or with `cut` read that far."""
-    # Without O_NONBLOCK, opening a pipe waits for a writer.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            raise PlanError(f"{path} is not a regular file.")
-        with os.fdopen(descriptor, "rb", closefd=False) as file:
-            content = file.read(limit + 1)
-    finally:
-        os.close(descriptor)
-    if len(content) > limit and not cut:
-        raise PlanError(f"{path} is larger than {limit:,} bytes.")
-    return content[:limit]
 
 
 def system_text(path: Path, *, cut: bool = False) -> str:

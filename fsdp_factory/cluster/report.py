@@ -8,14 +8,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from ..errors import PlanError, abridge
+from ..config import limits
+from ..config.reading import parse_json, read_small
+from ..errors import PlanError, abridge, shorten
 from ..models.census import Census
 from .figures import Figures
-from .files import read_small, write_private
+from .files import write_private
 
 FORMAT = "fsdp-factory cluster report"
 VERSION = 1
-MAX_BYTES = 2**24
+MAX_BYTES = limits.SETTINGS_BYTES
 
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
@@ -59,8 +61,8 @@ class ClusterReport:
         except OSError as error:
             raise PlanError(f"the cluster report {path} cannot be read: {error.strerror}. {remedy}") from None
         try:
-            stored = json.loads(content)
-        except (ValueError, RecursionError) as error:
+            stored = parse_json(content)
+        except ValueError as error:
             raise PlanError(f"{path} is not JSON ({error}), so not a cluster report. {remedy}") from None
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise PlanError(f"{path} is not a cluster report. {remedy}")
@@ -75,7 +77,9 @@ class ClusterReport:
             return TypeAdapter(cls).validate_json(content, strict=True)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            raise PlanError(f"the cluster report {path} is damaged: {abridge(faults)}.") from None
+            raise PlanError(
+                f"the cluster report {path} is damaged: {abridge(map(shorten, faults))}."
+            ) from None
 
 
 def as_json(fields: dict[str, Any]) -> str:

@@ -2,42 +2,71 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from ..checkpoint.hub import CONFIG_FILE, ModelSource
+from .._compat.hf_models import attention_of
+from ..checkpoint.hub import CONFIG_FILE, GENERATION_FILE, ModelSource
+from ..config import limits
 from ..config.arguments import ModelArguments
-from ..errors import PlanError, Problems, did_you_mean
+from ..config.reading import read_json
+from ..errors import PlanError, Problems, did_you_mean, shorten, show
 
 
 def read_settings(source: ModelSource) -> dict[str, Any]:
-    file = source.folder / CONFIG_FILE
-    try:
-        return dict(json.loads(file.read_text(encoding="utf-8")))
-    except (ValueError, TypeError) as error:
-        raise PlanError(f"{file} is damaged: {error}") from None
+    settings = read_json(file := source.folder / CONFIG_FILE, limits.SETTINGS_BYTES)
+    for name, kind in (("model_type", str), ("auto_map", dict)):
+        if not isinstance(settings.get(name), kind | None):
+            raise PlanError(f"{file} is damaged: {name}={show(settings[name])} is no {kind.__name__}.")
+    return settings
 
 
 def read_config(args: ModelArguments, source: ModelSource, model_cls: Any) -> PreTrainedConfig:
     """The checkpoint's config as it is stored, in the config class of `model_cls` if that is given."""
     settings = read_settings(source)
-    model_type, is_remote = settings.get("model_type"), "AutoConfig" in settings.get("auto_map", ())
+    model_type, is_remote = settings.get("model_type"), "AutoConfig" in (settings.get("auto_map") or ())
+    if (generation := source.folder / GENERATION_FILE).is_file():
+        read_json(generation, limits.SETTINGS_BYTES)  # transformers reads it later, with no limits
     if config_class := getattr(model_cls, "config_class", None):
-        config = config_class.from_pretrained(source.folder)
+        config = _stored_config(config_class, source)
     elif is_remote and args.trust_remote_code:
         config = AutoConfig.from_pretrained(source.name, trust_remote_code=True, **source.hub_options)
     elif model_type in CONFIG_MAPPING:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        config = _stored_config(AutoConfig, source, trust_remote_code=False)
     else:
         fix = (
             "It comes with its own code: read that, then set trust_remote_code=True."
             if is_remote
             else "Register its class with ModelRegistry, or upgrade transformers."
         )
-        raise PlanError(f"transformers does not know the model_type {model_type!r} of {source.name}. {fix}")
+        raise PlanError(
+            f"transformers does not know the model_type {show(model_type)} of {source.name}. {fix}"
+        )
+    if not (args.trust_remote_code or args.attn_implementation):
+        _refuse_hub_kernels(config, source)
     config.name_or_path = source.name
     return config
+
+
+def _stored_config(cls: Any, source: ModelSource, **options: Any) -> PreTrainedConfig:
+    try:
+        return cls.from_pretrained(source.folder, **options)
+    except Exception as error:  # each config class checks its values in its own way
+        raise PlanError(
+            f"{source.folder / CONFIG_FILE} is no valid config: {shorten(str(error), 400)}"
+        ) from error
+
+
+def _refuse_hub_kernels(config: PreTrainedConfig, source: ModelSource) -> None:
+    """transformers takes an attention named `owner/repository` for code to fetch from the Hub."""
+    for attention in map(attention_of, all_configs(config)):
+        if "/" in str(attention):
+            raise PlanError(
+                f"the config of {source.name} asks for the attention {show(attention)}, which is code from "
+                "the Hub. Read that, then set trust_remote_code=True; or set attn_implementation='sdpa'."
+            )
 
 
 def apply_changes(config: PreTrainedConfig, args: ModelArguments) -> None:
@@ -49,7 +78,8 @@ def apply_changes(config: PreTrainedConfig, args: ModelArguments) -> None:
         if args.config_overrides:
             config.validate()  # as saving will, hours from now
     except Exception as error:
-        problems.append(f"config_overrides={args.config_overrides!r} make an invalid config: {error}")
+        reason = shorten(str(error), 400)
+        problems.append(f"config_overrides={show(args.config_overrides)} make an invalid config: {reason}")
     problems.raise_if_any()
 
 
@@ -68,13 +98,27 @@ def _override(config: PreTrainedConfig, values: Mapping[str, Any], path: str, pr
             problems.append(f"{path}: {type(config).__name__} has no {name!r}. {did_you_mean(name, known)}")
         elif isinstance(current := getattr(config, name), PreTrainedConfig) and isinstance(value, Mapping):
             _override(current, value, f"{path}.{name}", problems)
+        elif name == "id2label" and any(isinstance(label, bool | None) for label in value.values()):
+            problems.append(
+                f"{path}: id2label={show(value)}. In YAML, put yes, no, on, off and None in quotes."
+            )
         elif name == "id2label":
             config.id2label = {int(index): label for index, label in value.items()}
             config.label2id = values.get("label2id") or {label: i for i, label in config.id2label.items()}
         else:
-            setattr(config, name, value)
+            setattr(config, name, _like(current, value))
     if layers != getattr(config, "num_hidden_layers", None):
         _refit_layer_lists(config, layers, keep=values)
+
+
+def _like(current: Any, value: Any) -> Any:
+    """A number or a switch in quotes means the same as without, where the config holds one."""
+    if isinstance(current, dict) and isinstance(value, dict):
+        return {key: _like(current.get(key), item) for key, item in value.items()}
+    if isinstance(current, int | float) and isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value.lower())
+    return value
 
 
 def _refit_layer_lists(config: PreTrainedConfig, old_count: Any, keep: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 Each save writes a state folder of its own, so the one before stays whole until the manifest moves on.
 """
 
-import json
 import re
 import secrets
 import shutil
@@ -19,7 +18,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from .. import log
 from ..checkpoint.staging import flush
-from ..errors import PlanError
+from ..config import limits
+from ..config.reading import parse_json, read_small
+from ..errors import PlanError, show
 
 MANIFEST = "checkpoint.json"
 FORMAT, VERSION = "fsdp-factory checkpoint", 1
@@ -64,13 +65,13 @@ class Checkpoint:
     @classmethod
     def at(cls, folder: Path) -> "Checkpoint":
         try:
-            fields = {**json.loads((folder / MANIFEST).read_bytes())}
+            fields = {**parse_json(read_small(folder / MANIFEST, limits.INDEX_BYTES))}
         except (OSError, ValueError, TypeError) as error:
             raise Damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
         if fields.get("format") == FORMAT and fields.get("version", VERSION) != VERSION:
             raise PlanError(
-                f"the checkpoint at {folder} has format version {fields['version']!r}, and this release "
-                f"reads {VERSION}. Upgrade fsdp-factory."
+                f"the checkpoint at {folder} has format version {show(fields['version'])}, and this "
+                f"release reads {VERSION}. Upgrade fsdp-factory."
             )
         try:
             return cls(folder, Manifest.model_validate(fields))

@@ -4,7 +4,7 @@ import sys
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fsdp_factory.cluster import environment, host, versions
@@ -89,6 +89,26 @@ def test_the_running_release_is_found_among_any_other_lines(releases, noise, dat
     assert versions.active_release("\n".join(lines)) == releases[-1]
     lines = data.draw(st.permutations([*lines, f"toolkit_running_version=[1.0:{running}]"]))
     assert versions.active_release(data.draw(st.sampled_from(["\n", "\r\n"])).join(lines)) == running
+
+
+_SCRAPS = [b"Version=", b"version=", b"toolkit_running_version=", b"NVRM version: ", b" 1.2 ", b"\xff", b"\0"]
+
+
+@settings(
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(st.lists(st.sampled_from([*_SCRAPS, b"[", b"]", b":", b"\n", b"\x1b"]) | st.binary(max_size=3)))
+def test_any_version_file_gives_one_printable_line(lay_out, tmp_path, scraps):
+    names = (INFO, CONFIG, "driver/version.info", "nvidia")
+    lay_out(dict.fromkeys(names, ""))
+    for name in names:
+        (tmp_path / name).write_bytes(b"".join(scraps))
+    for found in (versions.cann_version(), versions.driver_version("npu"), versions.driver_version("cuda")):
+        assert found
+        assert found.isprintable()
 
 
 @pytest.mark.parametrize(

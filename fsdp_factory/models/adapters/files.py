@@ -1,7 +1,6 @@
 """An adapter's files, as PEFT writes them."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from ...checkpoint.files import open_weights
 from ...checkpoint.staging import ADAPTER
+from ...config import limits
+from ...config.reading import read_json
 from ...errors import PlanError, abridge
 from ..origin import origin_of
 from ..structure import tensor_at
@@ -43,6 +44,15 @@ def _pefts_keys(outer: Any, with_embeddings: bool) -> dict[str, str]:
     return {key: names[int(number)] for key, number in chosen.items()}
 
 
+def read_adapter_settings(folder: Path) -> dict[str, Any]:
+    try:
+        return read_json(folder / ADAPTER.config, limits.SETTINGS_BYTES)
+    except PlanError as error:
+        raise PlanError(
+            f"peft_config={str(folder)!r} is no folder with a readable {ADAPTER.config}: {error}"
+        ) from None
+
+
 def read_adapter(outer: Any, folder: Path) -> dict[str, Tensor]:
     """By name in the inner model. The tensors are memory maps."""
     if not (file := next(filter(Path.is_file, map(folder.joinpath, ADAPTER.entries)), None)):
@@ -63,7 +73,7 @@ def read_adapter(outer: Any, folder: Path) -> dict[str, Tensor]:
 
 def check_same_scale(outer: Any, file: Path) -> None:
     """These change what an adapter's weights mean, but not their shapes."""
-    saved, config = json.loads(file.read_text("utf-8")), outer.active_peft_config
+    saved, config = read_json(file, limits.SETTINGS_BYTES), outer.active_peft_config
     for name in ("lora_alpha", "alpha", "alpha_pattern", "use_rslora"):
         if name in saved and saved[name] != (own := getattr(config, name, None)):
             raise PlanError(f"the checkpoint's adapter has {name}={saved[name]!r}, and this one {own!r}.")
