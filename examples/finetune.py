@@ -7,6 +7,7 @@ The default data teaches a chat model about an invented lighthouse.
 
 import argparse
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -58,7 +59,8 @@ def read_samples(path: Path) -> list[tuple[str, str]]:
     if path.suffix.lower() not in (".jsonl", ".txt"):
         sys.exit(f"{path}: the data must be a .jsonl or a .txt file.")
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        content = path.read_bytes()
+        lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
     except (OSError, UnicodeError) as error:
         sys.exit(f"{path} cannot be read as UTF-8 text: {error}")
     samples = []
@@ -66,9 +68,15 @@ def read_samples(path: Path) -> list[tuple[str, str]]:
         if not line.strip():
             continue
         try:
-            row = json.loads(line) if path.suffix.lower() == ".jsonl" else {"text": line}
-        except ValueError as error:
-            sys.exit(f"{path}, line {number}: not JSON ({error}).")
+            is_json = path.suffix.lower() == ".jsonl"
+            row = json.loads(line, object_pairs_hook=without_duplicates) if is_json else {"text": line}
+        except json.JSONDecodeError as error:
+            sys.exit(
+                f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}). Each line must be one "
+                "whole object: no list around them, no comments or Markdown fence, no comma at the end."
+            )
+        except (ValueError, RecursionError) as error:
+            sys.exit(f"{path}, line {number}: {error}.")
         match row:
             case {"prompt": str(prompt), "response": str(response)}:
                 samples.append((prompt, response))
@@ -77,6 +85,12 @@ def read_samples(path: Path) -> list[tuple[str, str]]:
             case _:
                 sys.exit(f'{path}, line {number}: expected "prompt" and "response", or "text", as strings.')
     return samples or sys.exit(f"{path} holds no samples.")
+
+
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice; keep one")
+    return row
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
