@@ -14,14 +14,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="of the ranks; npu is the stand-in"
     )
-    parser.addoption("--all", action="store_true", help="also the slow tests, and every case of the grids")
+    parser.addoption("--slow", action="store_true", help="the slow tier in place of the quick one")
+    parser.addoption("--all", action="store_true", help="every test")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("all") and config.args_source is not pytest.Config.ArgsSource.ARGS:
-        left_out = set(selection.left_out(items))
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+        tiers, wanted = selection.tiers(items), "slow" if config.getoption("slow") else "quick"
+        config.hook.pytest_deselected(items=[item for item in items if tiers[item] != wanted])
+        items[:] = [item for item in items if tiers[item] == wanted]
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,7 @@ def check(ranks, path, layout, config, step=lean_step, **model_args):
     assert_parity(steps, reference_step(plain_model(path, config), batches))
 
 
+@pytest.mark.grid
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:4])
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "opt"])
@@ -50,6 +51,7 @@ def test_lora_on_every_linear_layer(ranks, checkpoint, family, layout):
     check(ranks, checkpoint(family), layout, LINEAR)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("family", "step"), [("qwen3_moe", lean_step), ("gpt_oss", plain_step)])
 def test_lora_on_fused_experts(ranks, checkpoint, family, step, layout):

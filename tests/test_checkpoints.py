@@ -41,6 +41,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "first", "second", "model_args"),
     [
@@ -64,6 +65,7 @@ def test_resuming_on_another_layout(ranks, checkpoint, tmp_path, family, first, 
         assert_tensors_close(final[part], expected[part])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("parallel", [{}, {"tp_size": 2, "cp_size": 2, "param_dtype": "fp16"}])
 def test_the_same_layout_resumes_bit_for_bit_with_dropout(
@@ -326,6 +328,7 @@ def _save_untrained(path, folder):
     ParallelEngine.of(create(path, {"tp_size": 4})).save_checkpoint(folder)
 
 
+@pytest.mark.slow
 def test_a_script_may_end_while_it_saves(checkpoint, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys, fsdp_factory as f\n"

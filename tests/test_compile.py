@@ -67,14 +67,15 @@ def check(pool, path, parallel, *args, **kwargs):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "world", "parallel", "optimization"),
     [
         ("qwen3_moe", 4, {"tp_size": 2, "cp_size": 2, "ep_size": 4, "recompute": True}, {}),
         ("gpt2", 2, {"tp_size": 2, "sequence_parallel": True, "recompute": True}, {}),
         ("gemma2", 2, {"cp_size": 2, "cp_type": "ring"}, SWITCHES),
-        pytest.param("gpt_oss", 2, {"ep_size": 2}, {}, marks=pytest.mark.slow),
-        pytest.param("deepseek_v3", 2, {"fsdp_size": 1}, {}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 2, {"ep_size": 2}, {}, marks=pytest.mark.long),
+        pytest.param("deepseek_v3", 2, {"fsdp_size": 1}, {}, marks=pytest.mark.long),
         ("bert", 2, {"recompute": True}, {}),
     ],
     ids=str,
@@ -83,16 +84,19 @@ def test_parity(ranks, checkpoint, family, world, parallel, optimization):
     check(ranks(world), checkpoint(family), parallel, optimization)
 
 
+@pytest.mark.slow
 def test_parity_of_generated_code(ranks, checkpoint):
     check(ranks(2), checkpoint("llama"), {"recompute": True}, backend="inductor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "parallel"), [("llama", {"tp_size": 2}), ("mixtral", {"ep_size": 2})])
 def test_more_layers_need_no_more_graphs(ranks, checkpoint, family, parallel):
     shallow, deep = (check(ranks(2), checkpoint(family, num_hidden_layers=n), parallel) for n in (1, 4))
     assert shallow == deep
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "llama4"], ids=["compiled", "counts positions itself"])
 def test_packed_documents(ranks, checkpoint, family):
     batches = packed_batches(2)
@@ -110,6 +114,7 @@ def _with_and_without(path, batches, parallel, **model_args):
     return *steps, graphs() - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallel", "model_args"),
     [
@@ -136,6 +141,7 @@ def _router_logits_asked_later(path, batches):
     return finish_step(engine, engine.forward_backward(asking))
 
 
+@pytest.mark.slow
 def test_hooks_that_come_after_the_graphs_run(ranks, checkpoint):
     path, batches = checkpoint("mixtral", output_router_logits=False), text_batches(2)
     reference = zoo.plain(path)
@@ -150,6 +156,7 @@ def _two_lengths_in_one_backward(path, batches):
     return finish_step(engine, loss)
 
 
+@pytest.mark.slow
 def test_two_forwards_are_each_recomputed_by_their_own_graph(ranks, checkpoint):
     batches = [text_batches(1, 1, length=length)[0][0] for length in (11, 17)]
     model = zoo.plain(checkpoint("llama"))

@@ -68,6 +68,7 @@ def test_unsharded_parameters_are_summed_once_a_step(ranks, checkpoint):
         assert 20_000 < three["other"] <= one["other"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "parallel", "expected"),
     [

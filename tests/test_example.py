@@ -12,7 +12,7 @@ def epoch_losses(run):
     return [float(loss) for loss in re.findall(r"epoch \d+: loss (\S+)", run.stdout)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.real
 def test_the_example_learns_on_two_ranks(tmp_path):
     run = launch(EXAMPLE, "--output", tmp_path, ranks=2)
@@ -21,6 +21,7 @@ def test_the_example_learns_on_two_ranks(tmp_path):
     assert "Tern" in run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_plain_python_and_plain_text(tmp_path):
     (data := tmp_path / "data.txt").write_text(
@@ -39,7 +40,7 @@ def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
     assert "error: fsdp_size=3 does not divide the world size, 2" in run.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.real
 def test_the_moe_example_learns_and_counts(tmp_path):
     run = launch(ROOT / "examples/moe.py", "--output", tmp_path, ranks=2)
@@ -50,6 +51,7 @@ def test_the_moe_example_learns_and_counts(tmp_path):
     assert (tmp_path / "config.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
     (text := tmp_path / "text").write_text("The tide wheel turns all night, and seals sleep on the rock.")
@@ -60,7 +62,7 @@ def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.real
 def test_the_lora_example_goes_on_after_an_interruption(tmp_path):
     def losses(*flags, ranks=None):

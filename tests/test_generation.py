@@ -27,6 +27,7 @@ def _generate_then_train(path, parallel, peft_config, batches):
     return engine.dp_rank, tokens, finish_step(engine, engine.forward_backward(batches[engine.dp_rank]))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("peft_config", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize(
     ("family", "world", "parallel"),
@@ -59,6 +60,7 @@ def _on_two_data_ranks(path, options):
     return _seeded(model, ParallelEngine.of(model).dp_rank, options)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "options",
     [

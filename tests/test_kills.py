@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import closing
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -51,6 +52,7 @@ def _load(path, folder):
     return step
 
 
+@pytest.mark.slow
 def test_kills_lose_no_finished_checkpoint(ranks, checkpoint, tmp_path):
     draw, path, folder, step, cut_short = random.Random(0), checkpoint("llama"), tmp_path / "run", 0, 0
     for kill in range(KILLS):

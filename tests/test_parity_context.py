@@ -41,6 +41,7 @@ def test_each_type(ranks, checkpoint, family, kind, size, is_packed):
     check(ranks(size), path, {"cp_size": size, "cp_type": kind}, is_packed, is_lean=is_packed == (size == 4))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_packing_alone(ranks, checkpoint, family, pack):
@@ -56,6 +57,7 @@ COMBINED = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("layout", COMBINED)
 @pytest.mark.parametrize(("family", "is_lean"), [("qwen3_moe", True), ("gpt_oss", False)])

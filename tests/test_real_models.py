@@ -50,7 +50,7 @@ def _loss_and_save(batches, out):
         return model.eval()(**batches[ParallelEngine.of(model).dp_rank][0]).loss
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("world", [2, 4])
 def test_granite_gives_the_plain_loss_and_saves_back_the_same_bytes(tmp_path, world):
     batches = text_batches(world, 1, vocab=40000)
@@ -77,6 +77,7 @@ def _gradients(name, batches):
     return loss, gradients if engine.dp_rank == 0 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
 def test_dense_models_have_parity(name):
     batches, model = text_batches(3, 1, vocab=40000), plain(name)
@@ -94,7 +95,7 @@ def _loss_norm_and_save(name, parallel, batches, out):
     return engine.forward_backward(batches[engine.dp_rank]), engine.clip_grad_norm_(1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "world", "parallel"),
     [(GRANITE, 2, {"ep_size": 2}), (SMOLLM, 3, {"tp_size": 3, "sequence_parallel": True})],
@@ -122,7 +123,7 @@ def _under_each_type(batch):
     return results
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_2048_tokens_give_the_plain_loss_and_norm_under_each_type():
     ids = torch.randint(40000, (1, 2048), generator=torch.Generator().manual_seed(0))
     batch = {"input_ids": ids, "labels": ids}

@@ -76,6 +76,7 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
     check(kind, family, layout, label_smoothing_factor=smoothing, **EVALUATED)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("kind", "family", "layout", "options"),
     [
@@ -96,6 +97,7 @@ def test_further_settings(check, kind, family, layout, options):
     check(kind, family, layout, **EVALUATED | options)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("peft_config", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["qwen3", "mixtral"])
 @pytest.mark.parametrize("kind", ["trainer", "sft"])
@@ -163,6 +165,7 @@ def _predict(*args, **options):
     return output.predictions, output.label_ids
 
 
+@pytest.mark.slow
 def test_generated_predictions_have_each_sample_once(ranks, checkpoint, tmp_path):
     (expected,) = ranks(1).run(_predict, "seq2seq", checkpoint("t5"), tmp_path)
     actual = ranks(4).run(_predict, "seq2seq", checkpoint("t5"), tmp_path, {"tp_size": 2})[3]
@@ -180,6 +183,7 @@ def test_predict_has_each_sample_once(ranks, checkpoint, tmp_path, layout, strea
     np.testing.assert_allclose(actual[0][actual[1] != -100], logits[labels != -100], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"bf16": True}, {}], ids=["autocast", "fp16"])
 @pytest.mark.parametrize("kind", ["trainer", "sft"])
 def test_half_precision_stays_near(ranks, checkpoint, tmp_path, kind, settings):
@@ -206,6 +210,7 @@ def _run_seeing_samples(resume, *args, **options):
     return history(trainer), weights(trainer.model), seen
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("kind", "family", "first", "second", "options"),
     [
@@ -226,6 +231,7 @@ def test_resuming_on_another_layout(ranks, checkpoint, tmp_path, kind, family, f
     assert_same_run(run(second, str(tmp_path / "checkpoint-2")), expected)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kind", ["trainer", "sft"])
 def test_resuming_is_bit_for_bit_with_dropout_after_a_cut_save(ranks, checkpoint, tmp_path, kind):
     path = shutil.copytree(checkpoint("gpt2"), tmp_path / "model")
@@ -240,6 +246,7 @@ def test_resuming_is_bit_for_bit_with_dropout_after_a_cut_save(ranks, checkpoint
     assert actual[2] == expected[2][-len(actual[2]) :] != expected[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 12])
 def test_another_global_batch_repeats_and_skips_no_sample(ranks, checkpoint, tmp_path, rows):
     options = RESUMABLE | {"max_steps": -1, "num_train_epochs": 2, "count": 29}
@@ -266,6 +273,7 @@ def test_the_best_model_is_loaded_and_kept(ranks, checkpoint, tmp_path, save_onl
     assert kept == {f"checkpoint-{losses.argmax() + 1}", "checkpoint-3"}
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_on_any_layout_with_the_same_global_batch(ranks, checkpoint, tmp_path):
     def arguments(resume, parallel):
         return _run_seeing_samples, resume, "trainer", checkpoint("llama"), tmp_path, parallel

@@ -64,6 +64,7 @@ def _defaults(path):
     return str(engine.device), dist.get_backend(), engine.config.fsdp_plan.param_dtype, unwanted
 
 
+@pytest.mark.slow
 def test_each_rank_takes_its_own_npu(npus, checkpoint):
     expected = [(f"npu:{rank}", "hccl", "bf16", []) for rank in range(WORLD)]
     assert npus.run(_defaults, checkpoint("llama")) == expected
@@ -82,12 +83,14 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_with_the_switches_off(pool, checkpoint, layout):
     family, parallel, ops = LAYOUTS[layout]
     assert_ran(pool, check(pool, checkpoint(family), parallel, {}, is_lean=len(layout) % 2), ops)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("switch", "family", "ops"),
     [
@@ -104,6 +107,7 @@ def test_each_switch_alone(pool, checkpoint, switch, family, ops):
     assert_ran(pool, check(pool, checkpoint(family), {}, {switch: True}, is_lean=False), ops)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "parallel", "is_packed"),
     [
@@ -171,6 +175,7 @@ def _dispatched(path, batches, dispatcher, ep_size, relaxed=True, **model_args):
         return observed(lean_step, path, batches, parallel, **model_args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ep_size", "model_args"),
     [("qwen3_moe", 4, {}), ("gpt_oss", 2, {}), ("mixtral", 4, {"freeze_modules": ["*.experts"]})],
@@ -185,6 +190,7 @@ def test_mc2_is_eager_in_bf16(npus, checkpoint, family, ep_size, model_args):
     assert runs[0].ops["npu_alltoallv_gmm"] == runs[0].ops["npu_gmm_alltoallv"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
@@ -200,6 +206,7 @@ def test_mc2_beyond_its_limits_is_fused(npus, checkpoint, options, limit):
     assert run.log.count(f"ep_dispatcher='mc2' needs {limit}") == 1
 
 
+@pytest.mark.slow
 def test_adapters_with_the_switches_on(pool, ranks, checkpoint):
     arguments = (lean_step, checkpoint("qwen3_moe"), text_batches(2), {"tp_size": 2, "ep_size": 2})
     runs = pool.run(observed, *arguments, optimization=ALL_ON, peft_config=LORA)
@@ -207,6 +214,7 @@ def test_adapters_with_the_switches_on(pool, ranks, checkpoint):
     assert_ran(pool, runs[0], GROUPED | ATTENTION | LAYERS)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_the_cpu_and_on_another_layout(pool, ranks, checkpoint, tmp_path):
     path = checkpoint("mixtral")
     saved, expected = pool.run(straight, path, {"ep_size": 2}, tmp_path, True, optimization=ALL_ON)[0]
@@ -216,6 +224,7 @@ def test_a_checkpoint_resumes_on_the_cpu_and_on_another_layout(pool, ranks, chec
         assert_tensors_close(final["weights"], expected["weights"])
 
 
+@pytest.mark.slow
 def test_dropout_and_fp16_resume_bit_for_bit(npus, checkpoint, tmp_path):
     arguments = (checkpoint("gpt2"), {"tp_size": 2, "cp_size": 2, "param_dtype": "fp16"}, tmp_path)
     options = {"config_overrides": {"resid_pdrop": 0.2, "attn_pdrop": 0.2}}
@@ -229,6 +238,7 @@ def _generate_and_export(path, prompt, folder):
     return model.generate(prompt, max_new_tokens=4, do_sample=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "t5"])
 def test_generation_and_export(pool, checkpoint, tmp_path, family):
     plain, prompt = zoo.plain(checkpoint(family)).eval(), torch.arange(3, 12)[None]
@@ -237,6 +247,7 @@ def test_generation_and_export(pool, checkpoint, tmp_path, family):
     assert_identical(zoo.plain(tmp_path).state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "stock"), [({"tp_size": 2, "ep_size": 2}, False), ({}, True)])
 def test_trainers(npus, ranks, checkpoint, tmp_path, parallel, stock):
     arguments, options = ("trainer", checkpoint("mixtral"), tmp_path), {"count": 16}

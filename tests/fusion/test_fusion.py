@@ -44,6 +44,7 @@ def fused_step(model, batches):
     return [len(fuse(model)) for fuse in PASSES], reference_step(model, batches)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("family", FOUND)
 def test_what_is_found_runs_fused_with_the_same_gradients(family):
     batches = text_batches(1)

@@ -61,6 +61,7 @@ def test_four_ranks_build_once_and_the_cache_needs_no_compiler(cache, commands):
     assert ANSWER in launch(EXAMPLE, CXX="no-such-compiler").stdout
 
 
+@pytest.mark.slow
 def test_a_killed_build_recovers_beside_its_orphaned_compiler(cache, commands):
     with subprocess.Popen([sys.executable, EXAMPLE], start_new_session=True) as victim:
         while not commands.exists():
@@ -79,6 +80,7 @@ def test_a_killed_build_recovers_beside_its_orphaned_compiler(cache, commands):
             os.killpg(victim.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_changed_header_is_built_again_but_not_loaded_twice(builder, tmp_path):
     module, library = builder.load(), build(builder._recipe(), False)
     assert (module.__doc__, builder.load()) == ("first", module)
@@ -124,6 +126,7 @@ def test_schemas(builder):
             builder.register_op_proto(schema)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["-I{}"], ["-isystem", "{}"]])
 def test_headers_that_flags_point_to_count_as_sources(builder, tmp_path, flags):
     (folder := tmp_path / "elsewhere").mkdir()

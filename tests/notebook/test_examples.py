@@ -27,6 +27,7 @@ def loss_ratio(text):
     return after / before
 
 
+@pytest.mark.slow
 def test_a_first_finetune(tmp_path):
     text, shown = executed("first_finetune", tmp_path)
     assert loss_ratio(text) < 0.5
@@ -35,7 +36,7 @@ def test_a_first_finetune(tmp_path):
     assert (tmp_path / "out/model.safetensors").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_comparing_layouts(tmp_path):
     text, shown = executed("compare_layouts", tmp_path)
     assert any("Parity: " in data.get("text/html", "") for data in shown)
@@ -43,7 +44,7 @@ def test_comparing_layouts(tmp_path):
     assert rows == [pytest.approx(rows[0], rel=1e-4)] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_trainer_on_ranks(tmp_path):
     text, _ = executed("trainer_on_ranks", tmp_path)
     assert loss_ratio(text) < 0.8

@@ -47,6 +47,7 @@ def training(two, checkpoint):
     return set_up
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [("llama", {}), ("llama", {"tp_size": 2}), ("llama", {"cp_size": 2}), ("mixtral", {"ep_size": 2})],
@@ -58,6 +59,7 @@ def test_an_interrupted_loop_stops_between_steps(two, training, family, parallel
     next_step_is_exact()
 
 
+@pytest.mark.slow
 def test_an_interrupt_inside_a_backward_that_never_ends(two, training):
     next_step_is_exact = training(ignored_modules=["*norm"])
     with pytest.raises(KeyboardInterrupt, match="in step"):
@@ -86,6 +88,7 @@ assert loader.state_dict()["cursor"] == 2 * steps > 0
     next_step_is_exact()
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_dropped_though_the_interrupt_is_caught(two, training, capsys):
     next_step_is_exact = training()
     two.run("""
@@ -142,6 +145,7 @@ def test_a_typo_between_two_halves_of_a_step_changes_nothing(two, training):
     two.run("parity.assert_identical(parity.whole_tensors(engine, grad=True), expected)")
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slow_to_stop_is_waited_for(two, tmp_path):
     two.push(done=tmp_path / "done")
     code = """
@@ -159,6 +163,7 @@ while not done.exists():
     two.run("dist.barrier()")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -183,6 +188,7 @@ def test_ranks_that_are_out_of_step_refuse_to_go_on(two, training, code, words):
         two.run("engine.forward_backward(own)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -206,5 +212,6 @@ def test_what_would_set_the_ranks_apart_is_seen(two, training, code, words):
     assert words in reason if words else reason is None
 
 
+@pytest.mark.slow
 def test_a_backend_that_does_not_count_is_not_trusted():
     assert disagreement({0: Progress({("0", (0,)): None}, {}, False, set())})

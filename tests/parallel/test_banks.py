@@ -21,6 +21,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", CHANGES)
 def test_parity(ranks, checkpoint, family, layout):

@@ -46,6 +46,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 2), (plain_step, 1)])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("option", OPTIONS)

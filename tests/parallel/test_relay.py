@@ -38,6 +38,7 @@ def batches_for(family, ranks, count):
     return batches
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_parity_with_padding_on_either_side(ranks, checkpoint, family, layout):
     world, parallel = LAYOUTS[layout]

@@ -81,6 +81,7 @@ def measure(model_args, parallel, optimization, length, micro_batches):
     return sizes, steady_step(model, [{"input_ids": tokens, "labels": tokens} for tokens in rows])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("family", "changes", "parallel", "more"), CASES.values(), ids=CASES)
 def test_state_is_exact_and_the_peak_near(ranks, checkpoint, family, changes, parallel, more):
     model_args = {"model_name_or_path": str(checkpoint(family, **changes))} | more.get("model", {})
@@ -121,6 +122,7 @@ def tensors_in_cycles(path, parallel):
         gc.garbage.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cp_type", ["ring", "ulysses", "kvallgather"])
 def test_no_activation_waits_for_the_garbage_collector(ranks, checkpoint, cp_type):
     parallel = {"cp_size": 2, "ep_size": 2, "tp_size": 2, "cp_type": cp_type}

@@ -62,6 +62,7 @@ def test_sharding_changes_nothing(ranks, checkpoint, recipe, family, layout):
     assert_as_one_process(ranks, world, wide(checkpoint, family), parallel, quant_recipe_name=recipe)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "world", "parallel", "model_args"),
     [
@@ -121,6 +122,7 @@ def _bytes_of_a_step(path, parallel, model_args, checkpointing=False):
     return sum(counted)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("recipe", "mode", "recompute", "least", "most"),
     [
@@ -196,6 +198,7 @@ def test_a_weight_that_a_hook_reads_is_served_and_pointed_out(ranks, checkpoint)
     assert [run.log.count("read outside its layer") for run in (on, off)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_bit_for_bit_and_in_high_precision(ranks, checkpoint, tmp_path):
     arguments = (wide(checkpoint, "mixtral"), {"ep_size": 2}, tmp_path)
     expected = ranks(4).run(straight, *arguments, **MX)
@@ -224,6 +227,7 @@ def _train(path, folder, stock, **model_args):
         return trainers.train("sft", path, folder, {}, stock=stock, count=16, gradient_checkpointing=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
 def test_trainers(ranks, checkpoint, tmp_path, stock):
     arguments = (_train, wide(checkpoint, "llama"), tmp_path, stock)

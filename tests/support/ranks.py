@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -64,6 +65,7 @@ class Ranks:
     def send(self, function, *args, **kwargs):
         if not self._processes:
             self._start()
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
 
@@ -89,6 +91,8 @@ class Ranks:
         except BaseException:
             self.close()
             raise
+        # Each gloo group polls a hundred times a second, and all idle pools together would take a core.
+        self._signal(signal.SIGSTOP)
         return [results[pipe] for pipe in self._pipes]
 
     def close(self):
@@ -98,6 +102,11 @@ class Ranks:
         if self._processes:
             self._folder.cleanup()
         self._processes = []
+
+    def _signal(self, number):
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()

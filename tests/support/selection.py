@@ -1,26 +1,26 @@
-"""Which tests a plain `pytest` runs. With `--all`, or with paths, none is left out."""
+"""Which tests run when no path is named: the `quick` tier, the `slow` one, or all."""
 
 import zlib
 from collections import defaultdict
 
-ONE_IN = 5
+QUICK_ONE_IN, SLOW_ONE_IN = 12, 6
 
 
-def left_out(items):
-    """The `slow` tests, and of each `grid` all but a sample in which every parameter takes every value."""
-    grids = defaultdict(list)
+def tiers(items):
+    """Of each grid, the quick tier has a few cases, and both together give every parameter every value."""
+    found, grids = {}, defaultdict(list)
     for item in items:
-        if item.get_closest_marker("slow"):
-            yield item
-        elif item.get_closest_marker("grid"):
+        found[item] = next((tier for tier in ("long", "slow") if item.get_closest_marker(tier)), "quick")
+        if found[item] == "quick" and item.get_closest_marker("grid"):
             grids[item.function].append(item)
     for cases in grids.values():
         seen = set()
         for turn, case in enumerate(sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))):
             values = {(name, _label(value)) for name, value in case.callspec.params.items()}
-            if turn % ONE_IN and values <= seen:
-                yield case
+            if turn % QUICK_ONE_IN:
+                found[case] = "long" if turn % SLOW_ONE_IN and values <= seen else "slow"
             seen |= values
+    return found
 
 
 def _label(value):

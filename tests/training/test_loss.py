@@ -23,6 +23,7 @@ from ..support.parity import (
 BOTH_PATHS = pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 3), (plain_step, 1)])
 
 
+@pytest.mark.grid
 @BOTH_PATHS
 @pytest.mark.parametrize("family", zoo.OTHERS)
 def test_every_kind_of_head_has_parity(ranks, checkpoint, family, step, micro_batches):

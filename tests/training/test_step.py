@@ -55,6 +55,7 @@ def test_a_second_call_adds_to_the_gradients(ranks, checkpoint, dtype):
         assert_identical(twice, {name: 2 * grad for name, grad in once.items()})
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 2), (plain_step, 1)])
 @pytest.mark.parametrize("family", ["llama", "phi"])
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def large(tmp_path):
     return tmp_path / "large"
 
 
+@pytest.mark.slow
 def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
     (file := tmp_path / "run.yaml").write_text(
         f"model: {{model_name_or_path: {large}, peft_config: {{r: 2, target_modules: [q_proj, o_proj]}}}}\n"
@@ -57,6 +58,7 @@ def test_a_departure_ends_with_status_1(checkpoint, capsys, monkeypatch):
     assert "First to depart: the loss" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_remote_code(checkpoint, tmp_path):
     path = as_remote_code(checkpoint("llama"), tmp_path / "remote")
     with pytest.raises(PlanError, match="trust_remote_code=True"):
@@ -65,6 +67,7 @@ def test_remote_code(checkpoint, tmp_path):
     assert (result.status, result.architecture) == ("parity", "FarForCausalLM"), result
 
 
+@pytest.mark.slow
 def test_a_projector_that_trains_alone_and_a_grown_vocabulary(checkpoint):
     frozen = ["*vision_tower", "*language_model", "lm_head"]
     result = verify({"model_name_or_path": checkpoint("llava"), "freeze_modules": frozen, "vocab_size": 80})
@@ -79,6 +82,7 @@ def test_a_model_with_nothing_to_train_or_no_head_is_refused(checkpoint):
         verify({"model_name_or_path": checkpoint("llama"), "task": "base"})
 
 
+@pytest.mark.slow
 def test_a_class_that_a_script_registers_with_batches_of_its_own(checkpoint, tmp_path):
     script = f"""
     import torch, transformers

@@ -103,6 +103,7 @@ def trial(crew, checkpoint, tmp_path):
     crew.run(lambda: mock.patch.stopall())
 
 
+@pytest.mark.slow
 def test_with_no_fault_every_stage_is_checked(trial):
     result = trial(None, {"tp_size": 2})
     assert result
@@ -119,6 +120,7 @@ def test_with_no_fault_every_stage_is_checked(trial):
     ]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("fault", "parallel", "module", "cause"),
     [

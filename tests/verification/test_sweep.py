@@ -30,6 +30,7 @@ SLICE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SLICE.values(), ids=SLICE)
 def test_the_table_holds(crew, name):
     record = try_type(crew, name)
