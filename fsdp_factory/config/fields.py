@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
+from . import limits
 from .patterns import ModulePattern
 
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -62,7 +63,7 @@ DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dt
 Token = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]
-Patterns = Annotated[list[Pattern], BeforeValidator(_one_or_many)]
+Patterns = Annotated[list[Pattern], Field(max_length=limits.PATTERNS), BeforeValidator(_one_or_many)]
 PeftSettings = Annotated[dict[str, Any] | str, BeforeValidator(_peft_settings)]
 Dispatcher = Literal["eager", "fused", "mc2"]
 ContextType = Literal["ulysses", "ring", "kvallgather"]

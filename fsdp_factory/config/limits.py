@@ -6,6 +6,7 @@ CONFIG_VALUES = 100_000
 SECTION_KEYS = 1_000
 DEPTH = 32
 PATTERN_LENGTH = 1_000
+PATTERNS = 20_000
 
 SETTINGS_BYTES = 2**24
 """A model's or an adapter's config, or a cluster report."""

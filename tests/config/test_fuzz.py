@@ -31,7 +31,11 @@ trees = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
     max_leaves=8,
 )
-flags = st.lists(names | scraps, max_size=4).map(lambda keys: "--" + ".".join(keys))
+flags = st.builds(
+    lambda start, keys: ".".join([start, *keys]),
+    st.sampled_from(["--", "--version", "--model", "--model.config_overrides", "--parallel.tp_size"]),
+    st.lists(names | scraps, max_size=2),
+)
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +52,10 @@ def test_patterns(pattern, name):
 
 @seeded
 @given(flags, st.lists(flags | scraps | trees.map(json.dumps), max_size=5))
-def test_overrides(first, words):
+def test_overrides(folder, first, words):
+    (folder / "run.toml").write_text(FILES["run.toml"])
     with suppress(PlanError):
-        load_arguments(None, [first, *words])
+        load_arguments(folder / "run.toml", [first, *words])
 
 
 @seeded

@@ -29,6 +29,7 @@ TOO_MUCH = {
     "merge_cycle.yaml": ("data: &a {<<: *a}", "alias of itself"),
     "keys.toml": ("".join(f"k{i} = 1\n" for i in range(1001)), "limit of 1,000 keys"),
     "pattern.yaml": (f"parallel: {{fsdp_modules: {'a' * 1001}}}", "limit of 1,000 characters"),
+    "patterns.json": ('{"parallel": {"tp_rowwise": [' + '"a",' * 20_000 + '"a"]}}', "at most 20000 items"),
     "digits.yaml": (f"model: {{seed: 0x{'f' * 5000}}}", "line 1: .* far too long"),
     "digits.json": (f'{{"data":\n{"9" * 5000}}}', "line 2: .* too many digits"),
     "digits.toml": (f"\ndata = {'9' * 5000}", "line 2: .* too many digits"),
@@ -72,6 +73,12 @@ def test_overrides_have_limits_too(overrides, words):
     with pytest.raises(PlanError, match=words) as caught:
         load_arguments(None, overrides + MODEL)
     assert len(str(caught.value)) < 1000
+
+
+def test_reading_ends_after_a_thousand_repeats(tmp_path):
+    with pytest.raises(PlanError) as caught:
+        load_arguments(written(tmp_path, "a.toml", "a = 1\n" * 2000))
+    assert "line 1002: reading ends here" in caught.value.problems[-1]
 
 
 def test_only_the_first_hundred_problems_are_printed():

@@ -34,6 +34,8 @@ class Document:
     def note_duplicate(self, key: str, line: int, first_line: int) -> None:
         first = f", first on line {first_line}" * (first_line != line)
         self.problems.append(self.places.at_line(line, f"{show(key)} is given twice{first}; keep one."))
+        if len(self.problems) > limits.SECTION_KEYS:
+            self.stop(line, f"reading ends here, after {limits.SECTION_KEYS:,} repeated keys")
 
     def stop(self, line: int | None, reason: str) -> NoReturn:
         raise PlanError(*dict.fromkeys(self.problems), self.places.at_line(line, f"{reason}.")) from None
