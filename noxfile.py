@@ -10,6 +10,11 @@ nox.options.sessions = ["lint", "test"]
 
 ROOT = Path(__file__).parent
 TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+RANGED = ("torch=", "torch>", "transformers=", "transformers>")
+CORE_TESTS = (
+    *("tests/checkpoint", "tests/compat", "tests/formats", "tests/test_factory.py", "tests/test_parity.py"),
+    *("tests/test_parity_context.py", "tests/test_parity_split.py", "tests/test_trainers.py"),
+)
 
 
 @nox.session
@@ -31,6 +36,36 @@ def ascend(session: nox.Session) -> None:
         options = ("--no-deps", "--target", folder, "--constraint", ROOT / "constraints.txt")
         session.run("python", "-m", "pip", "install", *options, "torch-npu", silent=True)
         session.run("pytest", "tests/ascend", *session.posargs, env={"TORCH_NPU_FOLDER": folder})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, in build/site. A broken link fails it."""
+    session.run("mkdocs", "build", "--strict", "--site-dir", "build/site")
+
+
+@nox.session
+def versions(session: nox.Session) -> None:
+    """Run the core tests on the oldest and on the newest torch and transformers that the metadata allows."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    ranges = [text for text in project["dependencies"] if text.startswith(RANGED)]
+    oldest = [text.partition(",")[0].replace(">=", "==") for text in ranges]
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    with tempfile.TemporaryDirectory() as folder:
+        constraints, python, tested = Path(folder, "others.txt"), Path(folder, "env/bin/python"), []
+        constraints.write_text("\n".join(pin for pin in pins if not pin.startswith(RANGED)))
+        session.run("python", "-m", "venv", Path(folder, "env"))
+        for wanted in (oldest, ranges):
+            options = ("--upgrade", "--constraint", constraints, "--editable", f"{ROOT}[peft,torchao,trl]")
+            session.run(
+                python, "-m", "pip", "install", *options, *wanted, "pytest", "hypothesis", silent=True
+            )
+            installed = session.run(python, "-m", "pip", "freeze", silent=True).splitlines()
+            found = ", ".join(pin for pin in installed if pin.startswith(RANGED))
+            session.log(f"{found} again: the newest are the oldest" if found in tested else found)
+            if found not in tested:
+                session.run(python, "-m", "pytest", "--quick", *(session.posargs or CORE_TESTS))
+            tested.append(found)
 
 
 @nox.session

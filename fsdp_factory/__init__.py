@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._compat.names import explaining_moved_names
 from .devices.cann import explaining_torch_npu
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def load_ipython_extension(shell: Any) -> None:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with explaining_torch_npu():
+    with explaining_torch_npu(), explaining_moved_names():
         return getattr(import_module(_HOMES[name], __name__), name)
 
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from . import log
+from ._compat.names import require_names
 from .cells.freeing import track
 from .cells.watching import make_room, watch_cells
 from .checkpoint.save import Saver
@@ -311,6 +312,7 @@ def internals_of(engine: ParallelEngine) -> Internals:
 
 
 def _check_model(outer: Any, init_device: str, weights_path: object) -> None:
+    require_names("transformers")
     check_init_device(init_device)
     model = inner_model(outer)
     if not isinstance(model, PreTrainedModel):

@@ -14,12 +14,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="of the ranks; npu is the stand-in"
     )
+    parser.addoption("--quick", action="store_true", help="the quick tier, of named paths too")
     parser.addoption("--slow", action="store_true", help="the slow tier in place of the quick one")
     parser.addoption("--all", action="store_true", help="every test")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all") and config.args_source is not pytest.Config.ArgsSource.ARGS:
+    names_paths = config.args_source is pytest.Config.ArgsSource.ARGS
+    if config.getoption("quick") or config.getoption("slow") or not (config.getoption("all") or names_paths):
         tiers, wanted = selection.tiers(items), "slow" if config.getoption("slow") else "quick"
         config.hook.pytest_deselected(items=[item for item in items if tiers[item] != wanted])
         items[:] = [item for item in items if tiers[item] == wanted]

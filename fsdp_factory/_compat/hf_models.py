@@ -15,6 +15,8 @@ LOSS_FUNCTION_SLOT = "_loss_function"
 """The instance attribute behind the `loss_function` property."""
 ATTENTION_SLOT = "_attn_implementation_internal"
 """The attribute that holds one config's choice of attention, and not that of its sub-configs."""
+ORIGIN_KEY = "_name_or_path"
+"""Where a config's dict says that it was read from."""
 
 meta_device_safe_creation_ops = hf_init.meta_device_safe_creation_ops
 

@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils import _pytree
 
 parse_schema = torch._C.parse_schema
+LAST_RATES_KEY = "_last_lr"
+"""In a scheduler's state."""
 
 
 class DispatchingTensor(Tensor):
@@ -96,8 +98,9 @@ def collectives_issued() -> dict[tuple[str, tuple[int, ...]], int | None]:
     return {(group.group_name, tuple(dist.get_process_group_ranks(group))): count(group) for group in groups}
 
 
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
+def new_store_connection() -> dist.Store:
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()
 
 
 def timeout_of(group: Any) -> timedelta:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .._compat.names import MovedName, explaining_moved_names
 from ..devices.cann import BrokenTorchNpu, explaining_torch_npu
 from ..errors import PlanError, shorten
 from . import doctor, export, plan, schema, verify
@@ -29,9 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     flags.overrides = overrides
     try:
-        with explaining_torch_npu():
+        with explaining_torch_npu(), explaining_moved_names():
             flags.run(flags)
-    except (PlanError, OSError, BrokenTorchNpu) as error:
+    except (PlanError, OSError, BrokenTorchNpu, MovedName) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

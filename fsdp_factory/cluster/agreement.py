@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._compat.hf_models import ORIGIN_KEY
 from ..checkpoint.files import open_weights
 from ..config.arguments import Arguments
 from ..devices.ranks import from_all_ranks, require_agreement, together
@@ -21,7 +22,7 @@ from ..models.adapters.wrappers import inner_model, is_peft_model
 
 _OWN_TO_EACH_HOST = {"model_name_or_path", "model_revision", "cache_dir", "hf_hub_token", "peft_config"}
 """What they lead to is compared in their place."""
-_INCIDENTAL = {"_name_or_path", "transformers_version", "base_model_name_or_path", "revision"}
+_INCIDENTAL = {ORIGIN_KEY, "transformers_version", "base_model_name_or_path", "revision"}
 _BYTES_COMPARED = 2**30
 _WINDOW_BYTES = 2**16
 

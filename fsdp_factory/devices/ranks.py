@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .._compat.names import require_names
 from ..errors import PlanError
 from .absence import named
 from .meeting import start_group
@@ -25,6 +26,7 @@ _DIFFERENCES_SHOWN = 4
 
 def join_ranks(timeout: float | None = None) -> torch.device:
     """Returns this rank's device, starting a process group unless one exists. Needs no launcher."""
+    require_names("torch")
     device, limit = claim_device(), None if timeout is None else timedelta(seconds=timeout)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

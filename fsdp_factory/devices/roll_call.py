@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from .._compat.torch_internals import default_store
+from .._compat.torch_internals import new_store_connection
 from .absence import Sighting, Verdict, judge
 
 
@@ -15,7 +15,7 @@ class RollCall:
 
     def __init__(self) -> None:
         # A connection of its own, since the training thread may be blocked on the shared one.
-        self._store = dist.PrefixStore("fsdp-factory/roll-call", default_store().clone())
+        self._store = dist.PrefixStore("fsdp-factory/roll-call", new_store_connection())
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._number = self._store.add("held", 0)  # a store can outlive a restart
 

@@ -77,7 +77,7 @@ class Watch:
     def __init__(self) -> None:
         self.world: Any = dist.group.WORLD
         self.timeout = timeout_of(self.world)
-        self._groups = {self.world}
+        self._groups: set[Any] = {self.world}
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._verdict, self._verdict_time = Verdict(), 0.0
         self._wake, self._stopped = threading.Event(), False

@@ -1,6 +1,7 @@
 """Fused attention for whole rows. Packed and split ones come through `parallel.context`."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +51,7 @@ def _intercept(reader: MaskReader, trials: dict[object, bool], call: Call) -> An
         log.warning_once(f"Attention with {obstacle or 'a bias or gaps in its mask'} is left as it is.")
         return call.run()
     scores = call.query.shape[:-1].numel() * call.key.shape[2]
-    if is_fused and scores < FEWEST_SCORES[device] * len(schedule.tiles):
+    if is_fused and scores < FEWEST_SCORES.get(device, math.inf) * len(schedule.tiles):
         return call.run()
     return _attend(call, schedule), None
 

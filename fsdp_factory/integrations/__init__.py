@@ -1,8 +1,11 @@
 """Trainers for a sharded model."""
 
+from .._compat.names import explaining_moved_names, require_names
 from ..devices.cann import explaining_torch_npu
 
-with explaining_torch_npu():
+with explaining_torch_npu(), explaining_moved_names():
     from .trainer import ParallelTrainer, ParallelTrainerMixin
+
+    require_names("trainer")
 
 __all__ = ["ParallelTrainer", "ParallelTrainerMixin"]

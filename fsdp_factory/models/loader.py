@@ -8,6 +8,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .._compat.hf_models import set_attention
+from .._compat.names import require_names
 from ..boxes import whole
 from ..checkpoint.hub import GENERATION_FILE, ModelSource
 from ..checkpoint.quantized import check_quantization
@@ -56,6 +57,7 @@ class ModelLoader:
 
 def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -> PreTrainedModel:
     """The model on meta. Downloads no weights."""
+    require_names("torch", "transformers")
     cls = cls or requested_class(args, read_settings(source).get("model_type", ""))
     config = read_config(args, source, cls)
     cls = cls or checkpoint_class(args, config, source)

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from .. import log
+from .._compat.names import require_names
 from .._compat.torch_compiler import map_hooks, tracing_settings
 from .._compat.torch_internals import leaves_in
 from ..errors import PlanError
@@ -29,6 +30,7 @@ RECOMPILE_LIMIT = 32
 @functools.cache
 def check_compiler(device: torch.device) -> None:
     """It would otherwise fail in the first step, after the weights are loaded."""
+    require_names("compiler")
     try:
         _compile(_trial)(torch.ones(2, device=device))
     except Exception as error:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..config.sizes import Sizes
+from ..devices.selection import DTYPES
+from ..parallel.fsdp import sent_dtype
 from ..parallel.layout import Layout
 from .hardware import Hardware, hops
 from .ledger import AXES, Use
@@ -67,13 +69,15 @@ def part_of(
         gathers = replay.gathers[kind] / (micro_batches if stays_whole else 1)
         wholes, reduced = gathers * buffers[Buffer.WHOLE], reductions * buffers[Buffer.REDUCE_INPUT]
         copied += 2 * (wholes + reduced)
+        summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
+        widening = summed.itemsize / sent_dtype(layout, grid, hardware.device_type).itemsize
         for axis, peers, stride, volume, calls in (
             (shard_axis, grid.shards, grid.ways, wholes + reduced, gathers + reductions),
             (
                 replica_axis,
                 grid.replicas,
                 grid.ways * grid.shards,
-                sums * reduced / grid.shards,
+                sums * reduced * widening / grid.shards,
                 sums * reductions,
             ),
         ):

@@ -5,6 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
+from .._compat.names import require_names
 from .._compat.torchao_products import float8_product, mx_product
 from ..errors import PlanError
 from .arithmetic import Arithmetic
@@ -33,6 +34,7 @@ class OnCuda(Arithmetic):
     def __init__(self, scheme: Scheme) -> None:
         if importlib.util.find_spec("torchao") is None:
             raise PlanError("this GPU's 8-bit kernels need torchao. Install fsdp-factory[torchao].")
+        require_names("torchao")
         super().__init__(scheme)
 
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:

@@ -11,8 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import log
+from .._compat.hf_models import ORIGIN_KEY
 from ..checkpoint.hub import CONFIG_FILE
 from ..checkpoint.staging import ADAPTER
+from ..config import limits
+from ..config.reading import read_json
 from ..devices.ranks import from_first_rank, require_agreement, together
 from ..errors import PlanError, abridge
 from ..models.adapters.files import check_same_scale
@@ -28,7 +31,7 @@ from .store import Checkpoint
 from .tensors import StoredTensors
 from .values import read_values
 
-_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "_name_or_path"}
+_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", ORIGIN_KEY}
 
 
 def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Checkpoint:
@@ -173,5 +176,5 @@ def _changed_settings(config: Any, checkpoint: Checkpoint) -> list[str]:
             elif saved[name] != own[name]:
                 yield f"{name} ({own[name]!r}, was {saved[name]!r})"
 
-    saved = json.loads(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}").read_bytes())
+    saved = read_json(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}"), limits.SETTINGS_BYTES)
     return list(differences(saved, json.loads(config.to_json_string())))

@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from .._compat.torch_internals import LAST_RATES_KEY
 from ..errors import PlanError, abridge
 from ..parallel.shards import Shards
 from .tensors import Part, StoredTensors
 
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 """Settings of a group that say how to compute, not what."""
-_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_BY_GROUP = (
+    "base_lrs",
+    LAST_RATES_KEY,
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+)
 """Where torch's schedulers keep an entry for each group."""
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._compat import hf_models
+from .._compat.hf_models import ORIGIN_KEY
 from ..errors import PlanError
 from ..models.construct import construct_on_meta
 from ..models.structure import find_blocks
@@ -18,7 +19,7 @@ from .shrinking import Cut, Settings, layer_kinds, shrink
 
 _DEEPEST_TRIED = 24
 _MOST_PARAMETERS = 300_000_000
-_WITH_A_CHECKPOINT = ("_name_or_path", "dtype", "quantization_config", "transformers_weights")
+_WITH_A_CHECKPOINT = (ORIGIN_KEY, "dtype", "quantization_config", "transformers_weights")
 
 
 def build_miniature(

@@ -64,7 +64,7 @@ class Hosts:
             return self._popen([*self._entering(host), *command], output, output, environment)
 
     def torchrun(self, ranks_each, *program, **environment):
-        """Starts it on both hosts, as docs/clusters.md does. `log(host)` has the output."""
+        """Starts it on both hosts. `log(host)` has the output."""
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=host-0"]
         return [
             self.start(

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..._compat.torch_internals import put
-from ...checkpoint.staging import ADAPTER
 from ...config.arguments import ModelArguments
 from ...config.patterns import ModulePattern, generalize
 from ...errors import PlanError, Problems, abridge, did_you_mean
@@ -20,7 +18,7 @@ from ..construct import drop_parameters
 from ..origin import origin_of
 from ..structure import ancestors, map_parameters, parameter_aliases
 from ..weights import materialize_buffers
-from .files import read_adapter
+from .files import read_adapter, read_adapter_settings
 from .wrappers import adapted_names, copied_from
 
 _TYPES = ("LORA", "IA3", "LOHA", "LOKR")
@@ -90,12 +88,7 @@ def _to_freeze(model: nn.Module, patterns: Iterable[str]) -> list[str]:
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads((folder / ADAPTER.config).read_text("utf-8")), "inference_mode": False}
-    except (OSError, ValueError, TypeError) as error:
-        raise PlanError(
-            f"peft_config={str(folder)!r} is no folder with a readable {ADAPTER.config} ({error})."
-        ) from None
+    return read_adapter_settings(folder) | {"inference_mode": False}
 
 
 def _parse(settings: Mapping[str, Any]) -> Any:

@@ -1,0 +1,89 @@
+"""One clear error when a private name has moved, before it can fail late or be passed over in silence."""
+
+import functools
+import inspect
+import re
+import sys
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module, metadata, resources
+from operator import attrgetter
+from types import ModuleType
+
+from ..errors import abridge
+
+
+class MovedName(ImportError):
+    pass
+
+
+def require_names(*groups: str) -> None:
+    """The groups are those of `names.toml`."""
+    modules = {module: names for group in groups for module, names in table()[group].items()}
+    if moved := [name for path, names in modules.items() for name in _missing(path, names)]:
+        packages = sorted({name.partition(".")[0] for name in moved})
+        installed = " and ".join(f"{package} {import_module(package).__version__}" for package in packages)
+        raise MovedName(
+            f"fsdp-factory cannot work with {installed}, where it does not find {abridge(moved)}. "
+            f"Install {' and '.join(map(_supported, packages))}, or upgrade fsdp-factory."
+        )
+
+
+@contextmanager
+def explaining_moved_names() -> Iterator[None]:
+    """For a block that imports our modules."""
+    try:
+        yield
+    except MovedName:
+        raise
+    except (ImportError, AttributeError):
+        if "torch" in sys.modules:  # an import of torch that failed cannot be tried again
+            with suppress(_Broken):
+                require_names("torch", "compiler", "transformers")
+        raise
+
+
+@functools.cache
+def table() -> dict[str, dict[str, list[str]]]:
+    return tomllib.loads(resources.files(__package__).joinpath("names.toml").read_text("utf-8"))
+
+
+class _Broken(ImportError):
+    """The package does not import at all, and its own error says more."""
+
+
+def _missing(path: str, names: list[str]) -> list[str]:
+    try:
+        module = import_module(path)
+    except Exception as error:
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        if absent and "." in absent and f"{path}.".startswith(f"{absent}."):
+            return [path]
+        raise _Broken(f"{path} cannot be imported: {error}") from error
+    return [f"{path}.{name.removeprefix('.')}" for name in names if not _has(module, name)]
+
+
+def _has(module: ModuleType, name: str) -> bool:
+    if name.startswith("."):
+        return (words := _words_in(module)) is None or name[1:] in words
+    try:
+        attrgetter(name)(module)
+    except AttributeError:
+        return False
+    return True
+
+
+@functools.cache
+def _words_in(module: ModuleType) -> frozenset[str] | None:
+    with suppress(OSError):  # installed without its source
+        return frozenset(re.findall(r"\w+", inspect.getsource(module)))
+    return None
+
+
+def _supported(package: str) -> str:
+    with suppress(metadata.PackageNotFoundError):
+        for requirement in metadata.requires("fsdp-factory") or ():
+            if re.match(f"{package}[<>=]", requirement):
+                return repr(requirement.partition(";")[0])
+    return f"an earlier {package}"
