@@ -8,9 +8,10 @@ _HCCL_TIMEOUT_STEP = 68
 
 
 def hccl_timeout() -> int:
-    """In seconds. The device counts it in whole steps."""
-    seconds = _requested_timeout()
-    return DEFAULT_HCCL_TIMEOUT if seconds is None else seconds - seconds % _HCCL_TIMEOUT_STEP
+    """In seconds. The device counts it in whole steps, one at least. 0 is no limit."""
+    if (seconds := _requested_timeout()) is None:
+        return DEFAULT_HCCL_TIMEOUT
+    return seconds and max(seconds - seconds % _HCCL_TIMEOUT_STEP, _HCCL_TIMEOUT_STEP)
 
 
 def environment_problems() -> list[str]:
@@ -28,7 +29,7 @@ def environment_problems() -> list[str]:
             problems.append(f"HCCL_EXEC_TIMEOUT={timeout!r} is no whole number of seconds. Mend or unset it.")
         elif 0 < seconds < _HCCL_TIMEOUT_STEP:
             problems.append(
-                f"HCCL_EXEC_TIMEOUT={seconds} rounds down to 0. Give {_HCCL_TIMEOUT_STEP} or more."
+                f"HCCL_EXEC_TIMEOUT={seconds} is below one step. Give {_HCCL_TIMEOUT_STEP} or more."
             )
     if os.environ.get("PYTORCH_NPU_ALLOC_CONF") and os.environ.get("PYTORCH_ALLOC_CONF"):
         problems.append("PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF are both set. Keep one.")

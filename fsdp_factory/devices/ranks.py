@@ -15,8 +15,9 @@ import torch.distributed as dist
 from .._compat.names import require_names
 from ..errors import PlanError
 from .absence import named
+from .kinds import BACKENDS
 from .meeting import start_group
-from .selection import BACKENDS, claim_device
+from .selection import claim_device
 from .watch import current_watch, is_loss_of_peer
 
 T = TypeVar("T")

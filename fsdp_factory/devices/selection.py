@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from .. import log
 from ..errors import PlanError
+from .kinds import BACKENDS
 
-BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 

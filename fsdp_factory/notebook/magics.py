@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
+from ..devices.kinds import BACKENDS
 from ..errors import PlanError
-from .ranks import DEVICES, Ranks, Shown
+from .ranks import Ranks, Shown
 
 
 @magics_class
@@ -90,7 +91,7 @@ def _line_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", prog="%ranks")
     start = commands.add_parser("start")
     start.add_argument("size", type=int)
-    start.add_argument("--device", choices=DEVICES)
+    start.add_argument("--device", choices=list(BACKENDS))
     for name in ("status", "restart", "stop"):
         commands.add_parser(name)
     for name in ("push", "pull"):

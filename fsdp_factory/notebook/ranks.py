@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import cloudpickle
 import psutil
 
+from ..devices.kinds import BACKENDS
 from ..errors import PlanError
 from .messages import RANK_VARIABLE, Task, TaskKind
 from .report import RankError
@@ -20,7 +21,6 @@ from .status import Status, status_of
 
 Shown = int | Iterable[int] | Literal["all"]
 
-DEVICES = ("cpu", "cuda", "npu")
 _LEAST_BYTES_A_RANK = 300 * 2**20
 
 
@@ -119,8 +119,8 @@ def _check(size: int, device: str | None) -> None:
         raise PlanError(
             f"size={size}: this machine's memory holds at most {most} ranks, even without a model."
         )
-    if device not in (None, *DEVICES):
-        raise PlanError(f"device={device!r}: choose from {', '.join(DEVICES)}.")
+    if device not in (None, *BACKENDS):
+        raise PlanError(f"device={device!r}: choose from {', '.join(BACKENDS)}.")
 
 
 def _checked(name: str) -> str:

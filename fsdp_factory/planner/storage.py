@@ -61,7 +61,6 @@ def storage_of(
 ) -> Storage:
     copies = Counter(outline.prototypes.values())
     buffers, grids, weights, gradients, updated = {}, {}, 0, 0, [0]
-    is_offloaded = layout.config.fsdp_plan.cpu_offload and hardware.is_accelerator
     for unit in units:
         is_sharded = unit != REPLICATED
         grids[unit] = layout.units[unit].grid if is_sharded else Grid(layout.sizes.world, 1)
@@ -80,7 +79,7 @@ def storage_of(
             )
             for buffer, size in own:
                 buffers[unit][buffer] += size * (1 if is_repeated else count)
-            if is_offloaded and is_sharded:
+            if is_sharded and _is_offloaded(layout, hardware):
                 continue
             weights += count * elements * dtype.itemsize
             if parameter.requires_grad:
@@ -90,6 +89,10 @@ def storage_of(
     # parameter, with two temporaries, and the last one's denominator still alive.
     scratch = max((last + 2 * size for last, size in pairwise(updated)), default=0)
     return Storage(buffers, grids, weights, gradients, gradients if hardware.is_accelerator else scratch)
+
+
+def _is_offloaded(layout: Layout, hardware: Hardware) -> bool:
+    return layout.config.fsdp_plan.cpu_offload and hardware.is_accelerator
 
 
 def _buffers(
@@ -103,7 +106,7 @@ def _buffers(
 ) -> Iterator[tuple[Buffer, int]]:
     """A parameter's part in its unit's buffers. Its shard has `elements`."""
     shards, replicas = placement.grid.shards, placement.grid.replicas
-    is_offloaded = layout.config.fsdp_plan.cpu_offload and hardware.is_accelerator
+    is_offloaded = _is_offloaded(layout, hardware)
     computed = layout.compute_dtype if parameter.is_floating_point() else stored
     whole = elements * shards * computed.itemsize
     yield Buffer.WHOLE, whole

@@ -17,7 +17,7 @@ from ..checkpoint.hub import ModelSource
 from ..cluster.host import available_memory
 from ..config.arguments import Arguments
 from ..config.sizes import Sizes
-from ..devices.selection import BACKENDS
+from ..devices.kinds import BACKENDS
 from ..errors import PlanError, Problems, did_you_mean
 from ..features.models import switched_on, with_features
 from ..models.adapters.inject import adapt

@@ -113,7 +113,14 @@ def test_any_version_file_gives_one_printable_line(lay_out, tmp_path, scraps):
 
 @pytest.mark.parametrize(
     ("text", "seconds", "is_flagged"),
-    [("", 1836, False), ("1800", 1768, False), ("68", 68, False), ("60", 0, True), ("1e3", 1836, True)],
+    [
+        ("", 1836, False),
+        ("1800", 1768, False),
+        ("68", 68, False),
+        ("60", 68, True),
+        ("0", 0, False),
+        ("1e3", 1836, True),
+    ],
 )
 def test_the_hccl_timeout(text, seconds, is_flagged):
     with mock.patch.dict("os.environ", {"HCCL_EXEC_TIMEOUT": text}, clear=True):

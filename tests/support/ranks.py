@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fsdp_factory.devices.selection import BACKENDS
+from fsdp_factory.devices.kinds import BACKENDS
 
 from .launch import STAND_IN
 

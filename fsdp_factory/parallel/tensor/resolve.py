@@ -10,16 +10,17 @@ from transformers import PreTrainedModel
 from ...config.plans import ParallelEngineConfig, TPPlanConfig
 from ...config.sizes import divisors, listed
 from ...errors import PlanError, Problems, abridge
-from ...models.layers import is_experts, output_dim, widths
-from ...models.structure import ancestors, enclosing, first_names, input_embeddings, parameter_aliases
+from ...models.layers import is_experts, widths
+from ...models.structure import enclosing, parameter_aliases
 from ..expert.slicing import split_inside_experts
 from ..memo import Memo
-from ..placement import Split, chunks
+from ..placement import Split
 from ..selection import as_patterns, select_callable
 from ..shadow import Shadow
 from .attributes import count_heads
 from .regions import Region
 from .rehearsal import find_fault
+from .splits import can_share, parameter_splits, vocabulary_layers
 from .stacks import Stack, find_stacks
 from .survey import Survey, take_survey
 
@@ -106,7 +107,7 @@ class _Resolver:
         stacks = (
             find_stacks(self._shadow, self._survey, regions, gathered) if self._plan.sequence_parallel else []
         )
-        embeddings, head = self._vocabulary()
+        embeddings, head = vocabulary_layers(self._model, self._ways, self._unsplittable)
         plan = TPPlanConfig(
             colwise_parallel=as_patterns(
                 self._model, [name for region in regions for name in region.columns]
@@ -115,7 +116,7 @@ class _Resolver:
             gathered_parallel=as_patterns(self._model, gathered),
             sequence_parallel=self._plan.sequence_parallel,
         )
-        splits = self._splits(regions, gathered + head, embeddings)
+        splits = parameter_splits(self._model, self._ways, regions, gathered + head, embeddings)
         splits |= {f"{name}.{leaf}": split for name, own in experts.items() for leaf, split in own.items()}
         return TensorLayout(
             plan, tuple(regions), (*gathered, *head), tuple(embeddings), tuple(experts), splits, tuple(stacks)
@@ -223,10 +224,7 @@ class _Resolver:
         return all(self._aliases.get(name) == (name,) and name not in self._unsplittable for name in own)
 
     def _can_gather(self, layer: str) -> bool:
-        return self._can_split(layer) and self._fits(widths(self._model.get_submodule(layer))[1])
-
-    def _fits(self, size: int) -> bool:
-        return all(chunks(size, self._ways))
+        return self._can_split(layer) and can_share(widths(self._model.get_submodule(layer))[1], self._ways)
 
     def _split_experts(self) -> dict[str, dict[str, Split]]:
         found = {
@@ -237,44 +235,6 @@ class _Resolver:
         return {
             n: own for n, own in found.items() if own and self._reserved.isdisjoint(f"{n}.{k}" for k in own)
         }
-
-    def _vocabulary(self) -> tuple[list[str], list[str]]:
-        """The embeddings and output layers to split. A tied weight is split for all its users or for none."""
-        ends = (input_embeddings(self._model), self._model.get_output_embeddings())
-        weights = {id(getattr(module, "weight", None)) for module in ends}
-        embeddings: list[str] = []
-        heads: list[str] = []
-        for name, tied in self._aliases.items():
-            if id(weight := self._model.get_parameter(name)) not in weights or not self._fits(len(weight)):
-                continue
-            users = {path: self._model.get_submodule(path) for path in (next(ancestors(n)) for n in tied)}
-            own = {id(parameter) for module in users.values() for parameter in module.parameters()}
-            is_free = all(id(self._model.get_parameter(n)) not in own for n in self._unsplittable)
-            if is_free and all(isinstance(m, nn.Embedding) or output_dim(m) == 0 for m in users.values()):
-                for path, module in users.items():
-                    (embeddings if isinstance(module, nn.Embedding) else heads).append(path)
-        return embeddings, heads
-
-    def _splits(self, regions: list[Region], gathered: list[str], embeddings: list[str]) -> dict[str, Split]:
-        model, splits = self._model, dict[str, Split]()
-        by_output = {name: split for region in regions for name, split in region.columns.items() if split}
-        for name in gathered:
-            layer = model.get_submodule(name)
-            by_output[name] = Split.even(output_dim(layer) or 0, widths(layer)[1], self._ways)
-        for name, split in by_output.items():
-            splits[f"{name}.weight"] = split
-            if model.get_submodule(name).bias is not None:
-                splits[f"{name}.bias"] = replace(split, dim=0)
-        for region in regions:
-            layer = model.get_submodule(region.row)
-            splits[f"{region.row}.weight"] = Split.even(
-                1 - (output_dim(layer) or 0), widths(layer)[0], self._ways
-            )
-            splits |= region.per_head
-        for name in embeddings:
-            splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), self._ways)
-        first_name = first_names(self._aliases)
-        return {first_name[name]: split for name, split in splits.items()}
 
 
 def _with_columns(region: Region, chosen: Collection[str]) -> Region:
