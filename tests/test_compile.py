@@ -177,6 +177,7 @@ def _save_and_generate(path, folder):
     return whole_tensors(engine), whole_tensors(resumed), tokens, graphs() - before
 
 
+@pytest.mark.slow
 def test_files_and_generation_know_nothing_of_it(ranks, checkpoint, tmp_path):
     for trained, resumed, tokens, made in ranks(2).run(_save_and_generate, checkpoint("llama"), tmp_path):
         saved = zoo.plain(tmp_path / "out")

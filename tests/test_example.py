@@ -34,6 +34,7 @@ def test_plain_python_and_plain_text(tmp_path):
     assert "recompute transformer.h.{*} (6)" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
     run = launch(EXAMPLE, "--model", checkpoint("llama"), "--parallel.fsdp_size", 3, ranks=2)
     assert run.returncode != 0

@@ -77,6 +77,7 @@ def _probe_npu():
         return probe()
 
 
+@pytest.mark.slow
 def test_hccl_takes_every_call(ranks):
     report = ranks(2, "npu").run(_probe_npu)[1]
     assert (report.device_type, report.device_name) == ("npu", "Ascend910_9391")

@@ -53,6 +53,7 @@ def rows_of(batches):
     ]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [

@@ -41,6 +41,7 @@ def test_a_trace_has_the_steps_asked_for_with_their_phases(ranks, checkpoint, tm
     assert phases(trace)["all-to-all"]
 
 
+@pytest.mark.slow
 def test_on_an_npu(ranks, checkpoint, tmp_path):
     ranks(2, "npu").run(_loop, checkpoint("llama"), {}, tmp_path)
     assert [phases(trace)["forward"] for trace in tmp_path.iterdir()] == [3]
@@ -58,6 +59,7 @@ def test_it_follows_a_trainer(ranks, checkpoint, tmp_path):
     assert phases(trace).items() >= {"forward": 2, "backward": 2, "clip": 1}.items()
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_first_writes_what_there_was(checkpoint, tmp_path):
     code = "import sys, torch, fsdp_factory as f; model = f.ModelFactory.create(sys.argv[1])"
     code += "; f.ParallelEngine.of(model).profile(sys.argv[2], skip=0); model(torch.ones(1, 4).long())"

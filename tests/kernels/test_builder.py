@@ -51,6 +51,7 @@ def builder(tmp_path, cache):
     return Builder(name)
 
 
+@pytest.mark.slow
 def test_four_ranks_build_once_and_the_cache_needs_no_compiler(cache, commands):
     run = launch(EXAMPLE, ranks=4)
     assert run.stdout.count(ANSWER) == 4, run.stderr

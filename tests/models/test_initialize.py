@@ -26,6 +26,7 @@ def test_one_seed_gives_the_same_weights_in_every_layout(ranks, checkpoint, fami
             assert_identical(state, expected)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "parallel",
     [

@@ -99,6 +99,7 @@ def test_bad_starts_are_refused(size, device, words):
         Ranks(size, device)
 
 
+@pytest.mark.slow
 def test_ranks_take_the_accelerator_and_stop_in_good_order(monkeypatch, checkpoint, tmp_path):
     monkeypatch.syspath_prepend(STAND_IN)
     with Ranks(2) as ranks:

@@ -50,6 +50,7 @@ def as_set(layouts):
     return {frozenset(layout.items()) for layout in layouts}
 
 
+@pytest.mark.grid
 @settings(
     max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -90,6 +91,7 @@ def test_every_layout_offered_trains_on_real_ranks(ranks, checkpoint):
     assert found == pytest.approx([found[0]] * 20, rel=1e-5)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "changes", "parallel"),
     [

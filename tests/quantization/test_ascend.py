@@ -33,6 +33,7 @@ def path(checkpoint):
     return wide(checkpoint, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [*RECIPES, "delayed_hif8_pertensor"])
 def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
     (step, ops, log), (off, *_) = (

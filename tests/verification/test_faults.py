@@ -155,6 +155,7 @@ def test_a_fault_in_a_relay_is_pointed_at(trial):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "words"),
     [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "out of memory")],
@@ -166,6 +167,7 @@ def test_a_crash_on_one_rank_shows_its_own_cause(trial, action, words):
     assert words in result.cause
 
 
+@pytest.mark.slow
 def test_a_hang_shows_where_each_rank_is(trial, crew):
     def dawdle():
         time.sleep(600)
