@@ -72,12 +72,12 @@ def test_500_steps_with_saves_and_evaluations(checkpoint, tmp_path, family, para
 
 def _create_often(path):
     layouts, seen, models = [{}, {"tp_size": 2}, {"ep_size": 2}, {"cp_size": 2, "fsdp_size": 1}], [], []
-    for turn in range(24):
+    for turn in range(52):
         engine = ParallelEngine.of(create(path, layouts[turn % 4]))
         engine.forward_backward(text_batches(engine.dp_size)[engine.dp_rank])
         models.append(weakref.ref(engine.model))
         del engine
-        if turn in (3, 23):
+        if turn in (31, 51):  # torch keeps the last 2,000 collectives, which takes 27 turns to fill
             seen.append(holdings())
     return *seen, sum(model() is not None for model in models)
 
