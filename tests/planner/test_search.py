@@ -50,7 +50,7 @@ def as_set(layouts):
     return {frozenset(layout.items()) for layout in layouts}
 
 
-@pytest.mark.grid
+@pytest.mark.slow
 @settings(
     max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
