@@ -65,6 +65,9 @@ class Ranks:
     def send(self, function, *args, **kwargs):
         if not self._processes:
             self._start()
+        if any(codes := [process.exitcode for process in self._processes]):
+            self.close()  # or every later test of this pool would fail too
+            raise AssertionError(f"ranks have died since their last test, with the exit codes {codes}")
         self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
