@@ -48,6 +48,7 @@ def main() -> None:
 
     model = ModelFactory.create(*args)
     engine = ParallelEngine.of(model)
+    torch.manual_seed(args.model.seed)  # for dropout; a checkpoint holds the state from then on
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
     samples = read_samples(Path(__file__).with_name("lighthouse.jsonl"))
     loader = engine.dataloader(samples, batch_size=2, collate_fn=partial(collate, tokenizer, 128))

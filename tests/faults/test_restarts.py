@@ -21,7 +21,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """With dropout, so that the random state has to survive too."""
-    zoo.build("llama", attention_dropout=0.1).save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    llama = zoo.build("llama")
+    llama.config.attention_dropout = 0.1  # the zoo turns all dropout off
+    llama.save_pretrained(folder := tmp_path_factory.mktemp("model"))
     letters = Tokenizer(models.BPE({chr(ord("^") + n): n for n in range(29)}, [], unk_token="^"))
     letters.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="`").save_pretrained(folder)
