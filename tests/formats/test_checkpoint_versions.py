@@ -4,27 +4,35 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_factory.cli import main
 
 from ..support import zoo
 from ..support.loop import Loop
-from ..support.parity import assert_identical
+from ..support.parity import assert_identical, whole_tensors
 
 VERSION_1 = Path(__file__).with_name("checkpoint-1")
 """A `Loop` on two ranks after two steps, with its `state()` as `extra`."""
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def _load(path, parallel):
+def _load(path, parallel, stored):
     loop = Loop(path, parallel)
-    expected = loop.load(VERSION_1)
-    assert_identical(loop.state(), expected)
+    expected, state = loop.load(VERSION_1), loop.state()
+    # The last bit of a root differs from one processor to another, so the squares are compared, as stored.
+    del expected["root of exp_avg_sq"], state["root of exp_avg_sq"]
+    assert_identical(state, expected)
+    for parameter, own in loop.optimizer.state.items():
+        parameter.grad = own["exp_avg_sq"]
+    squares = {name: stored[f"{name}/exp_avg_sq"] for name in expected["weights"]}
+    assert_identical(whole_tensors(loop.engine, grad=True), squares)
     return expected["weights"]
 
 
 def test_version_1_resumes_and_exports(ranks, tmp_path):
     zoo.build("llama", **TINY).save_pretrained(tmp_path)
-    weights = ranks(2).run(_load, tmp_path, {"tp_size": 2})[0]
+    dcp_to_torch_save(next(VERSION_1.glob("*/optimizer")), tmp_path / "optimizer.pt")
+    weights = ranks(2).run(_load, tmp_path, {"tp_size": 2}, torch.load(tmp_path / "optimizer.pt"))[0]
     main(["export", str(VERSION_1), str(tmp_path / "out")])
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights, rtol=0, atol=0)
