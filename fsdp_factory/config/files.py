@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import log
 from ..errors import PlanError, Problems, did_you_mean, show
 from ..writing import write_whole
 from . import limits, mindspeed
-from .arguments import SECTION_NAMES, Arguments, OptimizationArguments
+from .arguments import SECTION_NAMES, SECTIONS, Arguments, OptimizationArguments, ParallelArguments
 from .formats import read_document
 from .formats.document import Document
 from .formats.yaml_file import as_yaml
@@ -54,6 +55,7 @@ def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[obje
     others = (problem for problem in problems if keys_of(problem) not in doubts)
     document.problems.extend(map(document.places.point, (*doubts.values(), *others)))
     document.problems.raise_if_any()
+    _warn_of_misplaced_layout(document)
     return arguments
 
 
@@ -101,7 +103,20 @@ def _section_problems(sections: dict[Any, Any]) -> Iterator[Problem]:
         yield Problem(refusal, "version")
     for name in sections:
         if name not in (*SECTION_NAMES, *mindspeed.TRAINER_SECTIONS, "version", "$schema"):
-            yield Problem(f"there is no section {show(name)}. {did_you_mean(str(name), SECTION_NAMES)}", name)
+            home = next((section.section for section in SECTIONS if name in section.model_fields), None)
+            hint = (
+                f"It is a field; put it under {home!r}." if home else did_you_mean(str(name), SECTION_NAMES)
+            )
+            yield Problem(f"there is no section {show(name)}. {hint}", name)
+
+
+def _warn_of_misplaced_layout(document: Document) -> None:
+    """Not an error, since a trainer may have a field of the same name."""
+    for section in mindspeed.TRAINER_SECTIONS:
+        if isinstance(values := document.values.get(section), dict):
+            for name in filter(ParallelArguments.model_fields.__contains__, values):
+                text = f"{name} has no effect under {section!r}. Put it under 'parallel'."
+                log.warning(document.places.point(Problem(text, section, name)))
 
 
 def _doubts(document: Document) -> Iterator[Problem]:

@@ -54,11 +54,23 @@ def test_what_belongs_to_a_trainer_is_passed_over_in_one_line(tmp_path, caplog):
     assert all(name in line for name in ("data", "training", "tokenizer_name_or_path", "chunk_mbs"))
 
 
+def test_a_parallel_field_among_a_trainers_draws_a_warning(tmp_path, caplog):
+    file = written(tmp_path, "run.yaml", "model: {model_name_or_path: m}\ntraining: {lr: 1, tp_size: 2}")
+    with caplog.at_level("WARNING", "fsdp_factory"):
+        assert load_arguments(file).parallel == ParallelArguments()
+    (line,) = caplog.messages
+    assert "line 2: tp_size has no effect under 'training'" in line
+
+
 @pytest.mark.parametrize(
     ("name", "text", "overrides", "words"),
     [
         ("run.yaml", "paralel: {}", [], "Did you mean 'parallel'"),
         ("run.yaml", "model:\n  a: [\n", [], "line 3"),
+        ("run.yaml", "tp_size: 2", [], "put it under 'parallel'"),
+        ("run.yaml", "parallel:\n  fsdp_modules: [model.layers.{*}]", [], "with \\* in quotes"),
+        ("run.yaml", "parallel:\n  fsdp_modules:\n  - *.mlp", [], "with \\* in quotes"),
+        ("run.yaml", "parallel:\n  tp_size:2\n  cp_size: 2", [], "a space after the colon"),
         ("run.yaml", "- a", [], "must hold the sections"),
         ("run.yaml", "parallel: 2", [], "must be a ParallelArguments"),
         ("run.yaml", "version: 2", [], "version=2"),

@@ -19,7 +19,11 @@ _TWO_READINGS = (
     "a number with a leading zero or a colon is ambiguous in YAML, where 010 is 8 or 10 and 1:30 is 90 or "
     "text. Write a plain decimal number, or put text in quotes."
 )
-_HINTS = {r"^ *\t": "indent with spaces, not tabs"}
+_HINTS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^[^#'\"\n]*(\{\*\}|[ ,\[]\*[.\],])": "put a pattern with * in quotes",
+    r"^ *\w+:[^\s:]": "put a space after the colon",
+}
 _AMBIGUOUS = re.compile(r"[-+]?(?!0+[0-7]$)0[0-9_]+$|.*:")
 
 
