@@ -48,6 +48,8 @@ def judge(sightings: Mapping[int, Sighting], world_size: int) -> Verdict:
     lines = [f"The job is held up: {_is(silent | missing)} missing from {call or 'a collective'}."]
     if silent:
         lines.append(f"No answer from {named(silent)}: dead, frozen, cut off, or not yet in create.")
+    if call and any(sightings[rank].call not in (None, call) for rank in missing):
+        lines.append("They wait in different calls, so either side may have left one out.")
     lines += _places({rank: sightings[rank] for rank in missing})
     if waiting - missing:
         lines.append(f"Meanwhile {_is(witnesses)} waiting at {line}.")

@@ -29,6 +29,8 @@ _LOST_PEER = re.compile("gloo/transport|pair closure|^Wait timeout")
 """gloo, and a store in a file, raise plain RuntimeErrors."""
 _STORE_LOST = "The job is held up: its store, which is on the first host, does not answer."
 _ANSWER_SECONDS = 2
+_GRACE_SECONDS = 3
+"""For the backend's own error, which a script can catch. A store in a file raises it a second late."""
 _RECENT_SECONDS = 30
 """A rank that fails this soon after a verdict has the same cause, and those who failed first are gone."""
 
@@ -129,12 +131,13 @@ class Watch:
             if (now := (_process.calls_made, _collectives())) != progress:
                 progress, since, last_asked = now, time.monotonic(), 0.0
             still, limit = time.monotonic() - since, self.timeout.total_seconds()
+            overdue, over = limit / 2, limit + _GRACE_SECONDS
             # Ranks see the job stop up to a tick apart. The first waits, so that one roll call serves all.
-            is_due = any(last_asked < mark < still - 2 * self._tick for mark in (limit / 2, limit))
+            is_due = any(last_asked < mark < still - 2 * self._tick for mark in (overdue, over))
             if is_due or self._explanation or self._roll_call.has_begun():
                 last_asked = still
                 with suppress(dist.DistStoreError):  # the rank that took the answers is gone as well
-                    self._attend(is_overdue=still > limit / 2, is_past_timeout=still > limit)
+                    self._attend(is_overdue=still > overdue, is_past_timeout=still > over)
             self._wake.wait(self._tick)
             self._wake.clear()
 

@@ -160,6 +160,7 @@ def seen(call=None, is_overdue=True, **collectives):
         ([seen("x", a=2), seen("x", a=1, b=2), seen("x", b=1)], "rank 2 is missing from x", [0, 1]),
         ([seen("x", a=1), None, None], "No answer from ranks 1, 2", [0]),
         ([seen("save"), seen("x"), seen("x")], "rank 0 is in save", [1, 2]),
+        ([seen("save", a=1), seen("x", a=2)], "either side may have left one out", [1]),
         ([seen("x", a=2, b=1), seen("y", a=1, b=2)], "rank 1 is in y", [0, 1]),
     ],
 )
