@@ -60,6 +60,11 @@ class Inputs:
         if self._logits is None and not self._has_spans:
             raise PlanError(_NO_LOSS.format(type(model).__name__))
 
+    @property
+    def are_drawn(self) -> bool:
+        """Whether `rounds` gives other batches each time."""
+        return self._make_batch is None
+
     def check(self) -> None:
         """That the model trains on them at all."""
         if (loss := getattr(self._model.train()(**self._batch(0, 0, 1)), "loss", None)) is None:

@@ -23,6 +23,7 @@ from .specimen import Specimen
 TOLERANCE = 1e-4
 """fp32 rounding, with sums taken in another order."""
 _MARGIN, _MOST_ROUNDING = 10, 5e-3
+_SPARE_DRAWS = 2
 _LOADED = 1e-6
 """Weights are copied, but a buffer may be computed anew."""
 
@@ -65,7 +66,7 @@ class Trial:
             self._choose_mode(rounds[0])
             self._load(args._replace(model=self._specimen.args), setup)
             for step in rounds:
-                self._backward(step)
+                self._backward_until_clear(step)
             self._export(self._step())
         except _Departure as departure:
             result.status, result.module, result.cause = "departs", departure.module, departure.cause
@@ -95,6 +96,16 @@ class Trial:
         if not self._reference.is_repeatable(step.batches[0][0]):
             raise PlanError("the model gives two losses for one batch, so there is nothing to compare with.")
         self._result.notes.append("In eval mode: in train mode, the model gives two losses for one batch.")
+
+    def _backward_until_clear(self, step: Round) -> None:
+        """A batch may put an input right at a ReLU's kink. That says nothing of the model or the layout."""
+        for _ in range(_SPARE_DRAWS if self._inputs.are_drawn else 0):
+            try:
+                return self._backward(step)
+            except _Unclear as error:
+                self._result.notes.append(f"The {step.name} step was run again on other batches. {error}")
+                step = next(new for new in self._inputs.rounds(len(step.batches)) if new.name == step.name)
+        return self._backward(step)
 
     def _backward(self, step: Round) -> None:
         self._stage = f"the step ({step.name})"

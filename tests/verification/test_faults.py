@@ -149,6 +149,31 @@ def test_rounding_never_excuses_a_large_error(trial, own_rounding, status):
     assert (bool(result), result.status) == (False, status)
 
 
+def scale_an_output_on_the_first_batch():
+    def with_hook(original, model, *args):
+        factors = iter([1.01])
+        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * next(factors, 1))
+        original(model, *args)
+
+    around(passes, "apply_recompute", with_hook)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [(scale_an_output_on_the_first_batch, "parity"), (scale_an_output, "departs")]
+)
+def test_other_batches_decide_where_one_is_unclear(trial, fault, status):
+    with (
+        mock.patch.object(Reference, "sensitivities", side_effect=[[0.1], [1e-7]]),
+        mock.patch.object(Reference, "backward", autospec=True, side_effect=Reference.backward) as backward,
+    ):
+        result = trial(fault)
+    first, second = (call.args[1] for call in backward.call_args_list[:2])
+    assert first.name == second.name
+    assert not first.batches[0][0]["input_ids"].equal(second.batches[0][0]["input_ids"])
+    assert result.status == status
+    assert sum("run again on other batches" in note for note in result.notes) == 1
+
+
 def test_a_fault_in_a_relay_is_pointed_at(trial):
     assert trial(reverse_earlier_keys, {"cp_size": 2}, "bloom").module.startswith(
         "transformer.h.0.self_attention"
