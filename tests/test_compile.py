@@ -76,7 +76,7 @@ def check(pool, path, parallel, *args, **kwargs):
         ("gemma2", 2, {"cp_size": 2, "cp_type": "ring"}, SWITCHES),
         pytest.param("gpt_oss", 2, {"ep_size": 2}, {}, marks=pytest.mark.long),
         pytest.param("deepseek_v3", 2, {"fsdp_size": 1}, {}, marks=pytest.mark.long),
-        ("bert", 2, {"recompute": True}, {}),
+        pytest.param("bert", 2, {"recompute": True}, {}, marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -90,7 +90,10 @@ def test_parity_of_generated_code(ranks, checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "parallel"), [("llama", {"tp_size": 2}), ("mixtral", {"ep_size": 2})])
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [("llama", {"tp_size": 2}), pytest.param("mixtral", {"ep_size": 2}, marks=pytest.mark.long)],
+)
 def test_more_layers_need_no_more_graphs(ranks, checkpoint, family, parallel):
     shallow, deep = (check(ranks(2), checkpoint(family, num_hidden_layers=n), parallel) for n in (1, 4))
     assert shallow == deep

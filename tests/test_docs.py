@@ -16,7 +16,6 @@ README = ROOT / "README.md"
 PAGES = {page: page.read_text() for page in (README, *sorted(ROOT.glob("docs/*.md")))}
 BLOCKS = {page.name: re.findall(r"```i?python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
 START_THEIR_OWN_RANKS = ("notebooks.md", "verify.md")
-READ_FIRST = ("README.md", "index.md")
 
 
 def _execute(code, folder):
@@ -28,7 +27,7 @@ def _execute(code, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(name, marks=() if name in READ_FIRST else pytest.mark.slow)
+        pytest.param(name, marks=() if name == README.name else pytest.mark.slow)
         for name, blocks in BLOCKS.items()
         if blocks
     ],

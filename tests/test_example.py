@@ -52,7 +52,7 @@ def test_the_moe_example_learns_and_counts(tmp_path):
     assert (tmp_path / "config.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.real
 def test_the_long_context_example_learns_from_a_packed_row(tmp_path):
     (text := tmp_path / "text").write_text("The tide wheel turns all night, and seals sleep on the rock.")

@@ -60,6 +60,7 @@ def test_export_needs_no_ranks_and_no_source(ranks, tmp_path, family, parallel, 
         assert_identical(contents(out), contents(tmp_path / "".join(["direct", *flags])))
 
 
+@pytest.mark.slow
 def test_the_command_with_a_class_of_ones_own(ranks, tmp_path):
     model = custom.handmade(tmp_path)
     ranks(2).run(_save_both_ways, tmp_path, {}, tmp_path)

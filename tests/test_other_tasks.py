@@ -69,6 +69,7 @@ def _fine_tune(args, rows, folder):
     return type(model).__name__, history
 
 
+@pytest.mark.slow
 @pytest.mark.grid
 @pytest.mark.parametrize("name", CASES)
 def test_fine_tuning_has_parity(tmp_path, name):

@@ -130,6 +130,7 @@ def test_nothing_is_reachable_from_outside(kernel):
         assert stat.S_IMODE(Path(process.cmdline()[-2]).stat().st_mode) == 0o700
 
 
+@pytest.mark.slow
 def test_a_dead_rank_a_restart_and_a_killed_kernel(kernel):
     first = processes_of(kernel)
     error = kernel.attempt("%%ranks\nif rank:\n    os.kill(os.getpid(), 9)\ndist.barrier()").error

@@ -81,6 +81,7 @@ def measure(model_args, parallel, optimization, length, micro_batches):
     return sizes, steady_step(model, [{"input_ids": tokens, "labels": tokens} for tokens in rows])
 
 
+@pytest.mark.slow
 @pytest.mark.grid
 @pytest.mark.parametrize(("family", "changes", "parallel", "more"), CASES.values(), ids=CASES)
 def test_state_is_exact_and_the_peak_near(ranks, checkpoint, family, changes, parallel, more):

@@ -84,6 +84,7 @@ def losses(path, layouts):
     return found
 
 
+@pytest.mark.slow
 def test_every_layout_offered_trains_on_real_ranks(ranks, checkpoint):
     path = str(checkpoint("mixtral"))
     layouts = [layout.parallel for layout in plan(path, world_size=2).layouts]

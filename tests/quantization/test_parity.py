@@ -53,6 +53,7 @@ def assert_as_one_process(ranks, world, path, parallel, **model_args):
     assert distance(actual[1], actual[0]) > 0.1, "a stale weight would not show"
 
 
+@pytest.mark.slow
 @pytest.mark.grid
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -62,6 +63,7 @@ def test_sharding_changes_nothing(ranks, checkpoint, recipe, family, layout):
     assert_as_one_process(ranks, world, wide(checkpoint, family), parallel, quant_recipe_name=recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.grid
 @pytest.mark.parametrize(
     ("family", "world", "parallel", "model_args"),

@@ -7,11 +7,11 @@ QUICK_ONE_IN, SLOW_ONE_IN = 12, 6
 
 
 def tiers(items):
-    """Of each grid, the quick tier has a few cases, and both together give every parameter every value."""
+    """A grid has a few cases in its own tier. With those in the slow one, every parameter has every value."""
     found, grids = {}, defaultdict(list)
     for item in items:
         found[item] = next((tier for tier in ("long", "slow") if item.get_closest_marker(tier)), "quick")
-        if found[item] == "quick" and item.get_closest_marker("grid"):
+        if found[item] != "long" and item.get_closest_marker("grid"):
             grids[item.function].append(item)
     for cases in grids.values():
         seen = set()

@@ -47,6 +47,7 @@ def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
         assert words in " ".join(report["notes"])
 
 
+@pytest.mark.slow
 def test_a_departure_ends_with_status_1(checkpoint, capsys, monkeypatch):
     def with_fault(*args, **options):
         return verify(*args, **options, setup=shift_labels_twice)
