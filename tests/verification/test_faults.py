@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -54,9 +55,10 @@ def shift_labels_twice():
     around(Objective, "_causal_loss", shifted)
 
 
-def scale_an_output():
+def scale_an_output(later=1.01):
     def with_hook(original, model, *args):
-        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 1.01)
+        first = iter([1.01])
+        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * next(first, later))
         original(model, *args)
 
     around(passes, "apply_recompute", with_hook)
@@ -149,17 +151,8 @@ def test_rounding_never_excuses_a_large_error(trial, own_rounding, status):
     assert (bool(result), result.status) == (False, status)
 
 
-def scale_an_output_on_the_first_batch():
-    def with_hook(original, model, *args):
-        factors = iter([1.01])
-        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * next(factors, 1))
-        original(model, *args)
-
-    around(passes, "apply_recompute", with_hook)
-
-
 @pytest.mark.parametrize(
-    ("fault", "status"), [(scale_an_output_on_the_first_batch, "parity"), (scale_an_output, "departs")]
+    ("fault", "status"), [(partial(scale_an_output, later=1), "parity"), (scale_an_output, "departs")]
 )
 def test_other_batches_decide_where_one_is_unclear(trial, fault, status):
     with (
