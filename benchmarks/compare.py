@@ -19,8 +19,9 @@ from huggingface_hub import snapshot_download
 from launch import on_ranks, spread
 from plot import plot_ratios
 
+from fsdp_factory._compat.torch_backports import cpu_has_bf16
 from fsdp_factory.cluster.host import processor_name
-from fsdp_factory.devices.selection import device_type, has_bf16_instructions
+from fsdp_factory.devices.selection import device_type
 
 ROOT = Path(__file__).parent.parent
 Round = dict[str, dict[str, Any]]
@@ -102,7 +103,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--plot", type=Path, default=ROOT / "build/performance.png")
     args, device = parser.parse_args(), device_type()
-    dtype = "bf16" if device != "cpu" or has_bf16_instructions() else "fp32"
+    dtype = "bf16" if device != "cpu" or cpu_has_bf16() else "fp32"
     hardware = processor_name() if device == "cpu" else torch.get_device_module(device).get_device_name()
     print(title := f"{hardware}, {dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
     print("\n| Case | Side | Seconds | Over ours | Tokens/s | Utilisation | Peak GB | Over ours |")

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_factory import ModelFactory, ParallelEngine
+from fsdp_factory._compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 
 TOKENS, MICRO_BATCHES = 256, 2
 LAYOUTS = {
@@ -106,7 +107,7 @@ def counting_bytes(axis: str) -> Iterator[Counter[str]]:
         return call
 
     with ExitStack() as stack:
-        for name in ("all_reduce", "all_gather_single", "reduce_scatter_single", "all_to_all_single"):
+        for name in ("all_reduce", ALL_GATHER, REDUCE_SCATTER, "all_to_all_single"):
             stack.enter_context(mock.patch.object(dist, name, counted(name)))
         yield sent
 

@@ -15,7 +15,9 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from . import log
+from ._compat.hf_models import extra_files
 from ._compat.names import require_names
+from ._compat.releases import warn_of_untested_releases
 from .cells.freeing import track
 from .cells.watching import make_room, watch_cells
 from .checkpoint.save import Saver
@@ -114,7 +116,7 @@ class ParallelEngine:
         model, has_adapter = inner_model(outer), is_peft_model(outer)
         path = None if weights_path is None else Path(weights_path).expanduser()
         require_same_config(outer)
-        require_same_weights(path, type(model.config).extra_files, device)
+        require_same_weights(path, extra_files(model.config), device)
 
         def source() -> Weights:
             if path is not None or init_device == "meta":
@@ -161,6 +163,7 @@ class ParallelEngine:
         )
         setattr(model, _ATTRIBUTE, self)
         outer.train()
+        warn_of_untested_releases()
         for warning in layout.warnings:
             log.warning(warning)
         warn_of_slow_dtype(device, layout.compute_dtype)
@@ -229,6 +232,7 @@ class ParallelEngine:
         `keep_last` then removes the oldest of the folders that are named alike but for a number. With
         `asynchronous`, it returns a future once the state is copied.
         """
+        require_names("checkpoints")
         companions = Companions(optimizer, scheduler, dataloader)
         return saving.save(self._run, Path(path).expanduser(), companions, extra, keep_last, asynchronous)
 
@@ -241,6 +245,7 @@ class ParallelEngine:
         dataloader: Any = None,
     ) -> Any:
         """Loads a checkpoint, or the newest whole one in a run's folder, and returns its `extra`."""
+        require_names("checkpoints")
         checkpoint = loading.find(self._run, Path(path).expanduser(), with_optimizer=optimizer is not None)
         restore = loading.Restore(self._run, checkpoint, Companions(optimizer, scheduler, dataloader))
         if left_out := restore.left_out():

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ._compat.trainers import SHARDED_FLAG, asking_trainer
+from ._compat.names import require_names
+from ._compat.trainers import DEVICE_MAP, SHARDED_FLAG, asking_trainer
 from .devices.lockstep import on_all_ranks
 from .errors import PlanError
 from .models.adapters.wrappers import inner_model, is_peft_model
@@ -67,9 +68,17 @@ def _as_root(sharded: type) -> type:
         return True
 
     namespace = {name: getattr(sharded, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(
-        sharded.__name__, (sharded,), namespace | {"__call__": call, SHARDED_FLAG: property(is_sharded)}
-    )
+    namespace |= {"__call__": call, SHARDED_FLAG: property(is_sharded)}
+    if not hasattr(sharded, SHARDED_FLAG):
+        namespace[DEVICE_MAP] = property(_refuse_old_trainer)
+    return type(sharded.__name__, (sharded,), namespace)
+
+
+def _refuse_old_trainer(model: object) -> NoReturn:
+    """It would wrap the shards in DDP."""
+    if asking_trainer():
+        require_names("trainer")
+    raise AttributeError(DEVICE_MAP)
 
 
 def _refuse(owner: object, reason: str, *methods: str) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from .torch_internals import fsdp_parameters
+from .torch_internals import fsdp_parameters, parameter_groups
 
 
 class Courier(Protocol):
@@ -47,7 +47,7 @@ class ShardHandle:
 
     def stays_gathered(self) -> bool:
         """Whether one gather may have to serve both passes."""
-        (group,) = self._unit._get_fsdp_state()._fsdp_param_groups
+        (group,) = parameter_groups(self._unit)
         return not (group._reshard_after_forward and group.reshard_after_backward)
 
     def send_with(self, courier: Courier) -> None:
@@ -65,10 +65,15 @@ class _WithCourier(FSDPParam):
     def all_gather_inputs(self) -> list[Tensor]:
         return [part.contiguous().view(-1) for part in self.courier.pack()]
 
-    def init_all_gather_outputs(self, *sizes: Any) -> None:
+    @property
+    def all_gather_output_layouts(self) -> Any:
+        """From torch 2.16, FSDP asks for one for each part."""
+        return super().all_gather_output_layouts * len(self.all_gather_outputs)  # type: ignore[misc]
+
+    def init_all_gather_outputs(self, *sizes: Any, **options: Any) -> None:
         self.all_gather_outputs = []
         with torch.inference_mode(False):
-            super().init_all_gather_outputs(*sizes)
+            super().init_all_gather_outputs(*sizes, **options)
 
     def init_unsharded_param(self) -> None:
         self.courier.unpack(self.all_gather_outputs)

@@ -41,6 +41,11 @@ def never_saved(model: PreTrainedModel) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
 
 
+def extra_files(config: PreTrainedConfig) -> tuple[str, ...]:
+    """Weight files beside the usual ones. They are the class's, which a config file cannot change."""
+    return getattr(type(config), "extra_files", ())
+
+
 def has_stock_causal_loss(model: PreTrainedModel) -> bool:
     """Asks what `model.loss_function` would be, without the warning that the property logs."""
     default = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
@@ -67,6 +72,10 @@ def save_remote_code(model: PreTrainedModel, folder: str, config: PreTrainedConf
 def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
     """The experts' own step between their two products: gating, interleaving, clamping."""
     return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def has_post_expert_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
 
 
 def normalize_experts(experts: Any, rows: torch.Tensor, expert_of_row: torch.Tensor) -> torch.Tensor:

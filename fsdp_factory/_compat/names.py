@@ -7,11 +7,26 @@ import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module, metadata, resources
+from importlib import import_module, resources
 from operator import attrgetter
 from types import ModuleType
 
 from ..errors import abridge
+from .releases import TRAINERS_FROM, tested_range
+
+
+CORE = ("torch", "transformers")
+"""The groups of `names.toml` without which nothing works."""
+_FEATURES = {
+    "attention": "'s context parallelism, packing or use_flash_attn",
+    "checkpoints": "'s save_checkpoint or load_checkpoint",
+    "compiler": "'s compile",
+    "experts": "'s handling of experts",
+    "gather": "'s 8-bit all-gather",
+    "planner": "'s planner",
+    "torchao": "'s 8-bit kernels",
+    "trainer": "'s support of trainers",
+}
 
 
 class MovedName(ImportError):
@@ -24,9 +39,10 @@ def require_names(*groups: str) -> None:
     if moved := [name for path, names in modules.items() for name in _missing(path, names)]:
         packages = sorted({name.partition(".")[0] for name in moved})
         installed = " and ".join(f"{package} {import_module(package).__version__}" for package in packages)
+        ranges = " and ".join(repr(_range_for(groups[0], package)) for package in packages)
         raise MovedName(
-            f"fsdp-factory cannot work with {installed}, where it does not find {abridge(moved)}. "
-            f"Install {' and '.join(map(_supported, packages))}, or upgrade fsdp-factory."
+            f"fsdp-factory{_FEATURES.get(groups[0], '')} cannot work with {installed}, where it does not "
+            f"find {abridge(moved)}. Install {ranges}, or upgrade fsdp-factory."
         )
 
 
@@ -40,7 +56,7 @@ def explaining_moved_names() -> Iterator[None]:
     except (ImportError, AttributeError):
         if "torch" in sys.modules:  # an import of torch that failed cannot be tried again
             with suppress(_Broken):
-                require_names("torch", "compiler", "transformers")
+                require_names(*CORE)
         raise
 
 
@@ -61,7 +77,9 @@ def _missing(path: str, names: list[str]) -> list[str]:
         if absent and "." in absent and f"{path}.".startswith(f"{absent}."):
             return [path]
         raise _Broken(f"{path} cannot be imported: {error}") from error
-    return [f"{path}.{name.removeprefix('.')}" for name in names if not _has(module, name)]
+    choices = (entry.split(" or ") for entry in names)
+    gone = (first for first, *others in choices if not any(_has(module, n) for n in (first, *others)))
+    return [f"{path}.{name.removeprefix('.')}" for name in gone]
 
 
 def _has(module: ModuleType, name: str) -> bool:
@@ -81,9 +99,5 @@ def _words_in(module: ModuleType) -> frozenset[str] | None:
     return None
 
 
-def _supported(package: str) -> str:
-    with suppress(metadata.PackageNotFoundError):
-        for requirement in metadata.requires("fsdp-factory") or ():
-            if re.match(f"{package}[<>=]", requirement):
-                return repr(requirement.partition(";")[0])
-    return f"an earlier {package}"
+def _range_for(group: str, package: str) -> str:
+    return tested_range(package, TRAINERS_FROM if group == "trainer" else None)

@@ -6,20 +6,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_config
 
 Hook = Callable[..., Any]
 
 
 @contextmanager
-def tracing_settings() -> Iterator[None]:
+def tracing_settings(recompile_limit: int) -> Iterator[None]:
     """By default a graph silently skips hooks that came after it, such as those that record router logits.
 
     With dynamic shapes it also starts tracing anew for each float, such as a norm's epsilon, and takes sizes
     that happen to be equal for one.
     """
+    from torch.fx.experimental import _config as shape_config
+
     with (
-        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True),
+        torch._dynamo.config.patch(
+            skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=recompile_limit
+        ),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield

@@ -11,7 +11,6 @@ _aten = torch.ops.aten
 
 Operator = torch._ops.OpOverload
 item = _aten._local_scalar_dense.default
-grouped_mm = _aten._grouped_mm.default
 without_dispatch = torch._C._DisableTorchDispatch
 
 
@@ -20,7 +19,7 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler, and a wrapper around each call
+        return False  # from torch 2.11, saves importing the compiler, and a wrapper around each call
 
 
 class StridedWrapper(Tensor):
@@ -32,6 +31,10 @@ class StridedWrapper(Tensor):
         return Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
         )
+
+
+def is_grouped_mm(operator: Operator) -> bool:
+    return operator is _aten._grouped_mm.default
 
 
 def is_in_place(operator: Operator) -> bool:

@@ -150,6 +150,13 @@ def gather_as_plain_tensors(unit: nn.Module) -> None:
         parameter._unsharded_dtensor_spec, parameter.is_dtensor = None, False
 
 
+def parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
 def fsdp_parameters(module: nn.Module) -> list[Any]:
-    groups = module._get_fsdp_state()._fsdp_param_groups if isinstance(module, FSDPModule) else ()
+    groups = parameter_groups(module) if isinstance(module, FSDPModule) else ()
     return [parameter for group in groups for parameter in group.fsdp_params]

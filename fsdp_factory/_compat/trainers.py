@@ -14,6 +14,8 @@ from ..scoped import overridden
 
 SHARDED_FLAG = "is_distributed_loading_by_transformers"
 """What a Trainer asks its model when it is built. If true, it neither moves nor wraps the model."""
+DEVICE_MAP = "hf_device_map"
+"""What a Trainer that is too old for that flag asks its model, as every other does."""
 FUSED_HEAD = "fused_lm_head"
 """The argument with which TRL's trainers call the forward that they have put on the model."""
 TRL_BALANCE_MODULE = "transformers.models.mixtral.modeling_mixtral"
@@ -23,7 +25,7 @@ SFT_LOSS = "trl.trainer.sft_trainer.SFTTrainer.compute_loss"
 
 
 def asking_trainer() -> Any:
-    """The Trainer whose constructor is reading `SHARDED_FLAG`, perhaps through PEFT's wrappers."""
+    """The Trainer whose constructor is asking the model, perhaps through PEFT's wrappers."""
     if (module := sys.modules.get("transformers.trainer")) is None:
         return None
     constructor = inspect.unwrap(module.Trainer.__init__).__code__

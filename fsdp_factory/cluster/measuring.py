@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from .._compat.torch_backports import all_gather_single
 from ..devices.ranks import together
 from ..devices.selection import DTYPES
 from .figures import Figures
@@ -87,7 +88,7 @@ def _gather_bandwidth(device: torch.device, groups: Sequence[Sequence[int]], siz
         with together(device):
             part = torch.ones(max(size // 4 // members, 1), dtype=torch.float32, device=device)
             whole = part.new_empty(members * len(part))
-        seconds = _seconds_each(partial(dist.all_gather_single, whole, part, group), device, collective=True)
+        seconds = _seconds_each(partial(all_gather_single, whole, part, group), device, collective=True)
     finally:
         if group is not None:
             dist.destroy_process_group(group)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from .. import log
+from .._compat.torch_backports import cpu_has_bf16
 from ..errors import PlanError
 from .kinds import BACKENDS
 
@@ -42,13 +43,8 @@ def claim_device() -> torch.device:
     return torch.device(kind, index)
 
 
-def has_bf16_instructions() -> bool:
-    """Of the host's processor."""
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
-
-
 def warn_of_slow_dtype(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_instructions():
+    if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
         log.warning(
             "param_dtype='bf16', but this processor has no bf16 instructions, so matrix products may take "
             "many times as long as in fp32. Use param_dtype='fp32'."

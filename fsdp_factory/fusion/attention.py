@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from .. import log
 from .._compat.hf_models import does_without_attention_weights
+from .._compat.names import require_names
 from ..kernels.block_attention import Block, Scoring, attend, plain
 from ..models.structure import enclosing
 from ..parallel.collectives import Peers
@@ -27,6 +28,7 @@ _TRIAL_TOKENS = 6
 
 
 def fuse_attention(model: nn.Module) -> list[str]:
+    require_names("attention")
     owners = {name: module for name, module in model.named_modules() if isinstance(module, PreTrainedModel)}
     reader = MaskReader()
     for owner in owners.values():

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 LOW_PRECISION = "_fsdp_factory_low_precision"
 """The attribute under which a converted module finds, by weight, the function that multiplies by it."""
-_EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+_EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed")
 
 
 def output_dim(module: nn.Module) -> int | None:

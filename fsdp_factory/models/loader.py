@@ -8,7 +8,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .._compat.hf_models import set_attention
-from .._compat.names import require_names
+from .._compat.hf_models import extra_files
+from .._compat.names import CORE, require_names
 from ..boxes import whole
 from ..checkpoint.hub import GENERATION_FILE, ModelSource
 from ..checkpoint.quantized import check_quantization
@@ -57,7 +58,7 @@ class ModelLoader:
 
 def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -> PreTrainedModel:
     """The model on meta. Downloads no weights."""
-    require_names("torch", "transformers")
+    require_names(*CORE)
     cls = cls or requested_class(args, read_settings(source).get("model_type", ""))
     config = read_config(args, source, cls)
     cls = cls or checkpoint_class(args, config, source)
@@ -91,7 +92,7 @@ def obtain_weights(
     model: PreTrainedModel, args: ModelArguments, source: ModelSource, init_device: InitDevice
 ) -> str | None:
     """Downloads the weights and, on `cpu`, reads them. Returns their folder if they are still to be read."""
-    path = None if args.train_from_scratch else source.fetch_weights(type(model.config).extra_files)
+    path = None if args.train_from_scratch else source.fetch_weights(extra_files(model.config))
     if init_device == "meta":
         return str(path) if path else None
     _load_whole(model, path)

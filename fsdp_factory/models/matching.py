@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from .._compat.hf_models import may_be_missing, never_saved
 from .._compat.torch_internals import put
 from ..boxes import whole
+from .._compat.hf_models import extra_files
 from ..checkpoint.files import Stored, open_weights
 from ..checkpoint.keymap import KeyMap, map_keys
 from ..checkpoint.parts import Assembly
@@ -36,7 +37,7 @@ class Match:
 def match_checkpoint(model: PreTrainedModel, path: Path) -> Match:
     """Raises unless the checkpoint has every tensor in the right shape, or the tensor is a new head's."""
     origin = origin_of(model)
-    tensors = open_weights(path, type(model.config).extra_files)
+    tensors = open_weights(path, extra_files(model.config))
     stored = dequantized(tensors, origin.quantization)
     if len(stored) < len(tensors):
         origin.notes.append("dequantized; saving writes plain bf16")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat.torch_backports import all_gather_single, reduce_scatter_single
 from ..phases import phase
 
 LinearMap = Callable[[Tensor], Tensor]
@@ -94,7 +95,7 @@ class Peers:
     @phase("all-gather")
     def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), group=self.group)
+        all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
         return torch.cat(stacked.unbind(), dim)
 
     @phase("reduce-scatter")
@@ -114,7 +115,7 @@ class Peers:
 def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
     """gloo's own sends twice as much. Both are flat, and on the CPU `own` may have a finer dtype."""
     if not whole.is_cpu:
-        dist.reduce_scatter_single(own, whole, group=group)
+        reduce_scatter_single(own, whole, group)
         return
     dist.all_to_all_single(parts := torch.empty_like(whole), whole, group=group)
     rows = parts.view(dist.get_world_size(group), len(own))

@@ -15,6 +15,7 @@ from transformers import Cache, PreTrainedModel
 
 from .. import log
 from .._compat.names import require_names
+from .._compat.torch_backports import compile_with
 from .._compat.torch_compiler import map_hooks, tracing_settings
 from .._compat.torch_internals import leaves_in
 from ..errors import PlanError
@@ -25,6 +26,7 @@ from .wrapping import Forward, wrap_forward
 
 RECOMPILE_LIMIT = 32
 """For each function. Kinds of block, masks or none, and rows of one or more multiply."""
+_TOOLCHAINS = {"cpu": "a C++ compiler", "cuda": "Triton", "npu": "the triton-ascend that is made for this torch"}
 
 
 @functools.cache
@@ -37,8 +39,7 @@ def check_compiler(device: torch.device) -> None:
         cause = " ".join(str(error).strip().partition("\n\n")[0].split())
         raise PlanError(
             f"compile=True, but torch.compile does not work on this host's {device.type}: {cause}. "
-            "It needs a C++ compiler on the CPU, and Triton on an accelerator. Install that, or set "
-            "compile=False."
+            f"It needs {_TOOLCHAINS[device.type]}. Install that, or set compile=False."
         ) from error
 
 
@@ -65,12 +66,7 @@ def hide_passes(model: PreTrainedModel, layout: Layout) -> None:
 
 def _compile(function: Forward) -> Forward:
     # Dynamic from the first call: a block must be recomputed by the graph that ran its forward.
-    options: dict[str, Any] = {
-        "dynamic": True,
-        "recompile_limit": RECOMPILE_LIMIT,
-        "isolate_recompiles": True,
-    }
-    return torch.compile(function, **options)
+    return compile_with(function, dynamic=True, recompile_limit=RECOMPILE_LIMIT, isolate_recompiles=True)
 
 
 def _inside(model: nn.Module, blocks: tuple[str, ...]) -> Iterator[nn.Module]:
@@ -88,7 +84,7 @@ def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: A
     if obstacle := _obstacle((args, kwargs)):
         log.warning_once(f"A call is not compiled if {obstacle}.")
         return forward(*args, **kwargs)
-    with tracing_settings():
+    with tracing_settings(RECOMPILE_LIMIT):
         return compiled(forward, *args, **kwargs)
 
 

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
+from .._compat.torch_backports import reduce_scatter_unused_params
 from .._compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
 from ..config.sizes import Grid
 from ..devices.selection import DTYPES
@@ -56,7 +57,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         module.set_force_sum_reduction_for_comms(True)
         module.set_all_reduce_hook(functools.partial(_average, mesh))
         # Ranks may use different parameters, such as experts, and must still send equal buffers.
-        module.set_reduce_scatter_unused_params(True, recurse=False)
+        reduce_scatter_unused_params(module)
         if mesh.device.type == "cpu":
             module.set_custom_reduce_scatter(_HostReduceScatter(unit.grid.shards, DTYPES[plan.reduce_dtype]))
         gather_as_plain_tensors(module)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from .. import log
+from .._compat.torch_backports import reset_iter_state
 from .._compat.torch_internals import (
     backward_is_open,
     clear_unsharded_gradients,
@@ -59,7 +60,7 @@ class FullySharded:
     def recover(self) -> None:
         """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
         if has_run(self._units[ROOT]):
-            self._units[ROOT].reset_iter_state()
+            reset_iter_state(self._units[ROOT])
             reshard_every_parameter(self._units[ROOT])
         self._replicated.reset()
         clear_unsharded_gradients(self._units[ROOT])

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .. import log
+from .._compat.names import require_names
 from ..checkpoint.hub import ModelSource
 from ..config.arguments import Arguments
 from ..errors import PlanError
@@ -51,6 +52,7 @@ def plan(
     The ranks are `world_size` of `device`, or those of a probe's report in `cluster`. With neither it probes
     the cluster that it runs on, and all ranks must call it.
     """
+    require_names("planner")
     args = inputs.parse_arguments(model_args, parallel_args, optimization_args)
     inputs.check_counts(
         world_size=world_size,

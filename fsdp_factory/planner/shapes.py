@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from .._compat import torch_attention
-from .._compat.torch_dispatch import Operator, grouped_mm, is_in_place, storage_id, takes_device
+from .._compat.torch_dispatch import Operator, is_grouped_mm, is_in_place, storage_id, takes_device
 from .._compat.torch_internals import map_leaves, map_tensors, tensors_in
 
 _aten = torch.ops.aten
@@ -76,7 +76,7 @@ def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Outcome:
     if takes_device(operator):
         kwargs = kwargs | {"device": torch.device("meta")}
     given = list(tensors_in((args, kwargs)))
-    output = _grouped_product(*args) if operator is grouped_mm else operator(*args, **kwargs)
+    output = _grouped_product(*args) if is_grouped_mm(operator) else operator(*args, **kwargs)
     storages, results = [storage_id(tensor) for tensor in given], list[Result]()
 
     def describe(meta: Tensor) -> Any:
@@ -110,7 +110,7 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> T
 
 def _flops(operator: Operator, args: Any, kwargs: dict[str, Any], output: Any) -> float:
     packet = operator.overloadpacket
-    if operator is grouped_mm:
+    if is_grouped_mm(operator):
         left, right = args[:2]
         return 2 * math.prod(left.shape[-2:]) * right.shape[-1]
     if packet is torch_attention.cpu_flash:

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
+from .._compat.names import require_names
 from .._compat.trainers import accumulate_within, use_one_device
 from ..config.plans import ParallelEngineConfig
 from ..errors import Problems
@@ -46,6 +47,7 @@ def check_trainer(trainer: Any, mesh: Mesh) -> Problems:
 
 
 def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) -> None:
+    require_names("trainer")
     args, name = trainer.args, type(trainer).__name__
     problems, fix = check_trainer(trainer, mesh), _USE_THE_MIXIN.format(name=name)
     sizes = {

@@ -68,7 +68,7 @@ def mc2_case(peers: Peers) -> Case:
         hidden, weights, first, last = (tensor.chunk(peers.size)[peers.rank] for tensor in shared)
         layer = SimpleNamespace(down_proj=range(experts), act_fn=F.silu)
         dispatcher = OverlappedDispatcher(layer, peers)
-        flags = {"has_gate": False, "has_bias": False, "has_post_expert_norm": False, "is_transposed": False}
+        flags = {"has_gate": False, "has_bias": False, "is_transposed": False}
         vars(layer).update(flags, up_proj=first / 16, down_proj=last)
         return peers.gather(
             dispatcher(hidden, chosen.chunk(peers.size)[peers.rank].to(hidden.device), weights), 0

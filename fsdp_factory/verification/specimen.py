@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from .._compat.hf_models import extra_files
 from ..checkpoint.hub import ModelSource
 from ..config.arguments import ModelArguments
 from ..errors import PlanError, abridge
@@ -85,7 +86,7 @@ class Specimen:
         bare = self.args.model_copy(update={"peft_config": None, "freeze_modules": None})
         if bare.train_from_scratch:
             return ModelLoader(bare).create_model()[0]
-        folder = ModelSource(bare).fetch_weights(type(self.skeleton.config).extra_files)
+        folder = ModelSource(bare).fetch_weights(extra_files(self.skeleton.config))
         model, absent = self._from_pretrained(folder, config=copy.deepcopy(self.skeleton.config))
         if absent:
             drawn, _ = ModelLoader(bare).create_model()

@@ -250,7 +250,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
 def test_a_graph_sees_later_hooks_and_hooks_can_be_replaced():
     model, seen = nn.Sequential(nn.Linear(1, 1)), []
     compiled = torch.compile(lambda inputs: model(inputs), backend="eager")
-    with torch_compiler.tracing_settings():
+    with torch_compiler.tracing_settings(8):
         compiled(torch.ones(1))
         model[0].register_forward_pre_hook(lambda *_: None)
         model[0].register_forward_hook(lambda *_: None)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._compat.torch_internals import fsdp_parameters
 
+from fsdp_factory._compat.torch_backports import ALL_GATHER
 from ..support import custom, zoo
 from ..support.parity import (
     assert_identical,
@@ -101,7 +102,7 @@ def test_the_model_is_still_itself_and_is_really_sharded(ranks, checkpoint):
 
 def _trace(path, parallel):
     """One step's events: `g` a gather, `f` a block's forward, `b` a block's backward."""
-    model, events, gather = create(path, parallel), [], dist.all_gather_single
+    model, events, gather = create(path, parallel), [], getattr(dist, ALL_GATHER)
 
     def on_forward(module, args, output):
         events.append("f")
@@ -110,7 +111,7 @@ def _trace(path, parallel):
     for layer in model.model.layers:
         layer.self_attn.o_proj.register_forward_hook(on_forward)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "all_gather_single", lambda *a, **k: events.append("g") or gather(*a, **k))
+        patch.setattr(dist, ALL_GATHER, lambda *a, **k: events.append("g") or gather(*a, **k))
         ParallelEngine.of(model).forward_backward(text_batches(2, 1)[0])
     return "".join(events)
 

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fsdp_factory
+from fsdp_factory._compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError
 from fsdp_factory.checkpoint.hub import ModelSource
 from fsdp_factory.config.arguments import Arguments
@@ -179,8 +180,8 @@ def sent_in_a_step(path, parallel):
         [],
     )
     volumes = {
-        "all_gather_single": lambda output, *_, **__: output.nbytes,
-        "reduce_scatter_single": lambda output, input, *_, **__: input.nbytes,
+        ALL_GATHER: lambda output, *_, **__: output.nbytes,
+        REDUCE_SCATTER: lambda output, input, *_, **__: input.nbytes,
         "all_reduce": lambda tensor, *_, **__: 2 * tensor.nbytes,
         "all_to_all_single": lambda output, input, *_, **__: input.nbytes,
     }

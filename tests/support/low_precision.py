@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
+from fsdp_factory._compat.torch_backports import ALL_GATHER
 
 from .parity import create, finish_step, whole_tensors
 
@@ -60,7 +61,7 @@ def distance(actual, expected):
 @contextlib.contextmanager
 def counting_weight_traffic():
     """Yields a list of the bytes of FSDP's gathers, and twice those of the all-reduces of scales."""
-    counted, gather, reduce = [], dist.all_gather_single, dist.all_reduce
+    counted, gather, reduce = [], getattr(dist, ALL_GATHER), dist.all_reduce
 
     def gathering(output, *args, **kwargs):
         counted.append(output.nbytes)
@@ -70,5 +71,5 @@ def counting_weight_traffic():
         counted.append(2 * tensor.nbytes * (op == dist.ReduceOp.MAX))
         return reduce(tensor, op, *args, **kwargs)
 
-    with mock.patch.multiple(dist, all_gather_single=gathering, all_reduce=reducing):
+    with mock.patch.multiple(dist, **{ALL_GATHER: gathering}, all_reduce=reducing):
         yield counted

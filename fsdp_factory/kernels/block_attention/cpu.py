@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..._compat.torch_attention import cpu_flash, cpu_flash_backward
+from ..._compat import torch_attention as ops
 from .block import Block, Gradients, for_torch, from_torch
 
 
@@ -12,7 +12,7 @@ def accepts(block: Block) -> bool:
 
 def forward(block: Block) -> tuple[Tensor, Tensor]:
     inputs = _equally_wide(block, block.query, block.key, block.value)
-    output, log_total = cpu_flash(
+    output, log_total = ops.cpu_flash(
         *inputs, 0.0, block.is_causal, attn_mask=block.bias(), scale=block.scoring.scale
     )
     return from_torch(output, block.value), log_total[0].T
@@ -20,7 +20,7 @@ def forward(block: Block) -> tuple[Tensor, Tensor]:
 
 def backward(block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
     inputs = _equally_wide(block, grad, block.query, block.key, block.value, output)
-    query, key, value = cpu_flash_backward(
+    query, key, value = ops.cpu_flash_backward(
         *inputs, log_total.T[None], 0.0, block.is_causal, attn_mask=block.bias(), scale=block.scoring.scale
     )
     return from_torch(query, block.query), from_torch(key, block.key), from_torch(value, block.value)

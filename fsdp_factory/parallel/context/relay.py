@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
-from transformers.cache_utils import DynamicCompressedLayer
+from transformers import Cache, cache_utils
 
 from ..._compat.torch_internals import map_leaves, map_tensors
 from ...errors import PlanError
@@ -77,7 +76,7 @@ class RelayCache(Cache):
         self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int
     ) -> Tensor:
         """An indexer's keys. transformers' own layer knows how padding moves them."""
-        layer, stop = DynamicCompressedLayer(), attention_mask.shape[1] - self.stretch.stop
+        layer, stop = cache_utils.DynamicCompressedLayer(), attention_mask.shape[1] - self.stretch.stop
         for piece in self._pieces(states, 1):
             stop += piece.shape[1]
             states = layer.update_compressed_states(piece, attention_mask[:, :stop], piece.shape[1])

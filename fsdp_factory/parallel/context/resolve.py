@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from ..._compat.names import require_names
 from ...config.plans import CPPlanConfig, ParallelEngineConfig
 from ...errors import PlanError
 from ..memo import Memo
@@ -40,6 +41,7 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel,
         uses["pack=True"] = "pack=False, and give each document its own padded row"
     if not uses:
         return ContextLayout(plan)
+    require_names("attention")
     try:
         backbone = memo.recall("backbone", lambda: rehearse(model))
     except PlanError as error:

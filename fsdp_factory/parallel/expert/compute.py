@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.hf_models import activate_experts, normalize_experts
+from ..._compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
 from ...kernels import grouped, permutation
 from ...models.layers import LOW_PRECISION, projection_names
 
@@ -26,7 +26,7 @@ class Routing:
         return rows
 
     def combine(self, experts: Any, rows: Tensor, weights: Tensor) -> Tensor:
-        if getattr(experts, "has_post_expert_norm", False):
+        if has_post_expert_norm(experts):
             numbers = torch.arange(len(self.counts), device=rows.device)
             rows = normalize_experts(experts, rows, for_each_row(numbers, self.counts, rows))
         return self._permutation.restore(rows, weights)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..._compat.names import require_names
 from ...config.plans import EPPlanConfig, ParallelEngineConfig
 from ...config.sizes import Grid, divisors, expert_grid, listed
 from ...errors import PlanError, Problems, abridge
@@ -42,6 +43,7 @@ def resolve_expert_layout(
     plan, problems = config.ep_plan, Problems()
     if (grid := expert_grid(world, config)) is None:
         return ExpertLayout(plan)
+    require_names("experts")
     banks = find_banks(model)
     counts = count_experts(model, banks)
     available = list(counts)

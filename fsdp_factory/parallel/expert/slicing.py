@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.hf_models import activate_experts
+from ..._compat.hf_models import activate_experts, has_post_expert_norm
+from ..._compat.names import require_names
 from ...models.layers import projection_names
 from ..collectives import Peers
 from ..dependence import gradients_by_way, needed_along, split_by_need
@@ -17,7 +18,8 @@ from .compute import Routing, routing_arguments, run_experts
 
 def split_inside_experts(experts: Any, ways: int) -> dict[str, Split]:
     """By parameter of the module. Empty if its experts cannot be split."""
-    if any(True for child in experts.children() for _ in child.parameters()) or experts.has_post_expert_norm:
+    require_names("experts")
+    if any(True for child in experts.children() for _ in child.parameters()) or has_post_expert_norm(experts):
         return {}  # a norm, or an activation with weights, may span the features
     first, last = projection_names(experts)
     outputs, inputs = (2, 1) if experts.is_transposed else (1, 2)
@@ -38,6 +40,7 @@ def split_inside_experts(experts: Any, ways: int) -> dict[str, Split]:
 
 
 def apply_split_experts(experts: Any, peers: Peers) -> None:
+    require_names("experts")
     experts.forward = functools.partial(_forward, experts, peers)
 
 

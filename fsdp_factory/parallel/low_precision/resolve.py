@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...config.patterns import generalize
+from ..._compat.names import require_names
 from ...config.plans import QuantizeConfig
 from ...errors import PlanError, Problems, abridge
 from ...models.adapters.wrappers import adapted_names, bare
@@ -69,6 +70,8 @@ def resolve_low_precision(
         )
     travelling = dims.keys() - read if plan.enable_fsdp_low_precision_all_gather else ()
     gathered = {renamed[name]: dims[name] for name in travelling if own_placements[name].grid.shards > 1}
+    if gathered:
+        require_names("gather")
     return LowPrecisionLayout(
         plan, scheme, converted, tuple(map(renamed.__getitem__, dims)), gathered, tuple(warnings)
     )

@@ -182,7 +182,9 @@ void require_one_device(const c10::OperatorHandle& op, const torch::jit::Stack& 
   // Lists of optional tensors are indices, which may stay on the host.
   for (const auto& argument : torch::jit::last(stack, op.schema().arguments().size())) {
     if (argument.isTensor()) visit(argument.toTensor());
-    if (argument.isTensorList()) std::ranges::for_each(argument.toTensorVector(), visit);
+    if (argument.isTensorList()) {
+      for (const Tensor& tensor : argument.toTensorVector()) visit(tensor);
+    }
   }
 }
 
