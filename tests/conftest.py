@@ -6,8 +6,11 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 pytest.register_assert_rewrite("tests.support")
 
-from .support import selection, zoo  # noqa: E402
+from .support import miniatures, selection, zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
+from .support.releases import HAS_TRAINERS  # noqa: E402
+
+collect_ignore = [] if HAS_TRAINERS else ["test_public_api.py", "test_trainers.py", "compat/test_trainer_names.py"]
 
 
 def pytest_addoption(parser):
@@ -47,3 +50,24 @@ def checkpoint(tmp_path_factory):
         return folder
 
     return saved
+
+
+@pytest.fixture(scope="session")
+def _miniatures(tmp_path_factory):
+    miniatures.save_all(folder := tmp_path_factory.mktemp("miniatures"))
+    return folder
+
+
+@pytest.fixture
+def workplace(request, tmp_path):
+    """A folder to run examples in. There the Hub's names mean tiny models, unless `--all` is given."""
+    if not request.config.getoption("all"):
+        for owner in request.getfixturevalue("_miniatures").iterdir():
+            (tmp_path / owner.name).symlink_to(owner)
+    return tmp_path
+
+
+@pytest.fixture
+def learning(request):
+    """The share of its loss that may be left to a real model in `workplace`. A tiny one's need only fall."""
+    return lambda share: share if request.config.getoption("all") else 1

@@ -19,7 +19,7 @@ from .support.parity import (
     text_batches,
     whole_tensors,
 )
-from .support.trainers import plain_model
+from .support.parity import plain_model
 
 DRAWN = {"r": 4, "lora_alpha": 6, "init_lora_weights": False}
 LINEAR = DRAWN | {"target_modules": "all-linear"}

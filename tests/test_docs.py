@@ -11,11 +11,13 @@ from tools import reference
 from .support.kernel import Kernel
 from .support.launch import ROOT
 from .support.ranks import Ranks
+from .support.releases import needs_trainers
 
 README = ROOT / "README.md"
 PAGES = {page: page.read_text() for page in (README, *sorted(ROOT.glob("docs/*.md")))}
 BLOCKS = {page.name: re.findall(r"```i?python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
 START_THEIR_OWN_RANKS = ("notebooks.md", "verify.md")
+USE_TRAINERS = [name for name, blocks in BLOCKS.items() if "Trainer" in "".join(blocks)]
 
 
 def _execute(code, folder):
@@ -24,22 +26,29 @@ def _execute(code, folder):
 
 
 @pytest.mark.real
+@pytest.mark.slow
+def test_the_readme_runs_on_its_real_model(tmp_path):
+    with contextlib.closing(Ranks(2)) as pool:
+        pool.run(_execute, "\n".join(BLOCKS[README.name]), tmp_path)
+
+
+@pytest.mark.real
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(name, marks=() if name == README.name else pytest.mark.slow)
+        pytest.param(name, marks=[needs_trainers] * (name in USE_TRAINERS) + [pytest.mark.slow] * (name != README.name))
         for name, blocks in BLOCKS.items()
         if blocks
     ],
 )
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, workplace):
     if page in START_THEIR_OWN_RANKS:
-        with Kernel() as kernel:
+        with Kernel(workplace) as kernel:
             for block in BLOCKS[page]:
                 kernel.run(block)
     else:
         with contextlib.closing(Ranks(2)) as pool:
-            pool.run(_execute, "\n".join(BLOCKS[page]), tmp_path)
+            pool.run(_execute, "\n".join(BLOCKS[page]), workplace)
 
 
 def test_the_reference_is_up_to_date():

@@ -7,7 +7,7 @@ from fsdp_factory import ParallelEngine
 
 from .support import zoo
 from .support.parity import assert_identical, assert_parity, create, finish_step, reference_step, text_batches
-from .support.trainers import plain_model
+from .support.parity import plain_model
 
 LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
 

@@ -8,28 +8,32 @@ import transformers
 
 import fsdp_factory
 from fsdp_factory._compat import names
-from fsdp_factory.integrations import ParallelTrainerMixin
+from fsdp_factory._compat.torch_backports import BACKPORTS_FSDP
 
 from ..support.launch import ROOT, launch
 from ..support.parity import create
+from ..support.releases import HAS_TRAINERS
 
 
 def test_every_name_is_there():
-    names.require_names(*names.table())
+    applies = {"backports": BACKPORTS_FSDP, "trainer": HAS_TRAINERS}
+    names.require_names(*(group for group in names.table() if applies.get(group, True)))
 
 
 def test_the_table_lists_every_private_name_that_we_use():
     listed = set(re.findall(r"\w+", repr(names.table())))
-    used = {name for part in ParallelTrainerMixin.__mro__ for name in vars(part)} & set(
-        dir(transformers.Trainer)
-    )
+    used = set()
     for file in (ROOT / "fsdp_factory/_compat").glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 used.add(node.attr)
             elif isinstance(node, ast.Constant) and str(node.value).isidentifier():
                 used.add(str(node.value))
-    assert {name for name in used - listed if re.match("_[^_]", name)} == {"_actions"}  # argparse's
+    assert {name for name in used - listed if re.match("_[^_]", name)} == {
+        "_actions",  # argparse's
+        "_apply_post_expert_norm",  # asked only of experts that say that they have it
+        "_should_skip_dynamo",  # an override, which a torch without it does not call
+    }
 
 
 def _create_without(path, *gone):
@@ -53,7 +57,21 @@ def test_create_names_all_that_moved(ranks, checkpoint, gone):
         assert (
             f"{package.__name__} {package.__version__}, where it does not find {', '.join(gone)}." in message
         )
-        assert f"Install '{package.__name__}<" in message
+        assert f"Install '{package.__name__}>=" in message
+
+
+def _use_without(path, gone, parallel):
+    with pytest.MonkeyPatch.context() as patch:
+        table = names.table()
+        patch.setattr(names, "table", lambda: table | {"compiler": {"torch": [gone]}})
+        create(path, parallel)
+
+
+def test_a_name_that_one_feature_needs_refuses_that_feature_alone(ranks, checkpoint):
+    arguments = checkpoint("llama"), "_gone"
+    ranks(2).run(_use_without, *arguments, {})
+    for message in ranks(2).refusals(names.MovedName, _use_without, *arguments, {"compile": True}):
+        assert message.startswith("fsdp-factory's compile cannot work with torch")
 
 
 def test_a_renamed_attribute_of_instances_and_a_moved_module(monkeypatch):

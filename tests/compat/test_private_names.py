@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import torch
 import transformers
-import trl
 from torch import nn
 
 from fsdp_factory._compat import (
@@ -18,9 +17,7 @@ from fsdp_factory._compat import (
     torch_compiler,
     torch_dispatch,
     torch_internals,
-    trainers,
 )
-from fsdp_factory.integrations import ParallelTrainerMixin
 
 from ..support import zoo
 from ..support.parity import create
@@ -118,7 +115,8 @@ def test_the_experts_own_steps():
     experts.config._experts_implementation = "batched_mm"
     assert not experts(hidden, torch.tensor([[0]]), torch.ones(1, 1)).any()
     source = inspect.getsource(transformers.integrations.moe)
-    assert all(name in source for name in ("has_post_expert_norm", "_apply_post_expert_norm("))
+    assert ("has_post_expert_norm" in source) == ("_apply_post_expert_norm(" in source)
+    assert ("has_post_expert_norm" in source) == hasattr(transformers, "ErgoForCausalLM")
 
 
 def test_models_say_whether_fused_attention_serves_them():
@@ -226,27 +224,6 @@ def test_attention_has_a_slot_and_masks_tell_their_kind(monkeypatch):
     assert ["allow_is_bidirectional_skip" in options for options in asked] == [False, True]
 
 
-def test_the_mixin_overrides_what_the_trainer_has():
-    ours = {
-        "_engine",
-        "_sharded_run",
-        "_stepper",
-        "_loss_owner",
-        "_uses_models_loss",
-        "_fillers",
-        "_batching",
-        "_in_our_checkpoint",
-    }
-    methods = {
-        name
-        for part in ParallelTrainerMixin.__mro__[:-1]
-        for name, value in vars(part).items()
-        if callable(value) or isinstance(value, property)
-    }
-    assert {name for name in methods if not hasattr(transformers.Trainer, name)} == ours
-    assert not any(hasattr(trl.SFTTrainer, name) for name in ours)
-
-
 def test_a_graph_sees_later_hooks_and_hooks_can_be_replaced():
     model, seen = nn.Sequential(nn.Linear(1, 1)), []
     compiled = torch.compile(lambda inputs: model(inputs), backend="eager")
@@ -257,16 +234,6 @@ def test_a_graph_sees_later_hooks_and_hooks_can_be_replaced():
         torch_compiler.map_hooks(model[0], lambda _: lambda *args: seen.append(len(args)))
         compiled(torch.ones(1))
     assert seen == [2, 3]
-
-
-def test_what_trainers_call_their_parts():
-    assert hasattr(transformers.PreTrainedModel, trainers.SHARDED_FLAG)
-    assert hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")
-    losses = (cls.compute_loss for cls in (transformers.Trainer, trl.SFTTrainer))
-    assert [f"{f.__module__}.{f.__qualname__}" for f in losses] == [trainers.TRAINER_LOSS, trainers.SFT_LOSS]
-    source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)
-    for word in (trainers.FUSED_HEAD, trainers.TRL_BALANCE_MODULE, "self.get_output_embeddings()"):
-        assert word in source
 
 
 def test_keys_route_there_and_back():

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError
 from fsdp_factory.kernels import mc2
 
-from ..support import trainers, zoo
+from ..support import zoo
+from ..support.releases import needs_trainers, trainers
 from ..support.loop import resumed, straight
 from ..support.packed import packed_batches, reference_by_document
 from ..support.parity import (
@@ -249,6 +250,7 @@ def test_generation_and_export(pool, checkpoint, tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "stock"), [({"tp_size": 2, "ep_size": 2}, False), ({}, True)])
+@needs_trainers
 def test_trainers(npus, ranks, checkpoint, tmp_path, parallel, stock):
     arguments, options = ("trainer", checkpoint("mixtral"), tmp_path), {"count": 16}
     (_, expected), *_ = ranks(1, "cpu").run(trainers.train, *arguments, **options)

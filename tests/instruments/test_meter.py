@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_factory import ParallelEngine, PlanError, StepMeter
 
-from ..support import trainers, zoo
+from ..support import zoo
+from ..support.releases import needs_trainers, trainers
 from ..support.packed import documents_of, packed_batches
 from ..support.parity import create, text_batches
 
@@ -105,6 +106,7 @@ def _logs(path, out):
     return [log for log in trainer.state.log_history if "loss" in log]
 
 
+@needs_trainers
 def test_a_trainer_logs_it(ranks, checkpoint, tmp_path):
     for logs in ranks(2).run(_logs, checkpoint("llama"), tmp_path):
         assert len(logs) == 2
@@ -117,6 +119,7 @@ def _with_anothers_meter(path, out):
     trainers.ParallelTrainer(model, args, meter=StepMeter(create(path), 1.0))
 
 
+@needs_trainers
 def test_another_models_meter_is_refused(ranks, checkpoint, tmp_path):
     (message,) = ranks(1).refusals(PlanError, _with_anothers_meter, checkpoint("llama"), tmp_path)
     assert "another model's" in message

@@ -6,7 +6,7 @@ import torch
 
 from fsdp_factory import ParallelEngine, PlanError
 
-from ..support import trainers
+from ..support.releases import needs_trainers, trainers
 from ..support.launch import launch
 from ..support.parity import create, text_batches
 
@@ -53,6 +53,7 @@ def _train(path, folder):
     trainer.train()
 
 
+@needs_trainers
 def test_it_follows_a_trainer(ranks, checkpoint, tmp_path):
     ranks(2).run(_train, checkpoint("llama"), tmp_path)
     (trace,) = (tmp_path / "traces").iterdir()

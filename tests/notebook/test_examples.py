@@ -8,8 +8,9 @@ import pytest
 from nbclient import NotebookClient
 
 from ..support.launch import ROOT
+from ..support.releases import needs_trainers
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.slow]
 
 
 def executed(name, folder):
@@ -27,7 +28,6 @@ def loss_ratio(text):
     return after / before
 
 
-@pytest.mark.slow
 def test_a_first_finetune(tmp_path):
     text, shown = executed("first_finetune", tmp_path)
     assert loss_ratio(text) < 0.5
@@ -36,17 +36,16 @@ def test_a_first_finetune(tmp_path):
     assert (tmp_path / "out/model.safetensors").exists()
 
 
-@pytest.mark.long
-def test_comparing_layouts(tmp_path):
-    text, shown = executed("compare_layouts", tmp_path)
+def test_comparing_layouts(workplace):
+    text, shown = executed("compare_layouts", workplace)
     assert any("Parity: " in data.get("text/html", "") for data in shown)
     rows = [tuple(map(float, row)) for row in re.findall(r"loss (\S+) +gradient norm (\S+)", text)]
     assert rows == [pytest.approx(rows[0], rel=1e-4)] * 3
 
 
-@pytest.mark.long
-def test_the_trainer_on_ranks(tmp_path):
-    text, _ = executed("trainer_on_ranks", tmp_path)
-    assert loss_ratio(text) < 0.8
+@needs_trainers
+def test_the_trainer_on_ranks(workplace, learning):
+    text, _ = executed("trainer_on_ranks", workplace)
+    assert loss_ratio(text) < learning(0.8)
     assert "6/6" in text
-    assert (tmp_path / "out-lora/adapter/adapter_model.safetensors").exists()
+    assert (workplace / "out-lora/adapter/adapter_model.safetensors").exists()

@@ -9,7 +9,8 @@ import torch
 
 from fsdp_factory import ParallelEngine
 
-from ..support import trainers, zoo
+from ..support import zoo
+from ..support.releases import needs_trainers, trainers
 from ..support.loop import resumed, straight
 from ..support.low_precision import GATHERS, RECIPES, counting_weight_traffic, distance, steps, wide
 from ..support.parity import (
@@ -231,6 +232,7 @@ def _train(path, folder, stock, **model_args):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
+@needs_trainers
 def test_trainers(ranks, checkpoint, tmp_path, stock):
     arguments = (_train, wide(checkpoint, "llama"), tmp_path, stock)
     exact, off, on = (ranks(2).run(*arguments, **own)[0] for own in ({}, MX | GATHERS["off"], MX))

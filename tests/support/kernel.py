@@ -32,9 +32,12 @@ class Cell:
 
 
 class Kernel:
+    def __init__(self, folder=ROOT):
+        self._folder = folder
+
     def __enter__(self):
         self.manager = KernelManager()
-        self.manager.start_kernel(cwd=str(ROOT))
+        self.manager.start_kernel(cwd=str(self._folder))
         self._client = self.manager.client()
         self._client.start_channels()
         self._client.wait_for_ready(TIMEOUT)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import peft
 import torch
 
 from fsdp_factory import ModelFactory, ParallelEngine
@@ -59,6 +60,12 @@ def finish_reference(model, loss, max_norm=0.05):
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     assert norm > max_norm, "the step would not test clipping"
     return Step(loss.detach(), norm, {name: p.grad for name, p in model.named_parameters()})
+
+
+def plain_model(path, peft_config=None):
+    model = zoo.plain(path)
+    torch.manual_seed(42)
+    return peft.get_peft_model(model, peft.LoraConfig(**peft_config)) if peft_config else model
 
 
 def create(path, parallel=None, optimization=None, **model_args):

@@ -3,7 +3,6 @@
 import random
 
 import datasets
-import peft
 import torch
 import transformers
 import trl
@@ -13,7 +12,7 @@ from fsdp_factory import ParallelEngine
 from fsdp_factory.integrations import ParallelTrainer, ParallelTrainerMixin
 
 from . import zoo
-from .parity import create, whole_tensors
+from .parity import create, plain_model, whole_tensors
 
 
 class ParallelSFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
@@ -75,12 +74,6 @@ def on_disk(dataset, folder):
         dataset.save_to_disk(folder)
     torch.distributed.barrier()
     return datasets.load_from_disk(folder)
-
-
-def plain_model(path, peft_config=None):
-    model = zoo.plain(path)
-    torch.manual_seed(42)
-    return peft.get_peft_model(model, peft.LoraConfig(**peft_config)) if peft_config else model
 
 
 def build(kind, path, out, parallel=None, *, stock=False, peft_config=None, count=19, rows=4, **settings):

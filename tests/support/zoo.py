@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -201,6 +202,8 @@ OTHERS = {
     "bert_pretraining": ("BertForPreTraining", _ENCODER),
     "nomic_bert": ("NomicBertForMaskedLM", _ENCODER),
 }
+_NEWER = ("ErgoForCausalLM",)
+"""Than the oldest transformers that the package serves."""
 
 
 def config_of(cls, **settings):
@@ -222,6 +225,8 @@ def randomized(model):
 
 def build(family, **changes):
     class_name, settings = (CAUSAL | OTHERS)[family]
+    if class_name in _NEWER and not hasattr(transformers, class_name):
+        pytest.skip(f"transformers {transformers.__version__} has no {class_name}")
     cls = getattr(transformers, class_name)
     torch.manual_seed(0)
     return randomized(cls(config_of(cls, **settings | changes)))

@@ -81,6 +81,10 @@ class HCCL(dist.ProcessGroup):
             self.all_gather_single(*pair)
         return _done(outputs)
 
+    # torch's names up to 2.12
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    alltoall_base, allgather_into_tensor_coalesced = all_to_all_single, all_gather_single_coalesced
+
     def send(self, tensors, peer, tag):
         return self.gloo.send(_on_host(tensors), peer, tag)
 

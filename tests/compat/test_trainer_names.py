@@ -1,0 +1,47 @@
+"""Pins what we assume of the Trainer's and TRL's private names."""
+
+import inspect
+import re
+
+import transformers
+import trl
+
+from fsdp_factory._compat import names, trainers
+from fsdp_factory.integrations import ParallelTrainerMixin
+
+
+def test_the_table_lists_every_private_method_that_the_mixin_overrides():
+    ours = {name for part in ParallelTrainerMixin.__mro__[:-1] for name in vars(part)}
+    private = {name for name in ours & set(dir(transformers.Trainer)) if re.match("_[^_]", name)}
+    assert {f"Trainer.{name}" for name in private} <= set(names.table()["trainer"]["transformers.trainer"])
+
+
+def test_the_mixin_overrides_what_the_trainer_has():
+    ours = {
+        "_engine",
+        "_sharded_run",
+        "_stepper",
+        "_loss_owner",
+        "_uses_models_loss",
+        "_fillers",
+        "_batching",
+        "_in_our_checkpoint",
+    }
+    methods = {
+        name
+        for part in ParallelTrainerMixin.__mro__[:-1]
+        for name, value in vars(part).items()
+        if callable(value) or isinstance(value, property)
+    }
+    assert {name for name in methods if not hasattr(transformers.Trainer, name)} == ours
+    assert not any(hasattr(trl.SFTTrainer, name) for name in ours)
+
+
+def test_what_trainers_call_their_parts():
+    assert hasattr(transformers.PreTrainedModel, trainers.SHARDED_FLAG)
+    assert hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")
+    losses = (cls.compute_loss for cls in (transformers.Trainer, trl.SFTTrainer))
+    assert [f"{f.__module__}.{f.__qualname__}" for f in losses] == [trainers.TRAINER_LOSS, trainers.SFT_LOSS]
+    source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)
+    for word in (trainers.FUSED_HEAD, trainers.TRL_BALANCE_MODULE, "self.get_output_embeddings()"):
+        assert word in source
