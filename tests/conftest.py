@@ -10,7 +10,9 @@ from .support import miniatures, selection, zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
 from .support.releases import HAS_TRAINERS  # noqa: E402
 
-collect_ignore = [] if HAS_TRAINERS else ["test_public_api.py", "test_trainers.py", "compat/test_trainer_names.py"]
+collect_ignore = (
+    [] if HAS_TRAINERS else ["test_public_api.py", "test_trainers.py", "compat/test_trainer_names.py"]
+)
 
 
 def pytest_addoption(parser):

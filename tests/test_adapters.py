@@ -14,12 +14,12 @@ from .support.parity import (
     create,
     finish_step,
     lean_step,
+    plain_model,
     plain_step,
     reference_step,
     text_batches,
     whole_tensors,
 )
-from .support.parity import plain_model
 
 DRAWN = {"r": 4, "lora_alpha": 6, "init_lora_weights": False}
 LINEAR = DRAWN | {"target_modules": "all-linear"}

@@ -36,7 +36,9 @@ def test_the_readme_runs_on_its_real_model(tmp_path):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(name, marks=[needs_trainers] * (name in USE_TRAINERS) + [pytest.mark.slow] * (name != README.name))
+        pytest.param(
+            name, marks=[needs_trainers] * (name in USE_TRAINERS) + [pytest.mark.slow] * (name != README.name)
+        )
         for name, blocks in BLOCKS.items()
         if blocks
     ],

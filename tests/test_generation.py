@@ -6,8 +6,15 @@ import torch
 from fsdp_factory import ParallelEngine
 
 from .support import zoo
-from .support.parity import assert_identical, assert_parity, create, finish_step, reference_step, text_batches
-from .support.parity import plain_model
+from .support.parity import (
+    assert_identical,
+    assert_parity,
+    create,
+    finish_step,
+    plain_model,
+    reference_step,
+    text_batches,
+)
 
 LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
 

@@ -14,7 +14,6 @@ from types import ModuleType
 from ..errors import abridge
 from .releases import TRAINERS_FROM, tested_range
 
-
 CORE = ("torch", "transformers")
 """The groups of `names.toml` without which nothing works."""
 _FEATURES = {

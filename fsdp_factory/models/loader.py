@@ -7,8 +7,7 @@ from typing import Any, Literal
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from .._compat.hf_models import set_attention
-from .._compat.hf_models import extra_files
+from .._compat.hf_models import extra_files, set_attention
 from .._compat.names import CORE, require_names
 from ..boxes import whole
 from ..checkpoint.hub import GENERATION_FILE, ModelSource

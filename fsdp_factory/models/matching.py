@@ -8,10 +8,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._compat.hf_models import may_be_missing, never_saved
+from .._compat.hf_models import extra_files, may_be_missing, never_saved
 from .._compat.torch_internals import put
 from ..boxes import whole
-from .._compat.hf_models import extra_files
 from ..checkpoint.files import Stored, open_weights
 from ..checkpoint.keymap import KeyMap, map_keys
 from ..checkpoint.parts import Assembly

@@ -26,7 +26,11 @@ from .wrapping import Forward, wrap_forward
 
 RECOMPILE_LIMIT = 32
 """For each function. Kinds of block, masks or none, and rows of one or more multiply."""
-_TOOLCHAINS = {"cpu": "a C++ compiler", "cuda": "Triton", "npu": "the triton-ascend that is made for this torch"}
+_TOOLCHAINS = {
+    "cpu": "a C++ compiler",
+    "cuda": "Triton",
+    "npu": "the triton-ascend that is made for this torch",
+}
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import fsdp_factory
 from fsdp_factory._compat import names

@@ -11,7 +11,6 @@ from fsdp_factory import ModelFactory, ParallelEngine, PlanError
 from fsdp_factory.kernels import mc2
 
 from ..support import zoo
-from ..support.releases import needs_trainers, trainers
 from ..support.loop import resumed, straight
 from ..support.packed import packed_batches, reference_by_document
 from ..support.parity import (
@@ -25,6 +24,7 @@ from ..support.parity import (
     reference_step,
     text_batches,
 )
+from ..support.releases import needs_trainers, trainers
 from ..support.switches import ALL_ON, observed
 
 WORLD = 4

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from fsdp_factory import ParallelEngine, PlanError, StepMeter
 
 from ..support import zoo
-from ..support.releases import needs_trainers, trainers
 from ..support.packed import documents_of, packed_batches
 from ..support.parity import create, text_batches
+from ..support.releases import needs_trainers, trainers
 
 
 def _readings(path, batches, parallel=None, **model_args):

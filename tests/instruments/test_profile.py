@@ -6,9 +6,9 @@ import torch
 
 from fsdp_factory import ParallelEngine, PlanError
 
-from ..support.releases import needs_trainers, trainers
 from ..support.launch import launch
 from ..support.parity import create, text_batches
+from ..support.releases import needs_trainers, trainers
 
 
 def phases(trace):

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fsdp_factory
-from fsdp_factory._compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError
+from fsdp_factory._compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 from fsdp_factory.checkpoint.hub import ModelSource
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import divisors

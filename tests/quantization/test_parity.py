@@ -10,7 +10,6 @@ import torch
 from fsdp_factory import ParallelEngine
 
 from ..support import zoo
-from ..support.releases import needs_trainers, trainers
 from ..support.loop import resumed, straight
 from ..support.low_precision import GATHERS, RECIPES, counting_weight_traffic, distance, steps, wide
 from ..support.parity import (
@@ -23,6 +22,7 @@ from ..support.parity import (
     text_batches,
     whole_tensors,
 )
+from ..support.releases import needs_trainers, trainers
 from ..support.switches import ALL_ON, observed
 from .test_arithmetic import torchaos
 

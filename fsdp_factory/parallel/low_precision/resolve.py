@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...config.patterns import generalize
 from ..._compat.names import require_names
+from ...config.patterns import generalize
 from ...config.plans import QuantizeConfig
 from ...errors import PlanError, Problems, abridge
 from ...models.adapters.wrappers import adapted_names, bare
