@@ -43,6 +43,7 @@ from .models.weights import ExistingWeights, NewWeights, Weights
 from .outside import prepare_for_outside
 from .parallel.batches import share_batches
 from .parallel.compiled import check_compiler, hide_passes
+from .parallel.expert.speed import slow_experts
 from .parallel.generation import generate_in_step
 from .parallel.layout import Layout, resolve_layout
 from .parallel.low_precision.gather import gather_in_low_precision
@@ -55,6 +56,7 @@ from .parallel.shards import Shards
 from .parallel.wrapping import Outermost
 from .passes import apply_passes
 from .resume import loading, saving
+from .resume.channel import current_channel
 from .resume.run import Companions, Run
 from .summary import summarize
 from .training import gradients
@@ -134,6 +136,8 @@ class ParallelEngine:
         require_agreement(layout.config.model_dump(mode="json") | agreed)
         drop_parameters(model)
 
+        if device.type != "cpu" and layout.sizes.world > 1:
+            current_channel()  # or a wrong network interface would show at the first save, hours into a run
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
             outermost = Outermost(model)
@@ -164,7 +168,7 @@ class ParallelEngine:
         setattr(model, _ATTRIBUTE, self)
         outer.train()
         warn_of_untested_releases()
-        for warning in layout.warnings:
+        for warning in (*layout.warnings, *slow_experts(model, layout, device)):
             log.warning(warning)
         warn_of_slow_dtype(device, layout.compute_dtype)
         self._layout, self._summary = layout, summarize(model, layout, mesh, shards, features, arithmetic)

@@ -14,7 +14,7 @@ from .cluster.agreement import require_same_arguments, require_same_versions
 from .config.arguments import DEFAULT_FRAMEWORK, Arguments, ModelArguments
 from .config.files import load_arguments
 from .devices.lockstep import on_all_ranks
-from .devices.ranks import join_ranks, together
+from .devices.ranks import downloading, join_ranks, together
 from .engine import engine_from_layout
 from .errors import PlanError
 from .features import plugins
@@ -55,7 +55,7 @@ class ModelFactory:
             layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
             if layout.compiled:
                 check_compiler(device)
-        with together(device):
+        with downloading(device):
             weights_path = obtain_weights(inner_model(model), args.model, source, init_device)
             if init_device == "cpu":  # adapters may start from the weights
                 model = adapt(model, args.model)

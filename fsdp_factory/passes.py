@@ -46,5 +46,5 @@ def apply_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> Applied:
     streams.attach()
     apply_batch_norm(model, layout, mesh)
     with bare(model):
-        apply_recompute(model, layout, sequences)
+        apply_recompute(model, layout, sequences, mesh.device)
     return Applied(objective, usage, features, arithmetic)

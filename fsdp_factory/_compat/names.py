@@ -12,7 +12,7 @@ from operator import attrgetter
 from types import ModuleType
 
 from ..errors import abridge
-from .releases import TRAINERS_FROM, tested_range
+from .releases import TRAINERS_FROM, known_range
 
 CORE = ("torch", "transformers")
 """The groups of `names.toml` without which nothing works."""
@@ -99,4 +99,4 @@ def _words_in(module: ModuleType) -> frozenset[str] | None:
 
 
 def _range_for(group: str, package: str) -> str:
-    return tested_range(package, TRAINERS_FROM if group == "trainer" else None)
+    return known_range(package, TRAINERS_FROM if group == "trainer" else None)

@@ -19,7 +19,7 @@ TRAINERS_FROM = (5, 27)
 """The oldest transformers for trainers."""
 
 
-def tested_range(package: str, oldest: tuple[int, int] | None = None) -> str:
+def known_range(package: str, oldest: tuple[int, int] | None = None) -> str:
     """As pip takes it."""
     (major, minor), (last_major, last_minor) = oldest or TESTED[package][0], TESTED[package][1]
     return f"{package}>={major}.{minor},<{last_major}.{last_minor + 1}"
@@ -32,6 +32,6 @@ def warn_of_untested_releases() -> None:
         release = tuple(map(int, re.findall(r"[0-9]+", version)[:2]))
         if release and not oldest <= release <= newest:
             log.warning_once(
-                f"{package} {version} is not among the releases that were tested ({tested_range(package)}). "
+                f"{package} {version} is not among the releases that were tested ({known_range(package)}). "
                 "Before a long run, check your model and layout with `fsdp-factory verify`."
             )

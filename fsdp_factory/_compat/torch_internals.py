@@ -75,7 +75,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     for device in {tensor.device for tensor in tensors}:
-        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
+        # Given a tensor, an NPU launches once for each of them, which costs more than this one wait.
+        own: Any = factor.item() if device.type == "npu" else factor.to(device)
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], own)
 
 
 def hccl_communicator(group: dist.ProcessGroup) -> str:

@@ -3,15 +3,22 @@
 import os
 import re
 
-DEFAULT_HCCL_TIMEOUT = 1836
-_HCCL_TIMEOUT_STEP = 68
+from ..devices import hccl
+
+_SETTINGS = (
+    "PYTORCH_NPU_ALLOC_CONF",
+    "MULTI_STREAM_MEMORY_REUSE",
+    "TASK_QUEUE_ENABLE",
+    "CPU_AFFINITY_CONF",
+    "HCCL_BUFFSIZE",
+    "HCCL_CONNECT_TIMEOUT",
+    "HCCL_OP_EXPANSION_MODE",
+)
 
 
-def hccl_timeout() -> int:
-    """In seconds. The device counts it in whole steps, one at least. 0 is no limit."""
-    if (seconds := _requested_timeout()) is None:
-        return DEFAULT_HCCL_TIMEOUT
-    return seconds and max(seconds - seconds % _HCCL_TIMEOUT_STEP, _HCCL_TIMEOUT_STEP)
+def ascend_settings() -> dict[str, str]:
+    """Those that bear on speed and memory."""
+    return {name: os.environ.get(name, "not set") for name in _SETTINGS}
 
 
 def environment_problems() -> list[str]:
@@ -24,18 +31,8 @@ def environment_problems() -> list[str]:
             f"ASCEND_RT_VISIBLE_DEVICES={visible!r} is read only up to the first character that is no digit "
             "or comma. Write it as 0,1,2,3."
         )
-    if timeout := os.environ.get("HCCL_EXEC_TIMEOUT"):
-        if (seconds := _requested_timeout()) is None:
-            problems.append(f"HCCL_EXEC_TIMEOUT={timeout!r} is no whole number of seconds. Mend or unset it.")
-        elif 0 < seconds < _HCCL_TIMEOUT_STEP:
-            problems.append(
-                f"HCCL_EXEC_TIMEOUT={seconds} is below one step. Give {_HCCL_TIMEOUT_STEP} or more."
-            )
+    if (timeout := os.environ.get("HCCL_EXEC_TIMEOUT")) and hccl.requested_exec_timeout() is None:
+        problems.append(f"HCCL_EXEC_TIMEOUT={timeout!r} is no whole number of seconds. Mend or unset it.")
     if os.environ.get("PYTORCH_NPU_ALLOC_CONF") and os.environ.get("PYTORCH_ALLOC_CONF"):
         problems.append("PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF are both set. Keep one.")
     return problems
-
-
-def _requested_timeout() -> int | None:
-    text = os.environ.get("HCCL_EXEC_TIMEOUT", "").strip()
-    return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else None

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..devices import hccl
 from ..devices.ranks import from_all_ranks, join_ranks, together
 from ..devices.selection import claim_device
 from ..errors import PlanError
 from ..models.census import Census, take_census
-from .environment import environment_problems, hccl_timeout
+from .environment import ascend_settings, environment_problems
 from .files import check_destination
 from .host import available_memory, processor_name
 from .measuring import measure_rank, slowest
@@ -78,8 +79,8 @@ def _own_facts(device: torch.device) -> RankFacts:
         found |= {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
     # Containers may share a host name, and launchers other than torchrun set no GROUP_RANK.
     node = f"{os.environ.get('GROUP_RANK')}@{socket.gethostname()}"
-    timeout = hccl_timeout() if device.type == "npu" else None
-    return RankFacts(node, device.type, name, free, found, timeout, problems)
+    timeout, settings = (hccl.exec_timeout(), ascend_settings()) if device.type == "npu" else (None, {})
+    return RankFacts(node, device.type, name, free, found, timeout, problems, settings)
 
 
 def _census(model: object) -> Census:

@@ -45,6 +45,8 @@ class ClusterReport:
     """For each fact on which ranks differ, its values and the ranks that have them."""
     problems: list[str] = field(default_factory=list)
     census: Census | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    """On an NPU, the environment variables that bear on speed and memory."""
 
     def to_json(self) -> str:
         return as_json(asdict(self))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .report import ClusterReport
@@ -18,6 +18,7 @@ class RankFacts:
     versions: dict[str, str]
     hccl_timeout: int | None
     problems: list[str]
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 def ranks_by_node(everyones: Sequence[RankFacts]) -> list[list[int]]:
@@ -40,6 +41,7 @@ def combine(everyones: Sequence[RankFacts], rank: int) -> ClusterReport:
         ),
         versions=first.versions,
         hccl_timeout=first.hccl_timeout,
+        settings=first.settings,
         disagreements=_disagreements(
             [
                 {
@@ -47,6 +49,7 @@ def combine(everyones: Sequence[RankFacts], rank: int) -> ClusterReport:
                     "devices_per_node": str(neighbours[member]),
                     "hccl_timeout": str(facts.hccl_timeout),
                     **facts.versions,
+                    **facts.settings,
                 }
                 for member, facts in enumerate(everyones)
             ]

@@ -28,6 +28,7 @@ def _rows(report: ClusterReport) -> Iterator[Row]:
     yield from report.versions.items()
     if report.hccl_timeout is not None:
         yield "HCCL timeout", f"{report.hccl_timeout} s"
+    yield from (("setting", f"{name}: {value}") for name, value in report.settings.items())
     if report.figures:
         yield from _figures(report.figures)
     if report.census:

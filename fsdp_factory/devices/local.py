@@ -20,6 +20,7 @@ Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
+_PORT_RANGES = ("HCCL_NPU_SOCKET_PORT_RANGE", "HCCL_HOST_SOCKET_PORT_RANGE")
 
 
 class LocalRanks:
@@ -61,6 +62,9 @@ class LocalRanks:
         place["OMP_NUM_THREADS"] = max((os.cpu_count() or 1) // size, 1)
         environment = os.environ | {name: str(value) for name, value in place.items()}
         environment |= dict.fromkeys(_INTERFACES, "lo0" if sys.platform == "darwin" else "lo")
+        environment.pop("RANK_TABLE_FILE", None)  # HCCL would build the cluster's communicator from it
+        for name in _PORT_RANGES:  # other ranks may be on the same NPUs
+            environment.setdefault(name, "auto")
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with (
             theirs,

@@ -17,7 +17,8 @@ _POLL_SECONDS = 0.01
 
 def start_group(backend: str, timeout: timedelta | None) -> None:
     limit = timeout or dist.default_pg_timeout
-    shared, rank, size = next(dist.rendezvous("env://", timeout=limit))
+    # torch_npu_run serves another kind of store, and steers the ranks to it by replacing this very name.
+    shared, rank, size = next(dist.distributed_c10d.rendezvous("env://", timeout=limit))
     lobby = dist.PrefixStore("fsdp-factory/lobby", shared)
     start = _admit(lobby, size, limit) if rank == 0 else _enter(lobby, rank, size, limit)
     store = dist.PrefixStore(f"default_pg/{start}", shared)

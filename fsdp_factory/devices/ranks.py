@@ -2,7 +2,10 @@
 
 import atexit
 import builtins
+import functools
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,15 +17,19 @@ import torch.distributed as dist
 
 from .._compat.names import require_names
 from ..errors import PlanError
+from . import hccl
 from .absence import named
+from .groups import new_host_group
 from .kinds import BACKENDS
 from .meeting import start_group
-from .selection import claim_device
+from .selection import choose_cpu, claim_device
 from .watch import current_watch, is_loss_of_peer
 
 T = TypeVar("T")
 _NOTHING = object()
 _DIFFERENCES_SHOWN = 4
+_LEAVING_SECONDS = 10
+_LONGEST_DOWNLOAD = timedelta(days=1)
 
 
 def join_ranks(timeout: float | None = None) -> torch.device:
@@ -30,11 +37,13 @@ def join_ranks(timeout: float | None = None) -> torch.device:
     require_names("torch")
     device, limit = claim_device(), None if timeout is None else timedelta(seconds=timeout)
     if not dist.is_initialized():
+        if device.type == "npu":
+            hccl.set_timeouts(timeout)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             start_group(BACKENDS[device.type], limit)
         else:
             dist.init_process_group(BACKENDS[device.type], store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(_leave)
+        _leave_at_exit(device)
     watch = current_watch()
     if limit:
         watch.set_timeout(limit)
@@ -44,21 +53,43 @@ def join_ranks(timeout: float | None = None) -> torch.device:
 def join_local_ranks(folder: str, device_type: str) -> torch.device:
     """For a process of `LocalRanks`."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cpu") if device_type == "cpu" else claim_device()
+    device = choose_cpu() if device_type == "cpu" else claim_device()
     if device.type != device_type:
         raise PlanError(f"device={device_type!r}, but torch sees no such device. Use {device.type!r}.")
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group(BACKENDS[device_type], store=store, rank=rank, world_size=size)
-    atexit.register(_leave)
+    _leave_at_exit(device)
     return device
 
 
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _leave_at_exit(device: torch.device) -> None:
     # A gloo thread that is still releasing its last tensors needs the GIL, and aborts the process if the
     # interpreter is gone by then. Nothing joins those threads, so give them their turn.
-    time.sleep(0.2)
+    atexit.register(time.sleep, 0.2)
+    if device.type == "cpu":
+        atexit.register(_destroy_groups)
+        return
+
+    # Destroying a communicator waits for the peers. After an error here they wait in a collective, and the
+    # launcher would not see this rank end. An exit status cannot be read, so the wait is bounded too.
+    def destroy() -> None:
+        is_leaving.wait()
+        torch.accelerator.set_device_index(device.index)
+        _destroy_groups()
+
+    def leave() -> None:
+        if not hasattr(sys, "last_value"):
+            is_leaving.set()
+            thread.join(_LEAVING_SECONDS)
+
+    is_leaving, thread = threading.Event(), threading.Thread(target=destroy, daemon=True)
+    thread.start()  # Python 3.12 starts none at exit
+    atexit.register(leave)
+
+
+def _destroy_groups() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager
@@ -75,6 +106,23 @@ def together(device: torch.device, group: dist.ProcessGroup | None = None) -> It
         raise
     if failure := _exchange(None, device, group):
         raise failure
+
+
+@contextmanager
+def downloading(device: torch.device) -> Iterator[None]:
+    """`together`, for work in which hosts may be hours apart. NCCL and HCCL would end such a wait."""
+    if device.type == "cpu" or dist.get_world_size() == 1:
+        with together(device):
+            yield
+    else:
+        group = _download_group(dist.group.WORLD)
+        with current_watch().ending_no_wait(), together(torch.device("cpu"), group):
+            yield
+
+
+@functools.lru_cache(maxsize=1)
+def _download_group(world: object) -> dist.ProcessGroup:
+    return new_host_group(_LONGEST_DOWNLOAD)
 
 
 def require_agreement(own: Mapping[str, object] | None, subject: str = "arguments", fix: str = "") -> None:

@@ -5,6 +5,7 @@ it does not: HCCL's, gloo's sends, and the making of a communicator.
 """
 
 import atexit
+import math
 import os
 import re
 import socket
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,8 @@ import torch.distributed as dist
 
 from .. import log
 from .._compat.torch_internals import collectives_issued, timeout_of
+from ..scoped import overridden
+from . import hccl
 from .absence import Sighting, Verdict
 from .roll_call import RollCall
 from .stacks import lines_of
@@ -79,6 +82,8 @@ class Watch:
     def __init__(self) -> None:
         self.world: Any = dist.group.WORLD
         self.timeout = timeout_of(self.world)
+        self._hccl_timeout = hccl.exec_timeout() if "hccl" in dist.get_backend_config() else 0
+        self._ends_waits = True
         self._groups: set[Any] = {self.world}
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._verdict, self._verdict_time = Verdict(), 0.0
@@ -99,8 +104,12 @@ class Watch:
         """torch gives a new group the backend's default timeout, whatever the world's is."""
         for group in groups:
             self._groups.add(group)
-            with suppress(RuntimeError):  # HCCL cannot
+            with suppress(RuntimeError):  # not every backend can
                 group.set_timeout(self.timeout)
+
+    def ending_no_wait(self) -> AbstractContextManager[None]:
+        """It still says who is missing."""
+        return overridden(self, "_ends_waits", False)
 
     def explain(self) -> str:
         """Why this rank has lost a peer, if that can be found out."""
@@ -115,9 +124,14 @@ class Watch:
             return _STORE_LOST
 
     @property
+    def _limit(self) -> float:
+        """Seconds after which a wait is ended. HCCL has a limit of its own, on the device."""
+        return min(self.timeout.total_seconds(), self._hccl_timeout or math.inf)
+
+    @property
     def _tick(self) -> float:
         """Seconds between two looks. The store gets at most 2,000 a second."""
-        return max(min(self.timeout.total_seconds() / 20, 1.0), self._world_size / 2000)
+        return max(min(self._limit / 20, 1.0), self._world_size / 2000)
 
     def _run(self) -> None:
         try:
@@ -130,14 +144,16 @@ class Watch:
         while not self._stopped and dist.group.WORLD is self.world:
             if (now := (_process.calls_made, _collectives())) != progress:
                 progress, since, last_asked = now, time.monotonic(), 0.0
-            still, limit = time.monotonic() - since, self.timeout.total_seconds()
+            still, limit = time.monotonic() - since, self._limit
             overdue, over = limit / 2, limit + _GRACE_SECONDS
             # Ranks see the job stop up to a tick apart. The first waits, so that one roll call serves all.
             is_due = any(last_asked < mark < still - 2 * self._tick for mark in (overdue, over))
             if is_due or self._explanation or self._roll_call.has_begun():
                 last_asked = still
                 with suppress(dist.DistStoreError):  # the rank that took the answers is gone as well
-                    self._attend(is_overdue=still > overdue, is_past_timeout=still > over)
+                    self._attend(
+                        is_overdue=still > overdue, is_past_timeout=still > over and self._ends_waits
+                    )
             self._wake.wait(self._tick)
             self._wake.clear()
 
@@ -152,9 +168,8 @@ class Watch:
             _collectives(),
         )
         if is_stuck and is_past_timeout and self._rank in verdict.waiting and not self._explanation:
-            log.alarm(
-                f"{verdict.text}\n  Rank {self._rank} ends, since the timeout of {self.timeout} is over."
-            )
+            limit = timedelta(seconds=self._limit)
+            log.alarm(f"{verdict.text}\n  Rank {self._rank} ends, since the timeout of {limit} is over.")
             os._exit(1)
         if verdict.text and is_first and not has_failed:
             log.alarm(verdict.text)

@@ -30,4 +30,4 @@ KERNELS: list[Feature] = [
     _Pass("use_flash_attn", "attention", "fuse_attention"),
     _Pass("moe_grouped_gemm", "experts", "fuse_experts"),
 ]
-REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "interface", "keep_additive_masks")]
+REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "additive", "keep_additive_masks")]

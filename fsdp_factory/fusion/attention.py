@@ -30,9 +30,7 @@ _TRIAL_TOKENS = 6
 def fuse_attention(model: nn.Module) -> list[str]:
     require_names("attention")
     owners = {name: module for name, module in model.named_modules() if isinstance(module, PreTrainedModel)}
-    reader = MaskReader()
-    for owner in owners.values():
-        owner.register_forward_pre_hook(reader.forget)
+    reader = MaskReader.of(model)
     return [
         name
         for name, module in model.named_modules()
@@ -128,6 +126,4 @@ def _attend(call: Call, schedule: Schedule) -> Tensor:
         return output
     # Under an additive mask, a query that sees nothing attends everywhere. The last of a left padding is one,
     # and its logits may have a label.
-    query, mask = (tensor.index_select(2, schedule.blind) for tensor in (call.query, call.mask))
-    own, _ = replace(call, query=query, mask=mask).run()
-    return output.index_copy(1, schedule.blind, own.to(output.dtype))
+    return call.redo(output, schedule.blind, Call.run)

@@ -30,6 +30,12 @@ class Call:
         operands = (self.module, self.query, self.key, self.value, self.mask, *self.further_args)
         return self.function(*operands, **{**self.options, **options})
 
+    def redo(self, output: Tensor, queries: Tensor, run: Callable[["Call"], Any]) -> Tensor:
+        """The output, with that of the queries at these positions computed by `run`."""
+        query, mask = (tensor.index_select(2, queries) for tensor in (self.query, self.mask))
+        own, _ = run(replace(self, query=query, mask=mask))
+        return output.index_copy(1, queries, own.to(output.dtype))
+
 
 def intercept_attention(module: nn.Module, interceptor: Callable[[Call], Any]) -> bool:
     """Returns whether the module is an attention layer."""
@@ -37,20 +43,6 @@ def intercept_attention(module: nn.Module, interceptor: Callable[[Call], Any]) -
         name for name, value in globals_used_by(module).items() if isinstance(value, AttentionInterface)
     ]
     return sum(rebind(module, name, functools.partial(_Table, interceptor)) for name in tables) > 0
-
-
-def keep_additive_masks(model: nn.Module) -> None:
-    """On an NPU, transformers' SDPA hides every key whose mask is not zero, which ruins a bias."""
-    for module in model.modules():
-        intercept_attention(module, _mask_as_bias)
-
-
-def _mask_as_bias(call: Call) -> Any:
-    if call.implementation != "sdpa" or call.mask is None or not call.mask.is_floating_point():
-        return call.run()
-    bias = call.options.get("position_bias")
-    bias = call.mask if bias is None else call.mask + bias
-    return replace(call, mask=None).run(position_bias=bias, is_causal=False)
 
 
 class _Table:

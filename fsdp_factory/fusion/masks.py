@@ -1,18 +1,24 @@
 """From the mask that a model made for its attention to tiles, which skip what the mask hides."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
+from transformers import PreTrainedModel
 
 from .._compat.torch_internals import writes_to
 from ..kernels.block_attention import Band
 from ..parallel.context.documents import Spans
 from ..parallel.context.masks import PAIRS_AT_ONCE, extents
 from ..parallel.context.tiles import Tile, cover_with_bands
+
+T = TypeVar("T")
+_HIDDEN = torch.finfo(torch.float16).min
+"""An additive mask hides a key with this or less."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,27 @@ class Schedule:
     """The positions at which some row's query sees nothing."""
 
 
+@dataclass(frozen=True)
+class BooleanMask:
+    is_seen: Tensor
+    """A query that sees nothing sees everything here, since kernels do not define its result."""
+    blind: Tensor | None
+    """The positions of those queries."""
+
+
 class MaskReader:
     """Reading a mask makes the host wait, so it is done once for all the layers that share it."""
 
     def __init__(self) -> None:
         self._known = WeakTensorKeyDictionary()
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "MaskReader":
+        reader = cls()
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                module.register_forward_pre_hook(reader.forget)
+        return reader
 
     def forget(self, *_: object) -> None:
         """Before each call of the model, since changes to an inference tensor leave no trace."""
@@ -40,9 +62,16 @@ class MaskReader:
         """None if the mask adds a bias, differs by head, or has gaps between the keys of one query."""
         if mask.shape not in ((rows, 1, queries, keys), (1, 1, queries, keys)) or mask.requires_grad:
             return None
-        known, state = self._known.setdefault(mask, {}), (rows, mask.is_inference() or writes_to(mask))
+        return self._recall(mask, rows, lambda: _read(mask[:, 0], rows))
+
+    def as_boolean(self, mask: Tensor) -> BooleanMask | None:
+        """Of an additive mask. None if it adds a bias."""
+        return None if mask.requires_grad else self._recall(mask, bool, lambda: _as_boolean(mask))
+
+    def _recall(self, mask: Tensor, question: Hashable, read: Callable[[], T]) -> T:
+        known, state = self._known.setdefault(mask, {}), (question, mask.is_inference() or writes_to(mask))
         if state not in known:
-            known[state] = _read(mask[:, 0], rows)
+            known[state] = read()
         return known[state]
 
 
@@ -59,6 +88,15 @@ def unmasked(rows: int, queries: int, keys: int, is_causal: bool, device: torch.
     return Schedule([Tile(everything, everything, is_causal, band=band, parts=lambda: tiles)])
 
 
+def _as_boolean(mask: Tensor) -> BooleanMask | None:
+    is_seen = mask == 0
+    if not (is_seen | (mask <= _HIDDEN)).all():
+        return None
+    is_blind = ~is_seen.any(3, keepdim=True)
+    blind = is_blind.flatten(0, 1).any(0).flatten().nonzero().squeeze(1)
+    return BooleanMask(is_seen | is_blind, blind if len(blind) else None)
+
+
 def _read(mask: Tensor, rows: int) -> Schedule | None:
     _, queries, keys = mask.shape
     strips, is_real, is_plain = [], mask.new_zeros(len(mask), keys, dtype=torch.bool), True
@@ -66,7 +104,7 @@ def _read(mask: Tensor, rows: int) -> Schedule | None:
         is_seen = strip
         if strip.dtype != torch.bool:
             is_seen = strip == 0
-            is_plain = (is_seen | (strip <= torch.finfo(torch.float16).min)).all() & is_plain
+            is_plain = (is_seen | (strip <= _HIDDEN)).all() & is_plain
         is_real |= is_seen.any(1)
         strips.append(extents(is_seen))
     first, end, count = torch.cat(strips, -1).cpu().expand(3, rows, queries)

@@ -16,6 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import log
 from ..errors import PlanError, Problems
 
+_TRACE, _ASCEND_TRACE = ".pt.trace.json", "_*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json"
+
 
 def check_request(folder: Path, skip: int, steps: int, ranks: Collection[int]) -> None:
     world, problems = dist.get_world_size(), Problems()
@@ -40,7 +42,7 @@ class Recording:
     ) -> None:
         self._parameters, self._device, self._folder = set(map(id, parameters)), device, folder.absolute()
         self._skip, self._steps, self._taken = skip, steps, 0
-        self._rank = dist.get_rank()
+        self._name = f"rank{dist.get_rank()}.{time.time_ns()}"
         self._optimizer: int | None = None
         self._profiler: Any = None
         self._hook: Any = register_optimizer_step_post_hook(self._after_step)
@@ -67,7 +69,7 @@ class Recording:
 
     def _advance(self) -> None:
         if self._taken == self._skip:
-            self._profiler = _profiler_for(self._device)
+            self._profiler = _profiler_for(self._device, self._folder, self._name)
             self._profiler.start()
         elif self._taken == self._skip + self._steps:
             self._write()
@@ -83,12 +85,24 @@ class Recording:
         profiler, self._profiler = self._profiler, None
         torch.get_device_module(self._device).synchronize()
         profiler.stop()
-        path = self._folder / f"rank{self._rank}.{time.time_ns()}.pt.trace.json"
-        profiler.export_chrome_trace(str(path))
-        log.info(f"Wrote the trace {path}.")
+        # torch_npu's profiler prints its errors, and raises none.
+        if written := next(
+            self._folder.glob(self._name + (_ASCEND_TRACE if self._device.type == "npu" else _TRACE)), None
+        ):
+            log.info(f"Wrote the trace {written}.")
+        else:
+            log.warning(f"No trace was written to {self._folder}. The profiler's own messages say why.")
 
 
-def _profiler_for(device: torch.device) -> Any:
+def _profiler_for(device: torch.device, folder: Path, name: str) -> Any:
     module = importlib.import_module("torch_npu.profiler") if device.type == "npu" else torch.profiler
-    kinds = dict.fromkeys(["CPU", device.type.upper()])
-    return module.profile(activities=[getattr(module.ProfilerActivity, kind) for kind in kinds])
+    activities = [
+        getattr(module.ProfilerActivity, kind) for kind in dict.fromkeys(["CPU", device.type.upper()])
+    ]
+
+    def export(profiler: Any) -> None:
+        profiler.export_chrome_trace(str(folder / (name + _TRACE)))
+
+    # Ascend's handler keeps the raw data too, which its analysis programs need.
+    write = module.tensorboard_trace_handler(str(folder), name) if device.type == "npu" else export
+    return module.profile(activities=activities, on_trace_ready=write)

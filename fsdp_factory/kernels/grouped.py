@@ -1,5 +1,6 @@
 """Rows that are sorted by group, each times its group's matrix. Weights are [groups, inputs, outputs]."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,27 @@ from . import ascend
 
 _ALIGNMENT = 16
 """Bytes to which torch's grouped product needs its rows aligned."""
+_MOST_GROUPS = 1023
+"""Of that product, on CUDA."""
 OVER_ROWS, OVER_THE_SUM = 0, 2
 """Ascend's `group_type`: which dimension of the product is grouped."""
+
+
+class Groups:
+    """Runs of rows, one for each matrix of a stack."""
+
+    def __init__(self, counts: Tensor, sizes: Sequence[int] | None = None) -> None:
+        self.counts, self._sizes = counts, sizes
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The counts, on the host."""
+        return self.counts.tolist() if self._sizes is None else list(self._sizes)
+
+    @functools.cached_property
+    def ends(self) -> Tensor:
+        """In int32. An NPU would sum int64 on its slow CPU."""
+        return self.counts.int().cumsum(0, dtype=torch.int32)
 
 
 def reference(rows: Tensor, weight: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -21,14 +41,31 @@ def reference(rows: Tensor, weight: Tensor, sizes: Sequence[int]) -> Tensor:
     return torch.cat([own @ matrix for own, matrix in zip(rows.split(list(sizes)), weight, strict=True)])
 
 
-def fused(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """`counts` has the groups' sizes, on the device."""
+def fused(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     if ascend.has(rows):
         if suits_ascend(weight.shape):
-            return _OnAscend.apply(rows.contiguous(), weight, counts.cumsum(0))
-    elif len(rows) and all(size * weight.itemsize % _ALIGNMENT == 0 for size in weight.shape[1:]):
-        return F.grouped_mm(rows, weight, offs=counts.cumsum(0, dtype=torch.int32))
-    return reference(rows, weight, counts.tolist())
+            return _OnAscend.apply(rows.contiguous(), weight, groups.ends.long())
+    elif len(rows) and len(weight) <= _MOST_GROUPS and not any(padding(weight, dim) for dim in (1, 2)):
+        if weight.requires_grad and torch.is_grad_enabled() and skips_empty_groups(weight.device):
+            weight, is_empty = weight.view_as(weight), groups.counts[:, None, None] == 0
+            weight.register_hook(lambda grad: grad.masked_fill(is_empty, 0))
+        return F.grouped_mm(rows, weight, offs=groups.ends)
+    return reference(rows, weight, groups.sizes)
+
+
+def padding(weight: Tensor, dim: int) -> int:
+    """By how much that dimension is too short for torch's grouped product."""
+    return -weight.shape[dim] % (_ALIGNMENT // weight.itemsize)
+
+
+def has_cuda_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without one, torch's grouped product is a loop."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def skips_empty_groups(device: torch.device) -> bool:
+    """Whether their gradients are left as the memory was (pytorch issue 172439)."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 10
 
 
 def suits_ascend(weight_shape: Sequence[int]) -> bool:

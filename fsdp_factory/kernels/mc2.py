@@ -15,25 +15,28 @@ from .._compat.torch_internals import hccl_communicator
 from . import ascend
 from .grouped import weight_gradient
 
-GROUP_SIZES = [8, 16, 32, 64]
-_LEAST_TRAFFIC = 2**21
-"""Bytes that each rank must send and receive."""
+GROUP_SIZES = {"Ascend910_9": [8, 16, 32, 64, 128], "Ascend950": [2, 4, 8, 16, 32, 64]}
+"""By how a chip's name begins."""
+LEAST_TRAFFIC, MOST_TRAFFIC = 2 * 2**20, 100 * 2**20
+"""Bytes that a rank sends to each peer, at the width of the op's input. Some releases of CANN insist."""
 
 
 def limits(ranks: int, experts: int, widest: int, dtype: torch.dtype) -> dict[str, bool]:
     """These are the same on all ranks of a group, as they must be for a collective."""
+    chip = ascend.ops().npu.get_device_name()
+    sizes = next((own for prefix, own in GROUP_SIZES.items() if chip.startswith(prefix)), [])
     return {
-        "an Atlas A3": ascend.ops().npu.get_device_name().startswith("Ascend910_9"),
+        "an Atlas A3 or an Ascend 950": bool(sizes),
         "bf16 or fp16": dtype in (torch.bfloat16, torch.float16),
-        f"an ep_size among {GROUP_SIZES}": ranks in GROUP_SIZES,
+        f"an ep_size among {sizes}": ranks in sizes,
         "at most 256 experts, and 32 on a rank": experts <= min(256, 32 * ranks),
         "widths below 65,536": widest < 65536,
     }
 
 
-def fewest_rows(experts: int, row_bytes: int) -> int:
+def fewest_rows(experts_of_peer: int, row_bytes: int) -> int:
     """What a rank must send to each expert. Never 0, on which the ops are reported to hang."""
-    return -(-_LEAST_TRAFFIC // (experts * row_bytes))
+    return -(-LEAST_TRAFFIC // (experts_of_peer * row_bytes))
 
 
 @dataclass(frozen=True)

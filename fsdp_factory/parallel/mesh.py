@@ -6,15 +6,16 @@ is the sum over the ranks that hold it, divided by the world size, and no layer 
 """
 
 import functools
+import math
 from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..config.sizes import Grid, Sizes
-from ..devices.watch import current_watch
+from ..devices.groups import group_of
 from .collectives import Peers
 
 
@@ -29,8 +30,8 @@ class Mesh:
         self.batch_peers, self.context_peers = self.peers(sizes.dense), Peers(None)
         """The ranks that share this one's batch, and those of them that have other tokens of it."""
         if sizes.cp > 1:
-            self.batch_peers = self._middle_axis(sizes.ranks_per_batch, 1)
-            self.context_peers = self._middle_axis(sizes.cp, sizes.tp)
+            self.batch_peers = Peers(group_of(sizes.ranks_per_batch, 1, device))
+            self.context_peers = Peers(group_of(sizes.cp, sizes.tp, device, owner="cp"))
 
     def of(self, grid: Grid) -> DeviceMesh:
         """Axes of one rank are left out, but for FSDP's own."""
@@ -39,7 +40,7 @@ class Mesh:
         axes = tuple(
             (name, size) for name, size in zip(names, sizes, strict=True) if size > 1 or "fsdp" in name
         )
-        return _device_mesh(dist.group.WORLD, self.device.type, axes)
+        return _device_mesh(dist.group.WORLD, self.device, axes)
 
     def for_fsdp(self, grid: Grid) -> DeviceMesh:
         mesh = self.of(grid)
@@ -58,9 +59,8 @@ class Mesh:
 
     def data_peers(self) -> Peers:
         """One rank for each batch. All ranks must ask together."""
-        return (
-            self._middle_axis(self.dp_size, self.sizes.ranks_per_batch) if self.dp_size > 1 else Peers(None)
-        )
+        size, stride = self.dp_size, self.sizes.ranks_per_batch
+        return Peers(group_of(size, stride, self.device) if size > 1 else None)
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         """For values on which the ranks that share a batch agree."""
@@ -74,19 +74,16 @@ class Mesh:
         if self.sizes.world > 1:
             summed_gradients.div_(self.sizes.world)
 
-    def _middle_axis(self, size: int, stride: int) -> Peers:
-        axes = (("outer", self.sizes.world // (size * stride)), ("middle", size), ("inner", stride))
-        kept = tuple(axis for axis in axes if axis[1] > 1)
-        return Peers(_device_mesh(dist.group.WORLD, self.device.type, kept).get_group("middle"))
-
 
 @functools.lru_cache(maxsize=64)
-def _device_mesh(world: object, device_type: str, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
-    """Process groups are never freed, so models with the same axes share theirs."""
+def _device_mesh(world: object, device: torch.device, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
     names, sizes = zip(*axes, strict=True)
-    mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
-    current_watch().cover(mesh.get_all_groups())
-    return mesh
+    groups = [
+        group_of(size, math.prod(sizes[index + 1 :]), device, owner=name if name == "ep" else None)
+        for index, (name, size) in enumerate(axes)
+    ]
+    ranks = torch.arange(math.prod(sizes), device="cpu").view(sizes)
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=names)
 
 
 def _names(mesh: DeviceMesh) -> tuple[str, ...]:

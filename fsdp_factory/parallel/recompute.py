@@ -23,13 +23,16 @@ from .tensor.sequence import SequenceSplit
 from .wrapping import Forward, wrap_forward
 
 
-def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit]) -> None:
+def apply_recompute(
+    model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit], device: torch.device
+) -> None:
+    recomputing = functools.partial(_recomputing, sequences, device)
     for name, module in model.named_modules():
         if isinstance(module, GradientCheckpointingLayer):
             is_ours = any(contains(outer, name) for outer in layout.recomputed)
-            wrap_forward(module, _as_transformers_asks, module, is_ours, sequences)
+            wrap_forward(module, _as_transformers_asks, module, is_ours, recomputing)
         if name in layout.recomputed:
-            wrap_forward(module, _recomputing, functools.partial(checkpoint, use_reentrant=False), sequences)
+            wrap_forward(module, recomputing, functools.partial(checkpoint, use_reentrant=False))
     if layout.recomputed or layout.compiled:  # neither can serve a call that fills a cache
         model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
@@ -37,7 +40,7 @@ def apply_recompute(model: PreTrainedModel, layout: Layout, sequences: Sequence[
 def _as_transformers_asks(
     layer: Any,
     is_ours: bool,
-    sequences: Sequence[SequenceSplit],
+    recomputing: Forward,
     forward: Forward,
     /,
     *args: Any,
@@ -53,11 +56,17 @@ def _as_transformers_asks(
 
     if is_ours:
         return plainly(*args, **kwargs)
-    return _recomputing(checkpoint_function(layer), sequences, plainly, *args, **kwargs)
+    return recomputing(checkpoint_function(layer), plainly, *args, **kwargs)
 
 
 def _recomputing(
-    run_twice: Forward, sequences: Sequence[SequenceSplit], forward: Forward, /, *args: Any, **kwargs: Any
+    sequences: Sequence[SequenceSplit],
+    device: torch.device,
+    run_twice: Forward,
+    forward: Forward,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -66,7 +75,7 @@ def _recomputing(
         return forward(*args, **kwargs)
     stream, passages = current_passage(), [sequence.passage for sequence in sequences]
 
-    def run_as_now(*args: Any) -> Any:
+    def run_as_now(_: torch.Tensor, *args: Any) -> Any:
         with ExitStack() as stack:
             if is_in_backward():
                 stack.enter_context(phase("recompute"))
@@ -76,7 +85,8 @@ def _recomputing(
                 stack.enter_context(overridden(sequence, "passage", passage))
             return forward(*args, **kwargs)
 
-    return run_twice(run_as_now, *args)
+    # torch restores a device's generator only if a positional argument is on it, and attention gets none.
+    return run_twice(run_as_now, torch.empty(0, device=device), *args)
 
 
 def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -144,6 +144,8 @@ class FullySharded:
         """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
         model, outputs = self._units[ROOT], list[Any]()
         args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))  # as a call does
+        # With a static cache it would capture CUDA graphs, over weights that are freed after each token.
+        kwargs = {"disable_compile": True} | kwargs
 
         def as_forward() -> None:
             stack.close()

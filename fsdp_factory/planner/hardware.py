@@ -32,6 +32,8 @@ class Hardware:
     """Seconds that the smallest operator takes."""
     overlap: float
     """How much of FSDP's traffic can hide behind computing."""
+    driver_name: str = ""
+    """A part of what the driver calls it, where that is not `name`."""
     is_measured: bool = False
     unmeasured_links: tuple[str, ...] = ()
 
@@ -73,10 +75,17 @@ def named(name: str) -> Hardware:
 
 def nearest(device_type: str, device_name: str) -> Hardware:
     """The known device that a driver's name speaks of, or else the first of its type."""
-    plain = device_name.lower()
+    known = (own for own in _known().values() if own.device_type == device_type)
     return next(
-        (h for name, h in _known().items() if name in plain and h.device_type == device_type), None
-    ) or named(device_type)
+        (own for own in known if (own.driver_name or own.name) in device_name.lower()), named(device_type)
+    )
+
+
+def installed(device_type: str) -> Hardware:
+    """This host's accelerator. One chip is sold with several sizes of memory."""
+    module = torch.get_device_module(device_type)
+    memory = module.get_device_properties(module.current_device()).total_memory
+    return replace(nearest(device_type, module.get_device_name()), memory=int(memory * _USABLE))
 
 
 def reported(report: ClusterReport) -> Hardware:

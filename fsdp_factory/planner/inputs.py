@@ -19,7 +19,7 @@ from ..cluster.report import ClusterReport
 from ..config.arguments import Arguments, ModelArguments
 from ..devices.selection import device_type
 from ..errors import PlanError, Problems
-from .hardware import Hardware, named, nearest, reported
+from .hardware import Hardware, installed, named, reported
 
 Cluster = ClusterReport | str | os.PathLike[str]
 
@@ -80,9 +80,7 @@ def choose_hardware(
     if cluster is None and world_size is not None:
         hardware = named(device or device_type())
         if device is None and hardware.is_accelerator:
-            hardware = nearest(
-                hardware.device_type, torch.get_device_module(hardware.device_type).get_device_name()
-            )
+            hardware = installed(hardware.device_type)
     else:
         report = probe() if cluster is None else cluster
         report = report if isinstance(report, ClusterReport) else ClusterReport.read(report)

@@ -1,25 +1,14 @@
 """Quantizing and multiplying in plain torch. This is the emulation, and what real kernels override."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.grouped import Groups
 from .recipes import Scheme
 from .scaling import Quantized, Scaling
-
-
-class Groups:
-    """Runs of rows, one for each matrix of a stack."""
-
-    def __init__(self, counts: Tensor, sizes: Sequence[int] | None = None) -> None:
-        self.counts, self._sizes = counts, sizes
-
-    @functools.cached_property
-    def sizes(self) -> list[int]:
-        return self.counts.tolist() if self._sizes is None else list(self._sizes)
 
 
 class Arithmetic:

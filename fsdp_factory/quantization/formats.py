@@ -11,6 +11,8 @@ from ..kernels import ascend
 
 ASCEND_HIFLOAT8 = 290
 _NAN, _SIGN = 0x7F, 0x80
+_EXPONENT_BITS, _LOWEST = 0x7F800000, 0x00800000
+"""Of fp32: the exponent's bits, and the lowest of them."""
 
 
 class Format(Protocol):
@@ -43,12 +45,13 @@ class Float8:
         return self.encode_without_dtype(values)
 
     def encode_without_dtype(self, values: Tensor) -> Tensor:
-        """For chips that have no cast to it."""
+        """For chips that have no cast to it. It shifts no bits, which they do on their slow CPU."""
         bits, sizes = values.view(torch.int32), values.abs().nan_to_num(0.0)
-        exponents = ((sizes.view(torch.int32) >> 23) - 127).clamp(min=self.least_exponent)
-        steps = sizes * ((127 + self.mantissa_bits - exponents) << 23).view(torch.float32)
+        powers = (sizes.view(torch.int32) & _EXPONENT_BITS).clamp(min=(127 + self.least_exponent) * _LOWEST)
+        exponents = (powers.float() / _LOWEST).int() - 127
+        steps = sizes * ((127 + self.mantissa_bits - exponents) * _LOWEST).view(torch.float32)
         # A mantissa that is rounded up to 2 carries into the exponent, as it should.
-        codes = ((exponents - self.least_exponent) << self.mantissa_bits) + steps.round().int()
+        codes = (exponents - self.least_exponent) * 2**self.mantissa_bits + steps.round().int()
         return (codes.masked_fill(values.isnan(), _NAN) + _SIGN * (bits < 0)).to(torch.uint8)
 
     def decode(self, data: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import ascend
-from ..kernels.grouped import OVER_ROWS, OVER_THE_SUM, multiply_on_ascend, suits_ascend
-from .arithmetic import Arithmetic, Groups
+from ..kernels.grouped import OVER_ROWS, OVER_THE_SUM, Groups, multiply_on_ascend, suits_ascend
+from .arithmetic import Arithmetic
 from .formats import ASCEND_HIFLOAT8, Float8
 from .recipes import Scheme
 from .scaling import Quantized, Scaling
@@ -30,14 +30,16 @@ class OnAscend(Arithmetic):
     name = "with torch_npu's kernels"
 
     def quantize(self, matrices: Tensor, scaling: Scaling) -> Quantized:
-        if scaling.tile == (_BLOCK, 1):
-            return self.quantize(matrices.mT, scaling.mT).mT
-        if scaling.tile != (1, _BLOCK):
+        if scaling.tile not in ((1, _BLOCK), (_BLOCK, 1)):
             return super().quantize(matrices, scaling)
+        if not matrices.is_contiguous() and matrices.mT.is_contiguous():  # the op would copy it
+            return self.quantize(matrices.mT, scaling.mT).mT
+        axis = scaling.tile.index(_BLOCK) - 2
         data, pairs = ascend.ops().npu_dynamic_mx_quant(
-            matrices, axis=-1, dst_type=_dtype(scaling), block_size=_BLOCK, scale_alg=_ROUND_SCALES_UP
+            matrices, axis=axis, dst_type=_dtype(scaling), block_size=_BLOCK, scale_alg=_ROUND_SCALES_UP
         )
-        return Quantized(data.view(torch.uint8), pairs.flatten(-2)[..., : data.shape[-1] // _BLOCK], scaling)
+        scales = pairs.movedim(-1, axis).flatten(axis - 1, axis).narrow(axis, 0, data.shape[axis] // _BLOCK)
+        return Quantized(data.view(torch.uint8), scales, scaling)
 
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         if not ascend.within_limits(
@@ -46,14 +48,16 @@ class OnAscend(Arithmetic):
             return super().multiply(left, right, dtype)
         options: dict[str, Any] = {}
         if self.scheme.is_mx:
-            first, second = _paired(left), _paired(right).transpose(0, 1)
+            (one, first), (other, second) = _as_it_lies(left), _as_it_lies(right)
+            second = second.transpose(0, 1)
             options = {"pertoken_scale_dtype": _E8M0, "scale_dtype": _E8M0, "group_sizes": [1, 1, _BLOCK]}
         else:
+            one, other = left.typed(), right.typed()
             first, second = left.scales_by_row().reciprocal().flatten(), right.scales.reciprocal().flatten()
             if not isinstance(left.scaling.format, Float8):
                 options = {"x1_dtype": ASCEND_HIFLOAT8, "x2_dtype": ASCEND_HIFLOAT8}
         return ascend.ops().npu_quant_matmul(
-            left.typed(), right.typed().T, second, pertoken_scale=first, output_dtype=dtype, **options
+            one, other.T, second, pertoken_scale=first, output_dtype=dtype, **options
         )
 
     def by_weight(self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: Groups | None) -> Tensor:
@@ -61,9 +65,7 @@ class OnAscend(Arithmetic):
             return super().by_weight(rows, scaling, weight, groups)
         left = self.quantize(rows, scaling)
         options = _grouped_mx(_paired(left), _paired(weight).transpose(1, 2), rows.dtype)
-        return multiply_on_ascend(
-            left.typed(), weight.typed().mT, groups.counts.cumsum(0), OVER_ROWS, **options
-        )
+        return multiply_on_ascend(left.typed(), weight.typed().mT, groups.ends.long(), OVER_ROWS, **options)
 
     def over_rows(
         self, left: Tensor, right: Tensor, scalings: Sequence[Scaling], groups: Groups | None
@@ -72,11 +74,10 @@ class OnAscend(Arithmetic):
             left, (len(groups.counts), left.shape[1], right.shape[1])
         ):
             return super().over_rows(left, right, scalings, groups)
-        ends = groups.counts.cumsum(0)
         (first, first_scales), (second, second_scales) = (
             ascend.ops().npu_grouped_dynamic_mx_quant(
                 rows.contiguous(),
-                ends.int(),
+                groups.ends,
                 dst_type=_dtype(own),
                 blocksize=_BLOCK,
                 scale_alg=_ROUND_SCALES_UP,
@@ -84,7 +85,7 @@ class OnAscend(Arithmetic):
             for rows, own in zip((left, right), scalings, strict=True)
         )
         options = _grouped_mx(first_scales.transpose(0, 1), second_scales, left.dtype)
-        return multiply_on_ascend(first.T, second, ends, OVER_THE_SUM, **options)
+        return multiply_on_ascend(first.T, second, groups.ends.long(), OVER_THE_SUM, **options)
 
     def _takes_groups(self, rows: Tensor, weight_shape: Sequence[int]) -> bool:
         return (
@@ -100,6 +101,13 @@ def _paired(operand: Quantized) -> Tensor:
     """The ops take a row's scales two by two."""
     scales = operand.scales_by_row()
     return F.pad(scales, (0, scales.shape[-1] % 2)).unflatten(-1, (-1, 2))
+
+
+def _as_it_lies(operand: Quantized) -> tuple[Tensor, Tensor]:
+    """Values and paired scales. The op takes a transposed matrix, if its scales are transposed too."""
+    if operand.data.is_contiguous() or not operand.data.T.is_contiguous():
+        return operand.typed(), _paired(operand)
+    return operand.mT.typed().T, _paired(operand).transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def _grouped_mx(left_scales: Tensor, right_scales: Tensor, dtype: torch.dtype) -> dict[str, Any]:

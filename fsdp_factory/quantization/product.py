@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .arithmetic import Arithmetic, Groups
+from ..kernels.grouped import Groups
+from .arithmetic import Arithmetic
 from .gathered import GatheredWeight
 from .scaling import Quantized, Scaling
 

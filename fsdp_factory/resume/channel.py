@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import log
+from ..devices.groups import new_host_group
 from ..devices.watch import current_watch
 
 
@@ -27,7 +28,7 @@ class _Outcome(Future[None]):
 class Channel:
     def __init__(self) -> None:
         watch = current_watch()
-        self.group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=watch.timeout)
+        self.group = new_host_group(watch.timeout)
         watch.cover([self.group])
         self._pending: _Outcome | None = None
 

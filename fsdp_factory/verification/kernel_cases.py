@@ -16,6 +16,7 @@ from ..parallel.collectives import Peers
 from ..parallel.context.blockwise import Operands, Visit, attend_blockwise
 from ..parallel.context.documents import Documents, Spans
 from ..parallel.context.tiles import cover_with_bands
+from ..parallel.expert.dispatch import Dispatcher
 from ..parallel.expert.overlapped import OverlappedDispatcher
 
 GROUPS = [70, 0, 1, 129, 0]
@@ -67,7 +68,7 @@ def mc2_case(peers: Peers) -> Case:
         shared = ((peers.sum(tensor.float()) / peers.size).to(tensor.dtype) for tensor in inputs)
         hidden, weights, first, last = (tensor.chunk(peers.size)[peers.rank] for tensor in shared)
         layer = SimpleNamespace(down_proj=range(experts), act_fn=F.silu)
-        dispatcher = OverlappedDispatcher(layer, peers)
+        dispatcher = OverlappedDispatcher(layer, peers, Dispatcher(layer, None, peers, is_fused=True))
         flags = {"has_gate": False, "has_bias": False, "is_transposed": False}
         vars(layer).update(flags, up_proj=first / 16, down_proj=last)
         return peers.gather(
@@ -80,7 +81,7 @@ def mc2_case(peers: Peers) -> Case:
         rows = F.silu(grouped.reference(rows, first.mT / 16, sizes))
         return order.restore(grouped.reference(rows, last.mT, sizes), weights)
 
-    shapes = [(len(chosen), width), chosen.shape, (experts, 128, width), (experts, width, 128)]
+    shapes = [(len(chosen), width), chosen.shape, (experts, 256, width), (experts, width, 256)]
     return Case("MC2", shapes, fused, reference, (torch.bfloat16, torch.float16))
 
 
@@ -102,7 +103,13 @@ def _transposed(weight: Tensor) -> Tensor:
 
 
 def _multiply(turn: Callable[[Tensor], Tensor], rows: Tensor, weight: Tensor) -> Tensor:
-    return grouped.fused(rows, turn(weight), torch.tensor(GROUPS, device=rows.device))
+    def soil(_: Tensor) -> None:
+        """Fresh memory is zero by luck. The allocator hands out again what is freed here."""
+        [torch.full_like(weight, torch.nan) for _ in range(8)]
+
+    product = grouped.fused(rows, turn(weight), grouped.Groups(torch.tensor(GROUPS, device=rows.device)))
+    product.register_hook(soil)
+    return product
 
 
 def _choices(tokens: int, each: int, experts: int) -> Tensor:

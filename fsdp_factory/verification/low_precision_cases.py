@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..config.plans import QuantizeConfig
 from ..kernels import grouped
-from ..quantization.arithmetic import Arithmetic, Groups
+from ..kernels.grouped import Groups
+from ..quantization.arithmetic import Arithmetic
 from ..quantization.formats import HiFloat8
 from ..quantization.product import product
 from ..quantization.recipes import BUILT_IN, Scheme

@@ -34,6 +34,8 @@ def _join(folder: str, device: str) -> None:
     if device == "cpu":
         # Fresh memory then reads as NaN, so that a tensor that nothing filled cannot look right by luck.
         torch.use_deterministic_algorithms(True, warn_only=True)
+    elif device == "npu":
+        torch.get_device_module(device).conv.allow_hf32 = False
     else:
         torch.backends.cudnn.allow_tf32 = False
 

@@ -31,7 +31,6 @@ def test_the_table_lists_every_private_name_that_we_use():
     assert {name for name in used - listed if re.match("_[^_]", name)} == {
         "_actions",  # argparse's
         "_apply_post_expert_norm",  # asked only of experts that say that they have it
-        "_should_skip_dynamo",  # an override, which a torch without it does not call
     }
 
 
@@ -59,11 +58,11 @@ def test_create_names_all_that_moved(ranks, checkpoint, gone):
         assert f"Install '{package.__name__}>=" in message
 
 
-def _use_without(path, gone, parallel):
+def _use_without(path, gone, optimization):
     with pytest.MonkeyPatch.context() as patch:
         table = names.table()
         patch.setattr(names, "table", lambda: table | {"compiler": {"torch": [gone]}})
-        create(path, parallel)
+        create(path, None, optimization)
 
 
 def test_a_name_that_one_feature_needs_refuses_that_feature_alone(ranks, checkpoint):

@@ -15,8 +15,9 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.quantization import quantize_
 
 from fsdp_factory import QuantizeConfig
+from fsdp_factory.kernels.grouped import Groups
 from fsdp_factory.quantization import cuda
-from fsdp_factory.quantization.arithmetic import Arithmetic, Groups
+from fsdp_factory.quantization.arithmetic import Arithmetic
 from fsdp_factory.quantization.formats import E4M3, E5M2
 from fsdp_factory.quantization.product import product
 from fsdp_factory.quantization.recipes import Scheme

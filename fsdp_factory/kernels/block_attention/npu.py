@@ -24,7 +24,7 @@ def accepts(block: Block) -> bool:
     limits = {
         "scores without soft-capping or dropout": block.is_plain_softmax,
         "at most 256 heads": block.query.shape[1] <= 256,
-        "at most 768 features in a head": block.features <= 768,
+        "at most 512 features in a head": block.features <= 512,
         "at most 1,048,576 tokens": max(len(block.query), len(block.key)) <= _MOST_TOKENS,
     }
     return ascend.within_limits("npu_fusion_attention", limits)

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
 from ...kernels import grouped, permutation
+from ...kernels.grouped import Groups
 from ...models.layers import LOW_PRECISION, projection_names
 
 LOW_RANK = "_fsdp_factory_low_rank"
@@ -33,12 +35,14 @@ class Routing:
 
 
 def count_tokens(chosen: Tensor, expert_count: int) -> Tensor:
-    """As `bincount`, which makes the host wait for the device."""
-    flat = chosen.flatten().long()
-    return flat.new_zeros(expert_count).scatter_add_(0, flat, torch.ones_like(flat))
+    """As `bincount`, which makes the host wait for the device. An NPU adds int64 on its slow CPU."""
+    ones = chosen.new_ones(chosen.numel(), dtype=torch.int32)
+    return ones.new_zeros(expert_count).scatter_add_(0, chosen.flatten().long(), ones).long()
 
 
 def for_each_row(by_run: Tensor, counts: Tensor, rows: Tensor) -> Tensor:
+    if len(by_run) == 1:  # torch_npu's backward would read the one count on the host, and refuse a zero
+        return by_run.expand(len(rows), *by_run.shape[1:])
     return by_run.repeat_interleave(counts, 0, output_size=len(rows))
 
 
@@ -56,25 +60,31 @@ def matrices(experts: Any, name: str) -> Tensor:
 
 
 def run_experts(
-    experts: Any, rows: Tensor, counts: Tensor, sizes: list[int] | None = None, with_last_bias: bool = True
+    experts: Any, rows: Tensor, groups: Groups, is_fused: bool = True, with_last_bias: bool = True
 ) -> Tensor:
-    """`counts` has the rows of each expert that this rank holds. With them as `sizes` too, it loops."""
+    """`groups` has the rows of each expert that this rank holds."""
     first, last = projection_names(experts)
 
     def product(inputs: Tensor, weight: Tensor) -> Tensor:
         inputs = inputs.to(weight.dtype)
-        return grouped.reference(inputs, weight, sizes) if sizes else grouped.fused(inputs, weight, counts)
+        return (
+            grouped.fused(inputs, weight, groups)
+            if is_fused
+            else grouped.reference(inputs, weight, groups.sizes)
+        )
 
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
         if multiply := vars(experts).get(LOW_PRECISION, {}).get(name):
-            outputs = multiply(inputs, counts, sizes)
+            outputs = multiply(inputs, groups)
         else:
             outputs = product(inputs, matrices(experts, name))
-        for down, up, scale in _active_factors(experts, name, len(counts)):
+        for down, up, scale in _active_factors(experts, name, len(groups.counts)):
             outputs = outputs.add(product(product(inputs, down), up), alpha=scale)
         if not experts.has_bias:
             return outputs
-        return outputs.add(for_each_row(getattr(experts, f"{name}_bias"), counts, inputs), alpha=bias_factor)
+        return outputs.add(
+            for_each_row(getattr(experts, f"{name}_bias"), groups.counts, inputs), alpha=bias_factor
+        )
 
     return layer(last, activate_experts(experts, layer(first, rows, 1.0)), float(with_last_bias))
 
@@ -86,4 +96,6 @@ def _active_factors(experts: Any, name: str, count: int) -> Iterator[tuple[Tenso
         if adapter in wrapper.lora_A:
             down = wrapper.lora_A[adapter].weight.unflatten(0, (count, -1)).mT
             up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, count)).permute(2, 1, 0).contiguous()
+            if missing := grouped.padding(down, 2):
+                down, up = F.pad(down, (0, missing)), F.pad(up, (0, 0, 0, missing))
             yield down, up, wrapper.scaling[adapter]

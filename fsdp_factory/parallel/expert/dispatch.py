@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.grouped import Groups
 from ...models.banks import Bank, Route
 from ...phases import phase
 from ..collectives import Peers
@@ -20,9 +21,9 @@ def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dt
     for name, grid in layout.grids.items():
         experts, peers, kind = model.get_submodule(name), mesh.peers(grid), layout.plan.dispatcher
         bank = layout.banks.get(name)
-        dispatcher: Route = _Dispatcher(experts, bank, peers, is_fused=kind != "eager")
+        dispatcher: Route = Dispatcher(experts, bank, peers, is_fused=kind != "eager")
         if kind == "mc2" and not bank and can_overlap(experts, peers, dtype):
-            dispatcher = OverlappedDispatcher(experts, peers)
+            dispatcher = OverlappedDispatcher(experts, peers, fallback=dispatcher)
         route = functools.partial(_forward, dispatcher, mesh.peers(mesh.sizes.dense))
         experts.forward = bank.answering(experts, route) if bank else route
 
@@ -38,7 +39,7 @@ def _forward(dispatcher: Route, tp_peers: Peers, *args: Any, **kwargs: Any) -> T
     return tp_peers.gather(dispatcher(hidden[own], chosen[own], weights[own]), 0, len(hidden))
 
 
-class _Dispatcher:
+class Dispatcher:
     def __init__(self, experts: Any, bank: Bank | None, peers: Peers, is_fused: bool) -> None:
         self._experts, self._peers, self._is_fused = experts, peers, is_fused
         self._expert_count = bank.count if bank else len(experts.down_proj)
@@ -66,6 +67,6 @@ class _Dispatcher:
         if self._run_bank:
             rows = self._run_bank(rows, sizes)
         else:
-            rows = run_experts(self._experts, rows, counts, None if self._is_fused else sizes)
+            rows = run_experts(self._experts, rows, Groups(counts, sizes), self._is_fused)
         rows = peers.exchange(by_expert.restore(rows), received, sent)
         return routing.combine(self._experts, rows, weights).to(hidden.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._compat.hf_models import activate_experts, has_post_expert_norm
 from ..._compat.names import require_names
+from ...kernels.grouped import Groups
 from ...models.layers import projection_names
 from ..collectives import Peers
 from ..dependence import gradients_by_way, needed_along, split_by_need
@@ -54,5 +55,7 @@ def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:
 def _forward(experts: Any, peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
     routing = Routing(chosen, len(experts.down_proj))
-    rows = run_experts(experts, routing.spread(hidden), routing.counts, with_last_bias=peers.rank == 0)
+    rows = run_experts(
+        experts, routing.spread(hidden), Groups(routing.counts), with_last_bias=peers.rank == 0
+    )
     return peers.sum(routing.combine(experts, rows, weights)).to(hidden.dtype)

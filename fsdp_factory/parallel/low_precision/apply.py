@@ -1,14 +1,15 @@
 """Converting a model's modules. Their parameters stay as they are."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ... import log
+from ...kernels.grouped import Groups
 from ...models.layers import LOW_PRECISION
-from ...quantization.arithmetic import Arithmetic, Groups
+from ...quantization.arithmetic import Arithmetic
 from ...quantization.product import product
 from ...quantization.selection import choose_arithmetic, kernels_need
 from .resolve import LowPrecisionLayout
@@ -47,8 +48,7 @@ def _multiply(
     input_dims: Mapping[str, int],
     name: str,
     inputs: Tensor,
-    counts: Tensor | None = None,
-    sizes: Sequence[int] | None = None,
+    counts: Tensor | Groups | None = None,
 ) -> Tensor:
-    groups = None if counts is None else Groups(counts, sizes)
+    groups = Groups(counts) if isinstance(counts, Tensor) else counts
     return product(arithmetic, inputs, getattr(module, name), input_dims[name], groups)

@@ -78,7 +78,7 @@ def _sequences(query, key, value, scale, head_num, actual_seq_qlen, actual_seq_k
     require(options["input_layout"] == options["softmax_layout"] == "TND", "the stand-in has TND alone")
     require(all(options[name] is None for name in ("pse", "padding_mask", "prefix", "sink")), "no extras")
     require(options["keep_prob"] == 1, "the stand-in has no dropout")
-    require(key.shape == value.shape and query.shape[2] == key.shape[2] <= 768, "one head size, up to 768")
+    require(key.shape == value.shape and query.shape[2] == key.shape[2] <= 512, "one head size, up to 512")
     require(head_num == query.shape[1] <= 256 and head_num % key.shape[1] == 0, "up to 256 heads, in groups")
     require(1 <= len(actual_seq_qlen) == len(actual_seq_kvlen) <= 1024, "1 to 1,024 sequences")
     bounds = []

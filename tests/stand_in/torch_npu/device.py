@@ -9,6 +9,7 @@ import torch
 from torch.utils import cpp_extension
 
 from . import npu
+from .contract import require
 
 SOURCE = Path(__file__).with_name("device.cpp")
 
@@ -50,6 +51,19 @@ def _convolve_backward(grad, inputs, weight, *options):
     return tuple(tensor if tensor is None else tensor.to(grad) for tensor in grads)
 
 
+def _repeat_interleave(values, counts, *args, **options):
+    if values.requires_grad and counts.numel() == 1:
+        require(counts.item(), "a lone count above 0, in repeat_interleave's backward")
+    return torch.ops.aten.repeat_interleave.self_Tensor.decompose(values, counts, *args, **options)
+
+
+def _attend(query, key, value, mask=None, *args, **options):
+    require(mask is None or mask.dtype in (torch.bool, query.dtype), "a mask of bool or the query's dtype")
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(
+        query, key, value, mask, *args, **options
+    )
+
+
 _load()
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
@@ -58,5 +72,7 @@ _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("_has_compatible_shallow_copy_type", _can_share_data, "PrivateUse1")
 _aten.impl("convolution_overrideable", _convolve, "PrivateUse1")
 _aten.impl("convolution_backward_overrideable", _convolve_backward, "PrivateUse1")
+_aten.impl("repeat_interleave.self_Tensor", _repeat_interleave, "AutogradPrivateUse1")
+_aten.impl("scaled_dot_product_attention", _attend, "AutogradPrivateUse1")
 _aten.impl("histc", _histc, "PrivateUse1")
 torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()  # or printing would need float64

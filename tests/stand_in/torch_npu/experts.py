@@ -6,7 +6,8 @@ from .contract import HALVES, op, require, require_one_dtype
 from .hccl import communicators
 from .low_precision import DTYPES, restored_for_groups
 
-group_sizes = [8, 16, 32, 64]
+group_sizes = {"Ascend910_93": [8, 16, 32, 64, 128], "Ascend950": [2, 4, 8, 16, 32, 64]}
+least_bytes, most_bytes = 2 * 2**20, 100 * 2**20
 
 _EXCHANGE = """Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts,
     int[] recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None,
@@ -100,20 +101,21 @@ def npu_gmm_alltoallv(gmm_x, send_counts, recv_counts, **options):
 def _admit(rows, sent, received, gmm_weight, hcom, ep_world_size, trans_gmm_weight, **rest):
     group = communicators[hcom]
     require_one_dtype(rows, gmm_weight, among=HALVES)
-    require(torch.npu.get_device_name().startswith("Ascend910_93"), "an Atlas A3")
+    sizes = [size for chip, own in group_sizes.items() if torch.npu.chip.startswith(chip) for size in own]
     require(not any(rest.values()), "the stand-in has no shared expert")
-    require(ep_world_size == group.size() and ep_world_size in group_sizes, f"a group of {group_sizes}")
+    require(ep_world_size == group.size() and ep_world_size in sizes, f"a group of {sizes} on this chip")
     require(len(sent) == len(received) == len(gmm_weight) * ep_world_size <= 256, "up to 256 experts")
     require(len(gmm_weight) <= 32 and max(gmm_weight.shape[1:]) < 65536, "32 experts a rank, widths < 65536")
     require(sum(sent) == len(rows) < 52428800, "counts that cover the rows")
     require(min(sent + received) > 0, "no count of 0, on which the op is reported to hang")
+    by_peer = torch.tensor([sent, received]).view(2, ep_world_size, -1).sum(2) * rows[0].nbytes
+    require(least_bytes <= by_peer.min() and by_peer.max() <= most_bytes, "2 to 100 MB to and from each peer")
     require(rows.is_contiguous() and gmm_weight.is_contiguous(), "contiguous tensors")
     return group, gmm_weight.mT if trans_gmm_weight else gmm_weight
 
 
 def _exchange(rows, sent, received, group):
     arrived = rows.new_empty(sum(received), rows.shape[1])
-    require(min(rows.nbytes, arrived.nbytes) >= 2**21, "2 MB of traffic for each rank")
     by_rank = (torch.tensor(counts).view(group.size(), -1).sum(1).tolist() for counts in (received, sent))
     group.gloo.alltoall_base(arrived, rows.contiguous(), *by_rank).wait()
     return arrived

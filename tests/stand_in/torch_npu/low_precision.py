@@ -78,7 +78,10 @@ def npu_dynamic_mx_quant(input, axis, dst_type, block_size, scale_alg, **_):
     _require_950()
     require(input.dtype in FLOATS and input.numel(), "floats")
     require(input.dtype in HALVES or input.shape[axis] >= 32, "a whole block, in fp32")
-    require((axis, block_size) == (-1, 32), "the stand-in has blocks of 32 on the last axis")
+    require(axis in (-1, -2) and block_size == 32, "the stand-in has blocks of 32 on the last two axes")
+    if axis == -2:
+        data, pairs = _to_mx(input.mT, dst_type, scale_alg)
+        return data.mT, pairs.transpose(-3, -2)
     return _to_mx(input, dst_type, scale_alg)
 
 

@@ -1,10 +1,13 @@
 """`torch.npu`"""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 
 chip = "Ascend910_9391"
+conv = SimpleNamespace(allow_hf32=True)
+_initialized = True  # without it, torch's checkpoint saves no generator of this device
 
 
 def is_available():
@@ -29,6 +32,10 @@ def get_amp_supported_dtype():
 
 def get_device_name(device=None):
     return chip
+
+
+def get_device_properties(device=None):
+    return SimpleNamespace(name=chip, total_memory=32 * 2**30)
 
 
 def device_count():
