@@ -95,3 +95,14 @@ def _fail_on_one_rank(path):
 def test_one_ranks_error_reaches_all_and_harms_nothing(ranks, checkpoint, family):
     expected = [generate(zoo.plain(checkpoint(family)), rank) for rank in range(2)]
     assert_identical(ranks(2).run(_fail_on_one_rank, checkpoint(family)), expected)
+
+
+def _may_compile(path):
+    model, seen = create(path).eval(), []
+    model._valid_auto_compile_criteria = lambda _, config: seen.append(config.disable_compile)
+    model.generate(torch.ones(1, 3).long(), max_new_tokens=2, cache_implementation="static")
+    return set(seen)
+
+
+def test_it_captures_no_graph_over_weights_that_are_freed(ranks, checkpoint):
+    assert ranks(2).run(_may_compile, checkpoint("llama")) == [{True}] * 2

@@ -52,6 +52,8 @@ def _trace(model: PreTrainedModel, layer: nn.Linear, width: int) -> str:
         for backbone in inner_models(model):
             stack.enter_context(overridden(backbone, "forward", lambda *_, **__: _BackboneOutput(hidden)))
         stack.enter_context(overridden(model, LOSS_FUNCTION_SLOT, loss_function))
+        # No router has run, and some releases of transformers would fail on their balance loss.
+        stack.enter_context(overridden(model.config.get_text_config(), "output_router_logits", False))
         stack.enter_context(deferring(layer))
         model.forward(input_ids=tokens, labels=tokens)
     if len(received) != 1:

@@ -55,7 +55,11 @@ with (
 others = {
     "torch.npu": dir(torch.npu),
     "hccl": dir(torch_npu._C._distributed_c10d.ProcessGroupHCCL),
-    "profiler": [*dir(torch_npu.profiler.profile), *dir(torch_npu.profiler.ProfilerActivity)],
+    "profiler": [
+        *dir(torch_npu.profiler),
+        *dir(torch_npu.profiler.profile),
+        *dir(torch_npu.profiler.ProfilerActivity),
+    ],
     "backend": torch.distributed.get_default_backend_for_device("npu"),
 }
 print(json.dumps({"ops": ops, "shapes": shapes, **others}))

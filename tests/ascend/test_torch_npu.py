@@ -59,7 +59,7 @@ def test_the_stand_in_has_the_same_schemas_and_backwards(real):
 def test_what_else_the_stand_in_offers_is_real(real):
     offered = re.findall(r"^def (\w+)", (STAND_IN / "torch_npu/npu.py").read_text(), re.MULTILINE)
     assert set(offered) <= set(real["torch.npu"])
-    assert {"start", "stop", "export_chrome_trace", "CPU", "NPU"} <= set(real["profiler"])
+    assert {"start", "stop", "tensorboard_trace_handler", "CPU", "NPU"} <= set(real["profiler"])
     assert ("get_hccl_comm_name" in real["hccl"], real["backend"]) == (True, "hccl")
 
 

@@ -198,7 +198,7 @@ def test_mxfp4_is_read_as_transformers_dequantizes_it(ranks, checkpoint, tmp_pat
     path = edited(checkpoint("gpt_oss"), tmp_path, quantize, quantization_config={"quant_method": "mxfp4"})
     expected = transformers.GptOssForCausalLM.from_pretrained(
         path, dtype=torch.float32, quantization_config=transformers.Mxfp4Config(dequantize=True)
-    )
+    ).float()  # older releases dequantize to bf16, which holds these values exactly
     for state in ranks(2).run(loaded_state, path, {"shard_placement_fn": placement}):
         assert_identical(state, state_of(expected))
 

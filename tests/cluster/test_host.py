@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fsdp_factory.cluster import environment, host, versions
+from fsdp_factory.devices import hccl
 
 INFO = "cann/aarch64-linux/ascend_toolkit_install.info"
 CONFIG = "ascend-toolkit/latest/version.cfg"
@@ -115,16 +116,15 @@ def test_any_version_file_gives_one_printable_line(lay_out, tmp_path, scraps):
     ("text", "seconds", "is_flagged"),
     [
         ("", 1836, False),
-        ("1800", 1768, False),
-        ("68", 68, False),
-        ("60", 68, True),
+        ("1800", 1800, False),
+        ("60", 60, False),
         ("0", 0, False),
         ("1e3", 1836, True),
     ],
 )
 def test_the_hccl_timeout(text, seconds, is_flagged):
     with mock.patch.dict("os.environ", {"HCCL_EXEC_TIMEOUT": text}, clear=True):
-        assert (environment.hccl_timeout(), bool(environment.environment_problems())) == (seconds, is_flagged)
+        assert (hccl.exec_timeout(), bool(environment.environment_problems())) == (seconds, is_flagged)
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ def test_hccl_takes_every_call(ranks):
     report = ranks(2, "npu").run(_probe_npu)[1]
     assert (report.device_type, report.device_name) == ("npu", "Ascend910_9391")
     assert (report.free_memory, report.hccl_timeout) == (2**24, 1836)
+    assert report.settings["TASK_QUEUE_ENABLE"] == "not set"
     assert report.figures.latency > 0
 
 

@@ -220,7 +220,7 @@ def test_attention_has_a_slot_and_masks_tell_their_kind(monkeypatch):
     monkeypatch.setitem(masks.AttentionMaskInterface._global_mapping, "spy", lambda **kw: asked.append(kw))
     setattr(config, hf_models.ATTENTION_SLOT, "spy")
     for create_mask in (masks.create_causal_mask, masks.create_bidirectional_mask):
-        create_mask(config, torch.ones(1, 3, 2), torch.ones(1, 3), cache=None)
+        create_mask(config, torch.ones(1, 3, 2), torch.ones(1, 3), None)
     assert ["allow_is_bidirectional_skip" in options for options in asked] == [False, True]
 
 

@@ -1,14 +1,12 @@
 """Everything together on an accelerator: the stand-in for an NPU, and a GPU where there is one."""
 
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError
-from fsdp_factory.kernels import mc2
 
 from ..support import zoo
 from ..support.loop import resumed, straight
@@ -140,12 +138,16 @@ def test_causal_and_window_layers_take_one_launch_each(npus, checkpoint, is_pack
     assert runs[0].modes == {(3, True): 1, (4, True): 1}
 
 
+def test_a_head_that_only_the_forward_op_would_take(npus, checkpoint):
+    assert_ran(npus, check(npus, checkpoint("llama", head_dim=576), {}, {"use_flash_attn": True}), set())
+
+
 def test_inputs_beyond_a_limit_take_the_reference_with_one_line(npus, checkpoint):
     path = checkpoint("llama", head_dim=896, num_attention_heads=2)
     run = check(npus, path, {}, ALL_ON)
     assert_ran(npus, run, {"npu_rms_norm", "npu_swiglu"})
     assert run.log.count("npu_rotary_mul needs fewer than 896 features") == 1
-    assert run.log.count("npu_fusion_attention needs at most 768 features") == 1
+    assert run.log.count("npu_fusion_attention needs at most 512 features") == 1
 
 
 def test_a_bias_in_the_mask_survives_transformers_npu_path(npus, checkpoint):
@@ -161,50 +163,6 @@ def test_a_bias_in_the_mask_survives_transformers_npu_path(npus, checkpoint):
 def test_transformers_flash_attention_is_refused_on_an_npu(npus, checkpoint):
     messages = npus.refusals(PlanError, create, checkpoint("gemma3"), attn_implementation="flash_attention_2")
     assert "use_flash_attn=True" in messages[0]
-
-
-def _dispatched(path, batches, dispatcher, ep_size, relaxed=True, **model_args):
-    """The group's size is the one limit that four ranks cannot meet."""
-    import torch_npu
-
-    sizes = [ep_size] if relaxed else mc2.GROUP_SIZES
-    parallel = {"ep_size": ep_size, "ep_dispatcher": dispatcher, "param_dtype": "bf16", "recompute": True}
-    with (
-        mock.patch.object(mc2, "GROUP_SIZES", sizes),
-        mock.patch.object(torch_npu.experts, "group_sizes", sizes),
-    ):
-        return observed(lean_step, path, batches, parallel, **model_args)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "ep_size", "model_args"),
-    [("qwen3_moe", 4, {}), ("gpt_oss", 2, {}), ("mixtral", 4, {"freeze_modules": ["*.experts"]})],
-)
-def test_mc2_is_eager_in_bf16(npus, checkpoint, family, ep_size, model_args):
-    # With one layer, rounding cannot send a token to other experts.
-    path, batches = checkpoint(family, num_hidden_layers=1), text_batches(WORLD, 1)
-    eager, *_ = npus.run(_dispatched, path, batches, "eager", ep_size, **model_args)
-    runs = npus.run(_dispatched, path, batches, "mc2", ep_size, **model_args)
-    assert_parity([run.result for run in runs], eager.result, tolerance=2**-6)  # four roundings in bf16
-    assert not eager.ops
-    assert runs[0].ops["npu_alltoallv_gmm"] == runs[0].ops["npu_gmm_alltoallv"] == 3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "limit"),
-    [
-        ({"relaxed": False}, "an ep_size among"),
-        ({"peft_config": LORA}, "experts without"),
-        ({"quant_recipe_name": "mxfp8", "quant_block_size": 8}, "experts in high"),
-    ],
-)
-def test_mc2_beyond_its_limits_is_fused(npus, checkpoint, options, limit):
-    arguments = (_dispatched, checkpoint("mixtral"), text_batches(WORLD, 1))
-    run, fused = (npus.run(*arguments, dispatcher, 2, **options)[0] for dispatcher in ("mc2", "fused"))
-    assert_identical(run.result.gradients, fused.result.gradients)
-    assert run.log.count(f"ep_dispatcher='mc2' needs {limit}") == 1
 
 
 @pytest.mark.slow
@@ -231,6 +189,21 @@ def test_dropout_and_fp16_resume_bit_for_bit(npus, checkpoint, tmp_path):
     options = {"config_overrides": {"resid_pdrop": 0.2, "attn_pdrop": 0.2}}
     expected = npus.run(straight, *arguments, **options)
     assert_identical(npus.run(resumed, *arguments, **options), expected)
+
+
+def _with_dropout(path, batches, parallel):
+    return lean_step(path, batches, parallel, config_overrides={"attention_dropout": 0.3})
+
+
+def test_recomputed_attention_draws_the_same_dropout(pool, checkpoint):
+    arguments = (_seeded, _with_dropout, checkpoint("llama"), text_batches(WORLD, 1))
+    expected, *_ = pool.run(*arguments, {})
+    assert_parity(pool.run(*arguments, {"recompute": True, "recompute_modules": ["*.self_attn"]}), expected)
+
+
+def _seeded(function, *args):
+    torch.manual_seed(0)
+    return function(*args)
 
 
 def _generate_and_export(path, prompt, folder):

@@ -1,10 +1,18 @@
+import time
+from contextlib import closing
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_factory import PlanError
+from fsdp_factory import PlanError, factory
 from fsdp_factory.devices import ranks as ranks_module
 from fsdp_factory.devices.ranks import together
+
+from ..support.launch import STAND_IN, launch
+from ..support.parity import create
+from ..support.ranks import Ranks
 
 
 def _fail_on_the_last_rank(kind):
@@ -38,7 +46,7 @@ def accelerator(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
         monkeypatch.setattr(ranks_module, "start_group", lambda backend, timeout: calls.append(backend))
         monkeypatch.setattr(ranks_module, "current_watch", lambda: None)
-        monkeypatch.setattr(ranks_module.atexit, "register", lambda _: None)
+        monkeypatch.setattr(ranks_module, "_leave_at_exit", lambda _: None)
         return calls
 
     return pretend
@@ -56,3 +64,46 @@ def test_more_ranks_than_devices(accelerator):
     accelerator("cuda", local_rank=4)
     with pytest.raises(PlanError, match="has 4 cuda devices"):
         ranks_module.join_ranks()
+
+
+def test_a_gloo_group_that_idles_the_gpus_draws_a_warning(accelerator, monkeypatch, caplog):
+    accelerator("cuda", local_rank=0)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cpu:gloo,cuda:gloo")
+    monkeypatch.setattr(dist, "get_backend", lambda: "gloo")
+    assert ranks_module.join_ranks().type == "cpu"
+    assert "Start it with 'nccl'" in caplog.text
+
+
+LEAVING = """
+import sys, time, torch, torch.distributed as dist
+from fsdp_factory.devices import ranks
+dist.destroy_process_group = lambda: print("destroying", flush=True) or time.sleep(3600)
+ranks._LEAVING_SECONDS = 1
+ranks.join_ranks()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("end", "output"), [("1 / 0", ""), ("sys.exit(1)", "destroying\n")])
+def test_a_rank_that_fails_alone_does_not_wait_for_its_peers(end, output):
+    run = launch("-c", LEAVING + end, PYTHONPATH=STAND_IN)
+    assert (run.returncode, run.stdout) == (1, output), run.stderr
+
+
+def _create_with_a_late_download(path):
+    fetch = factory.obtain_weights
+    create(path)  # the first call imports much, and the ranks take unequally long over it
+
+    def late(*args):
+        time.sleep(7 * dist.get_rank())
+        return fetch(*args)
+
+    with mock.patch.object(factory, "obtain_weights", late):
+        create(path, {"timeout": 2})
+
+
+@pytest.mark.slow
+def test_on_an_accelerator_a_download_may_outlast_the_timeout(checkpoint):
+    with closing(Ranks(2, "npu")) as pool:
+        pool.run(_create_with_a_late_download, checkpoint("llama"))

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fsdp_factory import ParallelEngine, PlanError
 from ..support.launch import launch
 from ..support.parity import create, text_batches
 from ..support.releases import needs_trainers, trainers
+from ..support.switches import observed
 
 
 def phases(trace):
@@ -43,8 +45,19 @@ def test_a_trace_has_the_steps_asked_for_with_their_phases(ranks, checkpoint, tm
 
 @pytest.mark.slow
 def test_on_an_npu(ranks, checkpoint, tmp_path):
-    ranks(2, "npu").run(_loop, checkpoint("llama"), {}, tmp_path)
-    assert [phases(trace)["forward"] for trace in tmp_path.iterdir()] == [3]
+    ranks(4, "npu").run(_loop, checkpoint("llama"), {}, tmp_path)
+    assert [phases(trace)["forward"] for trace in tmp_path.glob("rank0.*_ascend_pt/*/*.json")] == [3]
+
+
+def _loop_with_a_failing_profiler(*args):
+    with mock.patch("torch_npu.profiler.tensorboard_trace_handler"):
+        _loop(*args)
+
+
+@pytest.mark.slow
+def test_a_trace_that_an_npu_did_not_write_is_not_claimed(ranks, checkpoint, tmp_path):
+    run, *_ = ranks(4, "npu").run(observed, _loop_with_a_failing_profiler, checkpoint("llama"), {}, tmp_path)
+    assert ("No trace was written" in run.log, "Wrote the trace" in run.log) == (True, False)
 
 
 def _train(path, folder):

@@ -70,12 +70,12 @@ def _replace(weight):
         (lambda w: w.normal_()[:, 3].zero_(), False, lambda w: w.any(0).sum() == 31),
         (lambda w: w.normal_().div_(w.norm()), False, lambda w: abs(w.norm() - 1) < 1e-5),
         (
-            lambda w: torch.nn.init.trunc_normal_(w.normal_(), a=0, b=1),
+            lambda w: w.copy_(w.normal_().where((w > 0) & (w < 1), w.new_empty(w.shape).uniform_())),
             False,
             lambda w: 0 <= w.min() < w.max() <= 1,
         ),
     ],
-    ids=["uniform", "a row", "new data", "a column", "its own norm", "truncated"],
+    ids=["uniform", "a row", "new data", "a column", "its own norm", "rejection sampling"],
 )
 def test_what_a_sketch_cannot_follow_is_drawn_whole(initialize, is_sketched, holds):
     class Model(transformers.Qwen3ForCausalLM):

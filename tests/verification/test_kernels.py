@@ -25,7 +25,7 @@ def _verify(fault, chip="Ascend910_9391"):
     import torch_npu
 
     faults = {
-        "none": mock.patch.object(mc2, "GROUP_SIZES", [4]),
+        "none": mock.patch.dict(mc2.GROUP_SIZES, Ascend910_9=[4]),
         "backward": mock.patch.object(grouped, "weight_gradient", lambda *args: args[-1]),
         "an error": mock.patch.object(grouped, "OVER_THE_SUM", 1),
         "no vendor op": mock.patch.object(ascend, "has", return_value=False),
@@ -35,7 +35,7 @@ def _verify(fault, chip="Ascend910_9391"):
     with (
         faults[fault],
         mock.patch.object(torch_npu.npu, "chip", chip),
-        mock.patch.object(torch_npu.experts, "group_sizes", [4]),
+        mock.patch.dict(torch_npu.experts.group_sizes, Ascend910_93=[4]),
         mock.patch.object(kernels, "local_cases", return_value=cases),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
@@ -49,7 +49,7 @@ def _verify(fault, chip="Ascend910_9391"):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "total"),
-    [("Ascend910_9391", "59 ok, 0 failed, 5 skipped"), ("Ascend950PR", "67 ok, 0 failed, 1 skipped")],
+    [("Ascend910_9391", "59 ok, 0 failed, 5 skipped"), ("Ascend950PR", "69 ok, 0 failed, 0 skipped")],
 )
 def test_every_op_passes_on_the_stand_in(ranks, chip, total):
     (status, output), other, *_ = ranks(4, "npu").run(_verify, "none", chip)
