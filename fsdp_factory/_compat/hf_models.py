@@ -1,12 +1,13 @@
 """Private names of transformers' models."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as hf_init
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
@@ -98,3 +99,16 @@ def attention_of(config: PreTrainedConfig) -> str | None:
 def checkpoint_function(layer: Any) -> Any:
     """torch's `checkpoint`, with the options that `activation_checkpointing_enable` was given."""
     return layer._gradient_checkpointing_func
+
+
+def checkpoint_in_forward(layer: GradientCheckpointingLayer) -> None:
+    """Older releases checkpoint a layer's `__call__`, outside our wrappers. This leaves it to those."""
+    if "__call__" in vars(GradientCheckpointingLayer):
+        own_class: type = type(layer)
+        layer.__class__ = _plainly_called(own_class)
+
+
+@functools.cache
+def _plainly_called(cls: type) -> type:
+    namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls.__name__, (cls,), namespace | {"__call__": nn.Module.__call__})

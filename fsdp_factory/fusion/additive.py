@@ -8,9 +8,9 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
+from ..parallel.fsdp import cast_mask
 from .interface import Call, intercept_attention
 from .masks import MaskReader
 
@@ -34,9 +34,6 @@ def _intercept(reader: MaskReader, call: Call) -> Any:
 
 
 def _with_bias(call: Call) -> Any:
-    bias, dtype = call.options.get("position_bias"), call.query.dtype
-    bias = call.mask if bias is None else call.mask + bias
-    if bias.dtype != dtype:  # which torch_npu refuses. What was finite must stay so.
-        least = max(torch.finfo(dtype).min, torch.finfo(bias.dtype).min)
-        bias = bias.where(bias.isinf(), bias.clamp(min=least)).to(dtype)
+    bias = call.options.get("position_bias")
+    bias = cast_mask(call.mask if bias is None else call.mask + bias, call.query.dtype)  # torch_npu insists
     return replace(call, mask=None).run(position_bias=bias, is_causal=False)

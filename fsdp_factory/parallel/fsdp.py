@@ -160,3 +160,11 @@ def allocate(model: nn.Module, device: torch.device, cpu_offload: bool) -> None:
     model.to_empty(device="cpu" if cpu_offload else device)
     for name, buffer in buffers:
         put(model, name, moved[id(buffer)])
+
+
+def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The least fp32 is -inf in bf16, and a query that sees only -inf gives NaN."""
+    if mask.dtype == dtype:
+        return mask
+    least = max(torch.finfo(dtype).min, torch.finfo(mask.dtype).min)
+    return mask.where(mask.isinf(), mask.clamp(min=least)).to(dtype)

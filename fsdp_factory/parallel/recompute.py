@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
 from .. import log
-from .._compat.hf_models import checkpoint_function
+from .._compat.hf_models import checkpoint_function, checkpoint_in_forward
 from .._compat.torch_internals import is_in_backward
 from ..models.structure import contains
 from ..phases import phase
@@ -29,6 +29,7 @@ def apply_recompute(
     recomputing = functools.partial(_recomputing, sequences, device)
     for name, module in model.named_modules():
         if isinstance(module, GradientCheckpointingLayer):
+            checkpoint_in_forward(module)
             is_ours = any(contains(outer, name) for outer in layout.recomputed)
             wrap_forward(module, _as_transformers_asks, module, is_ours, recomputing)
         if name in layout.recomputed:

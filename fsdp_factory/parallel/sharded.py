@@ -23,7 +23,7 @@ from .._compat.torch_internals import (
 from ..devices.lockstep import on_all_ranks
 from ..errors import PlanError
 from ..scoped import overridden
-from .fsdp import allocate, shard_units
+from .fsdp import allocate, cast_mask, shard_units
 from .guards import ParameterGuard
 from .layout import Layout
 from .mesh import Mesh
@@ -46,6 +46,7 @@ class FullySharded:
         self._stored = list(model.parameters())
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
+        model.register_forward_pre_hook(self._cast_masks, prepend=True, with_kwargs=True)
         model.register_forward_hook(self._after_forward)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
@@ -164,6 +165,15 @@ class FullySharded:
                 for unit in self._units.values():
                     unit.unshard()
                     unit.reshard()
+
+    def _cast_masks(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Before FSDP does."""
+
+        def cast(mask: torch.Tensor) -> torch.Tensor:
+            return cast_mask(mask, self._layout.compute_dtype) if mask.is_floating_point() else mask
+
+        masks = {name: map_tensors(cast, v) for name, v in kwargs.items() if name.endswith("attention_mask")}
+        return args, kwargs | masks
 
     def _after_forward(self, model: nn.Module, *_: Any) -> None:
         # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.

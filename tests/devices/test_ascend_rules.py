@@ -108,10 +108,16 @@ def _additive_batches(bias=0.0):
     return batches
 
 
+def _eager_step(path, batches):
+    """The CPU's fused SDPA has a wrong backward for a query that sees nothing."""
+    (model := zoo.plain(path)).set_attn_implementation("eager")
+    return reference_step(model, batches)
+
+
 def test_a_float_mask_that_only_hides_keys_gets_the_fused_kernel(npus, checkpoint):
     path, batches = checkpoint("llama"), _additive_batches()
     steps, masks = zip(*npus.run(_masks_given_to_sdpa, path, batches), strict=True)
-    assert_parity(steps, reference_step(zoo.plain(path), batches))
+    assert_parity(steps, _eager_step(path, batches))
     assert masks[0] == {(torch.bool, 11), (torch.float32, 1)}
 
 
@@ -120,12 +126,24 @@ def test_an_fp32_bias_beside_bf16_queries(npus, checkpoint):
     path, batches = checkpoint("llama"), _additive_batches(bias)
     (step, masks), *_ = npus.run(_masks_given_to_sdpa, path, batches, {"param_dtype": "bf16"})
     assert masks == {(torch.bfloat16, 11)}
-    torch.testing.assert_close(step.loss, reference_step(zoo.plain(path), batches).loss, rtol=2**-7, atol=0)
+    torch.testing.assert_close(step.loss, _eager_step(path, batches).loss, rtol=2**-7, atol=0)
+
+
+def _attend_in_bf16(path):
+    attention = create(path).model.layers[0].self_attn
+    interface = attention._fsdp_factory_globals["forward"]["ALL_ATTENTION_FUNCTIONS"]
+    query, key = (torch.ones(1, heads, 3, 8, dtype=torch.bfloat16, device="npu") for heads in (4, 2))
+    return interface["sdpa"](attention, query, key, key, torch.rand(1, 1, 3, 3, device="npu"))[0]
+
+
+def test_a_bias_that_a_model_makes_in_fp32(npus, checkpoint):
+    assert npus.run(_attend_in_bf16, checkpoint("llama"))[0].allclose(torch.ones(1).bfloat16(), rtol=2**-7)
 
 
 def test_the_ranks_meet_where_ascends_launcher_steers_them():
     with mock.patch.object(dist.distributed_c10d, "rendezvous", side_effect=LookupError) as steered:
-        pytest.raises(LookupError, meeting.start_group, "hccl", None)
+        with pytest.raises(LookupError):
+            meeting.start_group("hccl", None)
     assert steered.call_args.args == ("env://",)
 
 

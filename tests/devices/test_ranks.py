@@ -70,6 +70,7 @@ def test_a_gloo_group_that_idles_the_gpus_draws_a_warning(accelerator, monkeypat
     accelerator("cuda", local_rank=0)
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_backend_config", lambda: "cpu:gloo,cuda:gloo")
+    monkeypatch.setattr(dist, "get_rank", lambda: 0)
     monkeypatch.setattr(dist, "get_backend", lambda: "gloo")
     assert ranks_module.join_ranks().type == "cpu"
     assert "Start it with 'nccl'" in caplog.text

@@ -143,7 +143,7 @@ def test_encoders_classifiers_and_images(ranks, checkpoint, family, step):
 def _with_transformers_checkpointing(path, parallel, batch):
     model, calls = create(path, parallel), []
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(None))
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     (loss := model(**batch).loss).backward()
     return len(calls), finish_step(ParallelEngine.of(model), loss)
 

@@ -38,7 +38,9 @@ def test_gradients_travel_as_they_are_and_are_summed_in_fp32(ranks, checkpoint, 
 
 def _warnings(path, dtype, has_it):
     with (
-        mock.patch.object(torch.cpu, "get_capabilities", return_value={"avx2": True, "avx512_bf16": has_it}),
+        mock.patch.object(
+            torch.cpu, "get_capabilities", return_value={"avx2": True, "avx512_bf16": has_it}, create=True
+        ),
         mock.patch.object(log, "warning") as warn,
     ):
         create(path, {"param_dtype": dtype})

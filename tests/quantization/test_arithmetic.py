@@ -94,6 +94,8 @@ def both_passes(function, *tensors):
 
 def torchaos(recipe, layers):
     if recipe == "mxfp8":
+        if not hasattr(torch.distributed.tensor._dispatch, "is_pinned_handler"):
+            pytest.skip("torchao's own mxfp8 training refuses this torch")
         quantize_(layers, MXFP8TrainingOpConfig.from_recipe(MXFP8TrainingRecipe.MXFP8_EMULATED_RCEIL))
         return layers
     config = copy.copy(Float8LinearConfig.from_recipe_name("tensorwise" if recipe == "float8" else "rowwise"))

@@ -1,0 +1,1 @@
+"""What `accelerator.py` runs on the ranks."""
