@@ -1,7 +1,7 @@
 """Checks and times the package on this machine's accelerator, from configs alone.
 
-It needs no network and no installation. Each part has its own processes and time limit, and writes each result
-as soon as it has it. After a crash, a part goes on with its next case.
+It needs no network and no installation. Each part has its own processes and time limit, and writes each
+result as soon as it has it. After a crash, a part goes on with its next case.
 """
 
 import argparse

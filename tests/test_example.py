@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from .support import zoo
 from .support.launch import ROOT, launch
 from .support.releases import needs_trainers
 
@@ -42,6 +43,9 @@ def test_a_refusal_ends_the_job_with_its_cause(checkpoint):
     assert "error: fsdp_size=3 does not divide the world size, 2" in run.stderr
 
 
+@pytest.mark.skipif(
+    not zoo.CAUSAL["granitemoe"][1]["output_router_logits"], reason="Granite has no balance loss"
+)
 @pytest.mark.slow
 @pytest.mark.real
 def test_the_moe_example_learns_and_counts(workplace, learning):

@@ -44,7 +44,7 @@ class Bench:
         is_shared = dist.get_world_size() == 1 and not self.is_small
         return Path(os.environ["ACCELERATOR_SCRATCH"], "" if is_shared else self.part, name)
 
-    def model(self, name: str, settings: dict[str, Any]) -> Path:
+    def model(self, name: str, settings: Row, adjust: Callable[[Any], None] | None = None) -> Path:
         """A folder with random weights, which every side loads."""
         folder = self.scratch(name)
         if dist.get_rank() == 0 and not folder.exists():
@@ -53,6 +53,8 @@ class Bench:
                 model = AutoModelForCausalLM.from_config(
                     AutoConfig.for_model(**settings), dtype=torch.bfloat16
                 )
+            if adjust:
+                adjust(model.requires_grad_(False))
             model.save_pretrained(unfinished := folder.with_suffix(".new"))
             unfinished.rename(folder)
             del model

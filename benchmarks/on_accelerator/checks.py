@@ -14,7 +14,7 @@ from fsdp_factory import ParallelEngine
 from fsdp_factory.verification.kernels import check_kernels
 
 from .bench import Bench, Cases, verdict
-from .parity import MODELS, TOLERANCES, batches, closeness, step
+from .parity import TOLERANCES, batches, closeness, step, tiny
 from .results import Row
 
 _FP32 = {"param_dtype": "fp32"}
@@ -59,7 +59,7 @@ def failing(bench: Bench) -> Cases:
 
 
 def _engine(bench: Bench, parallel: Row = _FP32, model: str = "dense", **model_args: Any) -> ParallelEngine:
-    return bench.engine(bench.model(model, MODELS[model]), parallel, **model_args)
+    return bench.engine(tiny(bench, model), parallel, **model_args)
 
 
 def _step(bench: Bench, engine: ParallelEngine) -> dict[str, torch.Tensor]:
@@ -109,7 +109,7 @@ def _resuming(bench: Bench) -> Row:
 
 def _export(bench: Bench) -> Row:
     _engine(bench, _FP32 | {"ep_size": 2}, "experts").model.save_pretrained(bench.scratch("exported"))
-    paths = bench.scratch("exported"), bench.model("experts", MODELS["experts"])
+    paths = bench.scratch("exported"), tiny(bench, "experts")
     return closeness(
         *(AutoModelForCausalLM.from_pretrained(p, dtype=torch.float32).state_dict() for p in paths), 0
     )
@@ -117,7 +117,7 @@ def _export(bench: Bench) -> Row:
 
 def _generate(bench: Bench) -> Row:
     """The ranks ask for unequally many tokens."""
-    plain = AutoModelForCausalLM.from_pretrained(bench.model("dense", MODELS["dense"]), dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_pretrained(tiny(bench, "dense"), dtype=torch.float32)
     options = {
         "max_new_tokens": 4 + 3 * dist.get_rank(),
         "do_sample": False,

@@ -23,8 +23,7 @@ _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "
 MODELS = {
     "dense": _SIZES | {"model_type": "llama"},
     "window": _SIZES | {"model_type": "mistral", "sliding_window": 24},
-    # With more layers, bf16's rounding would send many tokens to other experts.
-    "experts": _SIZES | {"model_type": "mixtral", "num_local_experts": 4, "num_hidden_layers": 1},
+    "experts": _SIZES | {"model_type": "mixtral", "num_local_experts": 4},
 }
 _RING = {"cp_size": 2, "cp_type": "ring"}
 LAYOUTS = {
@@ -42,9 +41,22 @@ LAYOUTS = {
     "packed, window, switches": ("window", {}, SWITCHES),
     "packed, ring, ep, switches": ("experts", _RING | {"ep_size": 2}, SWITCHES),
 }
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.15}
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
 """Of the norm of each parameter's gradient. One that lacks a rank's share is off by 0.5 or more."""
 _MICRO_BATCHES, _DELAY_CYCLES = 2, 20_000_000
+
+
+def tiny(bench: Bench, name: str) -> Path:
+    return bench.model(name, MODELS[name], _route_by_token if name == "experts" else None)
+
+
+def _route_by_token(model: Any) -> None:
+    """With margins so wide that no rounding sends a token to another expert."""
+    embedding, experts = model.get_input_embeddings().weight, model.config.num_local_experts
+    embedding[:, :experts] = 4 * torch.rand(VOCAB, experts).argsort(1) - 6
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight
+        router.copy_(0.2 * torch.eye(*router.shape))
 
 
 def cases(bench: Bench, dtype: str) -> Cases:
@@ -52,7 +64,7 @@ def cases(bench: Bench, dtype: str) -> Cases:
 
 
 def delayed(bench: Bench) -> Cases:
-    """With FSDP's streams held up before each collective, whatever fails to wait for one reads stale memory."""
+    """With a stream held up before each collective, what fails to wait for it reads stale memory."""
 
     def late(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         torch.cuda._sleep(_DELAY_CYCLES)  # noqa: SLF001
@@ -96,7 +108,7 @@ def closeness(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tole
 
 def _compare(bench: Bench, name: str, dtype: str) -> Row:
     (model, parallel, switches), is_packed = LAYOUTS[name], "packed" in name
-    path = bench.model(model, MODELS[model])
+    path = tiny(bench, model)
     engine = bench.engine(path, parallel | {"param_dtype": dtype}, switches, pack=is_packed)
     everyones = batches(bench, engine.dp_size, is_packed)
     return closeness(step(engine, everyones[engine.dp_rank]), _reference(path, everyones), TOLERANCES[dtype])

@@ -1,7 +1,7 @@
 """Tokens per second, MFU and peak memory on one device, beside plain transformers and Liger.
 
-All sides load the same weights, keep what they train in fp32, compute in bf16, clip, and use fused AdamW. They
-run one after another, since no device holds them all.
+All sides load the same weights, keep what they train in fp32, compute in bf16, clip, and use fused AdamW.
+They run one after another, since no device holds them all.
 """
 
 import functools

@@ -148,13 +148,13 @@ class FullySharded:
         # With a static cache it would capture CUDA graphs, over weights that are freed after each token.
         kwargs = {"disable_compile": True} | kwargs
 
-        def as_forward() -> None:
+        def as_forward(**_: Any) -> None:
             stack.close()
             outputs.append(generate(*args, **kwargs))
 
         with self.recovering(), ExitStack() as stack, torch.no_grad():
             stack.enter_context(overridden(model, "forward", as_forward))
-            nn.Module.__call__(model)
+            nn.Module.__call__(model, input_ids=None)  # torch 2.10 fails on a call with no argument
         return outputs[0]
 
     def _before_first_forward(self, *_: Any) -> None:

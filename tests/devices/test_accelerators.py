@@ -59,7 +59,12 @@ def assert_ran(pool, run, ops):
 
 def _defaults(path):
     engine = ParallelEngine.of(ModelFactory.create({"model_name_or_path": path}))
-    unwanted = [name for name in ("triton", "flash_attn", "torch_npu.contrib") if name in sys.modules]
+    names = [
+        "flash_attn",
+        "torch_npu.contrib",
+        *["triton"] * (not torch.version.cuda),
+    ]  # a CUDA build imports it
+    unwanted = [name for name in names if name in sys.modules]
     return str(engine.device), dist.get_backend(), engine.config.fsdp_plan.param_dtype, unwanted
 
 

@@ -141,9 +141,11 @@ def test_a_bias_that_a_model_makes_in_fp32(npus, checkpoint):
 
 
 def test_the_ranks_meet_where_ascends_launcher_steers_them():
-    with mock.patch.object(dist.distributed_c10d, "rendezvous", side_effect=LookupError) as steered:
-        with pytest.raises(LookupError):
-            meeting.start_group("hccl", None)
+    with (
+        mock.patch.object(dist.distributed_c10d, "rendezvous", side_effect=LookupError) as steered,
+        pytest.raises(LookupError),
+    ):
+        meeting.start_group("hccl", None)
     assert steered.call_args.args == ("env://",)
 
 

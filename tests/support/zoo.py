@@ -202,6 +202,8 @@ OTHERS = {
     "bert_pretraining": ("BertForPreTraining", _ENCODER),
     "nomic_bert": ("NomicBertForMaskedLM", _ENCODER),
 }
+if "router_logits" not in transformers.GraniteMoePreTrainedModel._can_record_outputs:
+    CAUSAL["granitemoe"][1]["output_router_logits"] = False  # the plain model of that release fails with it
 _NEWER = ("ErgoForCausalLM",)
 """Than the oldest transformers that the package serves."""
 

@@ -48,6 +48,7 @@ def attend(
             "Without use_flash_attn=True, packed and split sequences use slow, unfused attention."
         )
     query, key, value = as_streams(query, key, value)
+    softcap = softcap if attention_mask.passage.backbone.caps_scores else None
     scoring = Scoring(scale_of(query, scaling), softcap, dropout, on_ascend)
     operands = Operands(query, torch.cat([key, value], -1), s_aux, scoring)
     with torch.autocast(query.device.type, enabled=False):

@@ -41,6 +41,8 @@ class Backbone:
     counting_sites: frozenset[CallSite] = frozenset()
     """Where an attention layer takes `arange(length)` for the positions of its tokens."""
     heads: frozenset[int] = frozenset()
+    caps_scores: bool = True
+    """False if its own attention is SDPA, with which transformers ignores a soft cap."""
     relaying: Relaying | None = None
     """Set if the tokens cannot be a stream, and peers relay stretches of the rows in its place."""
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from ..._compat.hf_models import attention_of
 from ..._compat.torch_internals import tensors_in
 from ...errors import PlanError
 from ...models.signals import signal_shape
@@ -67,6 +68,8 @@ def _rehearse(stage: "_Stage") -> Backbone:
     of_rows, of_padded = stage.record(rows), stage.record(padded)
 
     backbone = stage.find_backbone()
+    attentions = map(attention_of, attention_configs(stage.shadow.model, backbone))
+    backbone = replace(backbone, caps_scores="sdpa" not in attentions)
     prepare_backbone(stage.shadow.model, backbone)
     with _Counting(stage) as counting, suppress(PlanError):  # a fault will show again, with its first cause
         stage.perform(backbone, packed, {})
