@@ -1,9 +1,14 @@
 import functools
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
+STARTUP = Path(__file__).parent / "support/startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+runpy.run_path(STARTUP / "sitecustomize.py")
 pytest.register_assert_rewrite("tests.support")
 
 from .support import miniatures, selection, zoo  # noqa: E402
