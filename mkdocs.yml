@@ -40,6 +40,7 @@ nav:
       - tensor-and-expert.md
       - long-context.md
   - Devices and speed:
+      - hardware.md
       - doctor.md
       - ascend.md
       - kernels.md

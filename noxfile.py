@@ -1,5 +1,7 @@
 """Project tasks. They run in the current environment, which `./dev` sets up."""
 
+import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,13 +10,15 @@ import nox
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the tests' many processes compiles anew
+
 ROOT = Path(__file__).parent
 TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
-RANGED = ("torch=", "torch>", "transformers=", "transformers>")
-CORE_TESTS = (
-    *("tests/checkpoint", "tests/compat", "tests/formats", "tests/test_factory.py", "tests/test_parity.py"),
-    *("tests/test_parity_context.py", "tests/test_parity_split.py", "tests/test_trainers.py"),
-)
+RANGED = ("torch", "transformers")
+UNPINNED = (*RANGED, "huggingface_hub", "torch-npu")
+ENDS = ("oldest", "newest")
+TEST_TOOLS = ("hypothesis", "jsonschema", "nbclient", "pytest", "setuptools")
+BENCHMARKS = ("compare", "cells", "checkpoints", "long_context", "low_precision", "planner", "switches")
 
 
 @nox.session
@@ -46,26 +50,50 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def versions(session: nox.Session) -> None:
-    """Run the core tests on the oldest and on the newest torch and transformers that the metadata allows."""
-    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
-    ranges = [text for text in project["dependencies"] if text.startswith(RANGED)]
-    oldest = [text.partition(",")[0].replace(">=", "==") for text in ranges]
-    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    """Test beside the `oldest` torch and transformers, the `newest`, or both. The rest goes to pytest."""
+    ends = [end for end in ENDS if end in session.posargs] or ENDS
+    tests = [word for word in session.posargs if word not in ENDS] or ["tests/test_releases.py"]
+    exchange = ("-m", "pytest", "--quiet", "tests/test_releases.py", "-k", "checkpoints_of_every_stack")
     with tempfile.TemporaryDirectory() as folder:
-        constraints, python, tested = Path(folder, "others.txt"), Path(folder, "env/bin/python"), []
-        constraints.write_text("\n".join(pin for pin in pins if not pin.startswith(RANGED)))
-        session.run("python", "-m", "venv", Path(folder, "env"))
-        for wanted in (oldest, ranges):
-            options = ("--upgrade", "--constraint", constraints, "--editable", f"{ROOT}[peft,torchao,trl]")
-            session.run(
-                python, "-m", "pip", "install", *options, *wanted, "pytest", "hypothesis", silent=True
-            )
-            installed = session.run(python, "-m", "pip", "freeze", silent=True).splitlines()
-            found = ", ".join(pin for pin in installed if pin.startswith(RANGED))
-            session.log(f"{found} again: the newest are the oldest" if found in tested else found)
-            if found not in tested:
-                session.run(python, "-m", "pytest", "--quick", *(session.posargs or CORE_TESTS))
-            tested.append(found)
+        shared, pythons = {"STACKS_CHECKPOINTS": f"{folder}/checkpoints"}, ["python"]
+        session.run("python", *exchange, env=shared)
+        for end in ends:
+            python, own = _install_end(session, end, Path(folder, end))
+            session.run(python, "-m", "pytest", *tests, env=shared | own)
+            pythons.append(python)
+        for python in pythons[:-1]:  # each loads what the later ones wrote
+            session.run(python, *exchange, env=shared)
+
+
+def _install_end(session: nox.Session, end: str, folder: Path) -> tuple[str, dict[str, str]]:
+    """As a user would, torch and transformers first. Returns the environment's Python and variables."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    ranged = [text for text in project["dependencies"] if text.partition(">")[0] in RANGED]
+    python, pins = str(folder / "bin/python"), (ROOT / "constraints.txt").read_text().splitlines()
+    session.run("uv", "venv", "--quiet", "--python", os.environ.get("PYTHON", sys.executable), folder)
+    (others := folder / "others.txt").write_text(
+        "\n".join(p for p in pins if p.partition("=")[0] not in UNPINNED)
+    )
+    install = ("uv", "pip", "install", "--quiet", "--python", python, "--constraint", others)
+
+    def wanted(text: str) -> str:
+        return text.partition(",")[0].replace(">=", "==") if end == "oldest" else text
+
+    def installed() -> list[str]:
+        listing = session.run("uv", "pip", "freeze", "--quiet", "--python", python, silent=True).split()
+        return [pin for pin in listing if pin.partition("=")[0] in RANGED]
+
+    session.run(*install, *map(wanted, ranged))
+    session.log(theirs := installed())
+    extras = "notebook,peft,torchao" + ",trl" * (end == "newest")
+    session.run(*install, "--editable", f"{ROOT}[{extras}]", *TEST_TOOLS)
+    if installed() != theirs:
+        session.error("installing the package replaced torch or transformers")
+    if end == "newest":
+        return python, {}
+    (torch_npu,) = project["optional-dependencies"]["npu"]
+    session.run(*install, "--no-deps", "--target", folder / "npu", f"{wanted(torch_npu)}.0.*")
+    return python, {"OLD_TORCH_NPU": str(folder / "npu")}
 
 
 @nox.session
@@ -85,44 +113,20 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """Measure time and memory beside transformers' own distributed loading."""
-    session.run("python", "benchmarks/compare.py", *session.posargs)
+    """Measure time and memory beside peers. A first word names another benchmark than `compare`."""
+    is_named = session.posargs and not session.posargs[0].startswith("-")
+    name, *flags = session.posargs if is_named else (BENCHMARKS[0], *session.posargs)
+    if name not in BENCHMARKS:
+        session.error(f"there is no benchmark {name!r}. Name one of {', '.join(BENCHMARKS)}.")
+    # Freed memory goes back at once, so that each side's peak is its own.
+    environment = {"MALLOC_MMAP_THRESHOLD_": "16384"} if name == "switches" else {}
+    session.run("python", f"benchmarks/{name}.py", *flags, env=environment)
 
 
-@nox.session(name="benchmark-long")
-def benchmark_long(session: nox.Session) -> None:
-    """Measure context parallelism and packing on long rows."""
-    session.run("python", "benchmarks/long_context.py", *session.posargs)
-
-
-@nox.session(name="benchmark-save")
-def benchmark_save(session: nox.Session) -> None:
-    """Measure saving, loading and exporting a checkpoint."""
-    session.run("python", "benchmarks/checkpoints.py", *session.posargs)
-
-
-@nox.session(name="benchmark-kernels")
-def benchmark_kernels(session: nox.Session) -> None:
-    """Measure a step with each kernel switch, beside plain transformers."""
-    session.run("python", "benchmarks/switches.py", *session.posargs, env={"MALLOC_MMAP_THRESHOLD_": "16384"})
-
-
-@nox.session(name="benchmark-8bit")
-def benchmark_8bit(session: nox.Session) -> None:
-    """Fine-tune SmolLM2 with and without mxfp8, and plot the losses."""
-    session.run("python", "benchmarks/low_precision.py", *session.posargs)
-
-
-@nox.session(name="benchmark-planner")
-def benchmark_planner(session: nox.Session) -> None:
-    """Compare the planner's memory and ranking with real runs."""
-    session.run("python", "benchmarks/planner.py", *session.posargs)
-
-
-@nox.session(name="benchmark-notebook")
-def benchmark_notebook(session: nox.Session) -> None:
-    """Measure an empty cell on two ranks, beside ipyparallel."""
-    session.run("python", "benchmarks/cells.py", *session.posargs)
+@nox.session
+def accelerator(session: nox.Session) -> None:
+    """Check and time the package on this machine's accelerator, with --out DIR."""
+    session.run("python", "benchmarks/accelerator.py", *session.posargs)
 
 
 @nox.session

@@ -1,7 +1,11 @@
 """What differs most between releases of torch and transformers. `./dev versions` runs this on each end."""
 
 import os
+import runpy
+import sys
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from .quantization.test_parity import assert_as_one_process
 from .support.loop import resumed, straight
 from .support.low_precision import wide
 from .support.parity import assert_identical, assert_tensors_close
+from .support.ranks import Ranks
 from .test_compile import check as check_compiled
 from .test_parity_context import check
 
@@ -70,3 +75,24 @@ def test_the_checkpoints_of_every_stack_resume(ranks, checkpoint, tmp_path):
         loaded, final = ranks(2).run(resumed, path, {"tp_size": 2}, folder / "saved")[0]
         assert_identical(loaded, saved)
         assert_tensors_close(final["weights"], expected["weights"])
+
+
+def _patch_as_torch_npu(file):
+    sys.modules["torch_npu"] = mock.Mock()
+    runpy.run_path(file)["_apply_fsdp_patch"]()
+    del sys.modules["torch_npu"]
+    torch.npu = torch.cpu
+
+
+@pytest.mark.skipif("OLD_TORCH_NPU" not in os.environ, reason="`./dev versions oldest` brings torch_npu 2.10")
+def test_under_the_patch_that_torch_npu_applies_to_fsdp(ranks, checkpoint):
+    patch = Path(os.environ["OLD_TORCH_NPU"], "torch_npu/distributed/fsdp/_add_fsdp_patch.py")
+    with closing(Ranks(2)) as pool:
+        pool.run(_patch_as_torch_npu, patch)
+
+        def patched(size):
+            return pool if size == pool.size else ranks(size)
+
+        test_every_axis(patched, checkpoint, "ep")
+        test_the_step_after_an_error(patched, checkpoint, "backward")
+        test_the_8_bit_gather(patched, checkpoint, "mxfp8")

@@ -7,7 +7,7 @@ from .. import log
 
 TESTED = {
     "torch": ((2, 10), (2, 16)),
-    "torch_npu": ((2, 10), (2, 14)),
+    "torch_npu": ((2, 10), (2, 13)),
     "transformers": ((5, 17), (5, 27)),
     "accelerate": ((1, 16), (1, 16)),
     "peft": ((0, 22), (0, 22)),

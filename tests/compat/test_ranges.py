@@ -32,7 +32,7 @@ def test_the_trainer_extra_asks_for_its_transformers():
     assert [f"{major}.{n}" in allowed["transformers"] for n in (minor - 1, minor)] == [False, True]
 
 
-@pytest.mark.parametrize(("version", "warnings"), [("2.10.0.post4", 0), ("2.14.9+cpu", 0), ("2.99.0rc1", 1)])
+@pytest.mark.parametrize(("version", "warnings"), [("2.10.0.post4", 0), ("2.13.9+cpu", 0), ("2.99.0rc1", 1)])
 def test_an_untested_release_draws_one_warning(monkeypatch, caplog, version, warnings):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__=version))
     for _ in range(2):
