@@ -106,8 +106,9 @@ def _open_pickle(file: Path) -> dict[str, Tensor]:
         loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:
         raise PlanError(
-            f"{file} is cut off, is damaged, or holds objects other than weights, which are never "
-            f"unpickled ({type(error).__name__}). Download it again, or convert it to safetensors."
+            f"{file} is cut off, is damaged, is too old for this torch, or holds objects other than "
+            f"weights, which are never unpickled ({type(error).__name__}). Download it again, or "
+            "convert it to safetensors."
         ) from error
     if not isinstance(loaded, Mapping):
         raise PlanError(f"{file} holds a {type(loaded).__name__}, not a dict of weights.")

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import pytest
@@ -55,7 +56,12 @@ def test_pickled_weights(ranks, tmp_path, zipped):
     torch.save(
         model.transformer.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
     )
-    assert_loads_as_plain(ranks(2), tmp_path)
+    try:
+        torch.load(tmp_path / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:  # newer releases no longer read the old format safely
+        assert "too old for this torch" in ranks(2).refusals(PlanError, create, tmp_path)[0]
+    else:
+        assert_loads_as_plain(ranks(2), tmp_path)
 
 
 class _RunsCode:

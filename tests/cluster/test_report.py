@@ -18,7 +18,7 @@ REPORT = ClusterReport.read(STORED)
 
 
 def test_version_1_opens_whole():
-    assert json.loads(REPORT.to_json()) == FIELDS
+    assert json.loads(REPORT.to_json()) == FIELDS | {"settings": {}}
     assert (REPORT.figures.matmul_flops["bf16"], REPORT.census.parameters) == (3e14, 48)
 
 

@@ -8,7 +8,7 @@ import torch
 from fsdp_factory import log
 from fsdp_factory.parallel import collectives, fsdp
 
-from ..support.parity import assert_identical, create, lean_step, text_batches
+from ..support.parity import assert_identical, create, plain_step, text_batches
 
 
 def _sent_narrow_and_wide(path, batches, parallel):
@@ -16,9 +16,9 @@ def _sent_narrow_and_wide(path, batches, parallel):
         mock.patch.object(collectives, "_CACHED", 1000),
         mock.patch.object(fsdp, "reduce_scatter", wraps=collectives.reduce_scatter) as spy,
     ):
-        narrow = lean_step(path, batches, parallel)
+        narrow = plain_step(path, batches, parallel)
     with mock.patch.object(fsdp, "sent_dtype", return_value=torch.float32):
-        wide = lean_step(path, batches, parallel)
+        wide = plain_step(path, batches, parallel)
     return (
         narrow.gradients,
         wide.gradients,
@@ -29,7 +29,7 @@ def _sent_narrow_and_wide(path, batches, parallel):
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @pytest.mark.parametrize(("world", "shards"), [(3, 3), (4, 2)])
 def test_gradients_travel_as_they_are_and_are_summed_in_fp32(ranks, checkpoint, world, shards, name, dtype):
-    arguments = checkpoint("qwen3"), text_batches(world), {"param_dtype": name, "fsdp_size": shards}
+    arguments = checkpoint("qwen3"), text_batches(world, 1), {"param_dtype": name, "fsdp_size": shards}
     for narrow, wide, dtypes in ranks(world, "cpu").run(_sent_narrow_and_wide, *arguments):
         assert dtypes == {(torch.float32, dtype)}
         assert all(gradient.any() for gradient in narrow.values())

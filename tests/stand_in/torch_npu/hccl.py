@@ -1,5 +1,6 @@
 """The `hccl` backend: gloo, for just those calls that HCCL takes."""
 
+import os
 import zlib
 
 import torch
@@ -13,6 +14,7 @@ REDUCIBLE = (*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64)
 MOVABLE = (*REDUCIBLE, torch.uint8, torch.bool)
 
 communicators = {}
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch cannot record a group that is written in Python
 
 
 class HCCL(dist.ProcessGroup):
