@@ -17,7 +17,7 @@ TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 RANGED = ("torch", "transformers")
 UNPINNED = (*RANGED, "huggingface_hub", "torch-npu")
 ENDS = ("oldest", "newest")
-TEST_TOOLS = ("hypothesis", "jsonschema", "nbclient", "pytest", "setuptools")
+TEST_TOOLS = ("hypothesis", "jsonschema", "nbclient", "pytest", "pytest-xdist", "setuptools")
 BENCHMARKS = ("compare", "cells", "checkpoints", "long_context", "low_precision", "planner", "switches")
 
 
@@ -29,8 +29,8 @@ def example(session: nox.Session) -> None:
 
 @nox.session
 def test(session: nox.Session) -> None:
-    """Run the tests."""
-    session.run("pytest", *session.posargs)
+    """Run the tests. Ranks wait for one another so much that two files at a time are faster than one."""
+    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session
@@ -131,18 +131,18 @@ def accelerator(session: nox.Session) -> None:
 
 @nox.session
 def install(session: nox.Session) -> None:
-    """Install outside the checkout, from a wheel and from the git URL, and run the example with each."""
+    """Install outside the checkout, from the git URL and from a wheel, and run the example with that."""
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("python", "-m", "build", "--wheel", "--outdir", "dist", ROOT, silent=True)
         session.run("python", "-m", "venv", "env")
-        python, outputs = Path(folder, "env/bin/python"), []
-        for source in (next(Path("dist").glob("*.whl")), f"git+{ROOT.as_uri()}"):
+        python, contents = Path(folder, "env/bin/python"), []
+        for source in (f"git+{ROOT.as_uri()}", next(Path("dist").glob("*.whl"))):
             session.run(python, "-m", "pip", "uninstall", "--yes", "fsdp-factory", silent=True)
-            session.run(
-                python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", source, silent=True
-            )
-            session.run(python, *TWO_RANKS, ROOT / "examples/finetune.py", "--epochs=1", "--output=out")
-            session.run(python.with_name("fsdp-factory"), "export", "--help", silent=True)
-            outputs.append(Path("out/model.safetensors").read_bytes())
-        if outputs[0] != outputs[1]:
-            session.error("the wheel and the last commit trained different weights")
+            options = ("--no-compile", "--constraint", ROOT / "constraints.txt")
+            session.run(python, "-m", "pip", "install", *options, source, silent=True)
+            files = Path("env").glob("lib/*/site-packages/fsdp_factory/**/*.*")
+            contents.append({file: file.read_bytes() for file in files})
+        if contents[0] != contents[1]:
+            session.error("the wheel and the last commit have different files")
+        session.run(python, *TWO_RANKS, ROOT / "examples/finetune.py", "--epochs=1", "--output=out")
+        session.run(python.with_name("fsdp-factory"), "export", "--help", silent=True)

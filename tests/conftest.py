@@ -25,16 +25,16 @@ def pytest_addoption(parser):
         "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="of the ranks; npu is the stand-in"
     )
     parser.addoption("--quick", action="store_true", help="the quick tier, of named paths too")
-    parser.addoption("--slow", action="store_true", help="the slow tier in place of the quick one")
+    parser.addoption("--slow", action="store_true", help="the slow tier; with --quick, both")
     parser.addoption("--all", action="store_true", help="every test")
 
 
 def pytest_collection_modifyitems(config, items):
-    names_paths = config.args_source is pytest.Config.ArgsSource.ARGS
-    if config.getoption("quick") or config.getoption("slow") or not (config.getoption("all") or names_paths):
-        tiers, wanted = selection.tiers(items), "slow" if config.getoption("slow") else "quick"
-        config.hook.pytest_deselected(items=[item for item in items if tiers[item] != wanted])
-        items[:] = [item for item in items if tiers[item] == wanted]
+    wanted = [tier for tier in ("quick", "slow") if config.getoption(tier)]
+    if wanted or not (config.getoption("all") or config.args_source is pytest.Config.ArgsSource.ARGS):
+        tiers, wanted = selection.tiers(items), wanted or ["quick"]
+        config.hook.pytest_deselected(items=[item for item in items if tiers[item] not in wanted])
+        items[:] = [item for item in items if tiers[item] in wanted]
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,8 @@ def test_a_name_that_breaks_our_import(tmp_path):
         "del module.meta_device_safe_creation_ops\n"
         "from fsdp_factory import ModelFactory\n"
     )
-    last_line = launch(script).stderr.splitlines()[-1]
+    *_, last_line = (
+        line for line in launch(script).stderr.splitlines() if re.match(r"[\w.]+(Error|Name): ", line)
+    )
     assert "does not find transformers.initialization.meta_device_safe_creation_ops. Install" in last_line
     assert torch.__version__ not in last_line

@@ -25,6 +25,8 @@ from ..support.parity import (
 from ..support.releases import needs_trainers, trainers
 from ..support.switches import ALL_ON, observed
 
+pytestmark = pytest.mark.slow
+
 WORLD = 4
 LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
 GROUPED = {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
@@ -68,7 +70,6 @@ def _defaults(path):
     return str(engine.device), dist.get_backend(), engine.config.fsdp_plan.param_dtype, unwanted
 
 
-@pytest.mark.slow
 def test_each_rank_takes_its_own_npu(npus, checkpoint):
     expected = [(f"npu:{rank}", "hccl", "bf16", []) for rank in range(WORLD)]
     assert npus.run(_defaults, checkpoint("llama")) == expected
@@ -170,7 +171,6 @@ def test_transformers_flash_attention_is_refused_on_an_npu(npus, checkpoint):
     assert "use_flash_attn=True" in messages[0]
 
 
-@pytest.mark.slow
 def test_adapters_with_the_switches_on(pool, ranks, checkpoint):
     arguments = (lean_step, checkpoint("qwen3_moe"), text_batches(2), {"tp_size": 2, "ep_size": 2})
     runs = pool.run(observed, *arguments, optimization=ALL_ON, peft_config=LORA)
@@ -178,7 +178,6 @@ def test_adapters_with_the_switches_on(pool, ranks, checkpoint):
     assert_ran(pool, runs[0], GROUPED | ATTENTION | LAYERS)
 
 
-@pytest.mark.slow
 def test_a_checkpoint_resumes_on_the_cpu_and_on_another_layout(pool, ranks, checkpoint, tmp_path):
     path = checkpoint("mixtral")
     saved, expected = pool.run(straight, path, {"ep_size": 2}, tmp_path, True, optimization=ALL_ON)[0]
@@ -188,7 +187,6 @@ def test_a_checkpoint_resumes_on_the_cpu_and_on_another_layout(pool, ranks, chec
         assert_tensors_close(final["weights"], expected["weights"])
 
 
-@pytest.mark.slow
 def test_dropout_and_fp16_resume_bit_for_bit(npus, checkpoint, tmp_path):
     arguments = (checkpoint("gpt2"), {"tp_size": 2, "cp_size": 2, "param_dtype": "fp16"}, tmp_path)
     options = {"config_overrides": {"resid_pdrop": 0.2, "attn_pdrop": 0.2}}
@@ -217,7 +215,6 @@ def _generate_and_export(path, prompt, folder):
     return model.generate(prompt, max_new_tokens=4, do_sample=False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "t5"])
 def test_generation_and_export(pool, checkpoint, tmp_path, family):
     plain, prompt = zoo.plain(checkpoint(family)).eval(), torch.arange(3, 12)[None]
@@ -226,7 +223,6 @@ def test_generation_and_export(pool, checkpoint, tmp_path, family):
     assert_identical(zoo.plain(tmp_path).state_dict(), plain.state_dict())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "stock"), [({"tp_size": 2, "ep_size": 2}, False), ({}, True)])
 @needs_trainers
 def test_trainers(npus, ranks, checkpoint, tmp_path, parallel, stock):

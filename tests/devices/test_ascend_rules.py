@@ -23,6 +23,8 @@ from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
 from ..support.switches import observed
 
+pytestmark = pytest.mark.slow
+
 WORLD = 4
 
 

@@ -38,6 +38,7 @@ def _after_create(path):
     return unused, backends.count("gloo")
 
 
+@pytest.mark.slow
 def test_an_accelerators_communicators_and_the_hosts_groups_are_made_in_create(ranks, checkpoint):
     assert ranks(4, "npu").run(_after_create, checkpoint("mixtral")) == [([], 2)] * 4
 

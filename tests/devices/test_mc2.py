@@ -10,6 +10,8 @@ from fsdp_factory.kernels import mc2
 from ..support.parity import assert_identical, assert_parity, lean_step, text_batches
 from ..support.switches import observed
 
+pytestmark = pytest.mark.slow
+
 WORLD = 4
 LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
 
@@ -27,7 +29,6 @@ def _dispatched(path, batches, dispatcher, ep_size, chip="Ascend950PR", traffic=
         return observed(lean_step, path, batches, parallel, **model_args)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ep_size", "model_args"),
     [("qwen3_moe", 4, {}), ("gpt_oss", 2, {}), ("mixtral", 4, {"freeze_modules": ["*.experts"]})],
@@ -42,7 +43,6 @@ def test_it_is_eager_in_bf16(ranks, checkpoint, family, ep_size, model_args):
     assert runs[0].ops["npu_alltoallv_gmm"] == runs[0].ops["npu_gmm_alltoallv"] == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
@@ -59,7 +59,6 @@ def test_beyond_its_limits_it_is_fused(ranks, checkpoint, options, limit):
     assert run.log.count(f"ep_dispatcher='mc2' needs {limit}") == 1
 
 
-@pytest.mark.slow
 def test_if_one_rank_sends_too_much_all_take_the_other_path(ranks, checkpoint):
     batches = text_batches(WORLD, 1)
     batches[0] = [{name: rows.repeat(16, 1) for name, rows in batches[0][0].items()}]

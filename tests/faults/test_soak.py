@@ -40,6 +40,7 @@ def assert_flat(early, late):
 
 
 def _train(path, parallel, folder):
+    gc.set_threshold(700)  # as in a user's process
     loop, seen = Loop(path, parallel), []
     model, meter = loop.engine.model, StepMeter(loop.engine.model, peak_tflops=1)
     (held_out,) = text_batches(loop.engine.dp_size, 1)[loop.engine.dp_rank]

@@ -1,5 +1,6 @@
 """The example notebooks, in a real kernel."""
 
+import json
 import re
 import shutil
 
@@ -28,12 +29,13 @@ def loss_ratio(text):
     return after / before
 
 
-def test_a_first_finetune(tmp_path):
-    text, shown = executed("first_finetune", tmp_path)
-    assert loss_ratio(text) < 0.5
-    assert "the weight is [1536, 576]" in text
+def test_a_first_finetune(workplace, learning):
+    text, shown = executed("first_finetune", workplace)
+    assert loss_ratio(text) < learning(0.5)
+    config = json.loads((workplace / "out/config.json").read_text())
+    assert f"the weight is {[config['intermediate_size'], config['hidden_size']]}" in text
     assert sum("image/png" in data for data in shown) == 1
-    assert (tmp_path / "out/model.safetensors").exists()
+    assert (workplace / "out/model.safetensors").exists()
 
 
 def test_comparing_layouts(workplace):

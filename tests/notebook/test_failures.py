@@ -11,6 +11,8 @@ from fsdp_factory.notebook.messages import Progress
 from ..support import zoo
 from ..support.parity import assert_parity, reference_step, text_batches
 
+pytestmark = pytest.mark.slow
+
 SETUP = """
 model = parity.create(path, parallel)
 engine = ParallelEngine.of(model)
@@ -59,7 +61,6 @@ def test_an_interrupted_loop_stops_between_steps(two, training, family, parallel
     next_step_is_exact()
 
 
-@pytest.mark.slow
 def test_an_interrupt_inside_a_backward_that_never_ends(two, training):
     next_step_is_exact = training(ignored_modules=["*norm"])
     with pytest.raises(KeyboardInterrupt, match="in step"):
@@ -88,7 +89,6 @@ assert loader.state_dict()["cursor"] == 2 * steps > 0
     next_step_is_exact()
 
 
-@pytest.mark.slow
 def test_a_step_that_never_ends_is_dropped_though_the_interrupt_is_caught(two, training, capsys):
     next_step_is_exact = training()
     two.run("""
@@ -145,7 +145,6 @@ def test_a_typo_between_two_halves_of_a_step_changes_nothing(two, training):
     two.run("parity.assert_identical(parity.whole_tensors(engine, grad=True), expected)")
 
 
-@pytest.mark.slow
 def test_a_rank_that_is_slow_to_stop_is_waited_for(two, tmp_path):
     two.push(done=tmp_path / "done")
     code = """
@@ -163,7 +162,6 @@ while not done.exists():
     two.run("dist.barrier()")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -188,7 +186,6 @@ def test_ranks_that_are_out_of_step_refuse_to_go_on(two, training, code, words):
         two.run("engine.forward_backward(own)")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -212,6 +209,5 @@ def test_what_would_set_the_ranks_apart_is_seen(two, training, code, words):
     assert words in reason if words else reason is None
 
 
-@pytest.mark.slow
 def test_a_backend_that_does_not_count_is_not_trusted():
     assert disagreement({0: Progress({("0", (0,)): None}, {}, False, set())})

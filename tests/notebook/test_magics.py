@@ -149,7 +149,9 @@ def test_a_dead_rank_a_restart_and_a_killed_kernel(kernel):
 
     # A fork of the kernel keeps its pipes open, and the ranks hold the GIL.
     fork = int(
-        kernel.run("import os, time\nif not (pid := os.fork()):\n    time.sleep(300)\nprint(pid)").text
+        kernel.run("import os, time\nif not (pid := os.fork()):\n    time.sleep(300)\nprint(pid)").of(
+            "stream"
+        )[0]["text"]
     )
     try:
         code = "%%ranks\nimport ctypes\nprint('holding')\nctypes.PyDLL(None).sleep(600)"

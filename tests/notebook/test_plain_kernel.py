@@ -5,6 +5,8 @@ import pytest
 from ..support.kernel import Kernel
 from ..support.launch import launch
 
+pytestmark = pytest.mark.slow
+
 BUILD = """
 model = parity.create(path, {})
 engine = ParallelEngine.of(model)
@@ -98,7 +100,6 @@ def test_a_broken_off_update_is_reported(kernel):
     assert "only some weights may be updated" in kernel.attempt("optimizer.step(lambda: 1 / 0)").text
 
 
-@pytest.mark.slow
 def test_a_script_frees_a_dropped_model_too(checkpoint, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""

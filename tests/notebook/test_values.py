@@ -12,6 +12,8 @@ from ..support import zoo
 from ..support.launch import STAND_IN
 from ..support.parity import assert_identical, assert_tensors_close, reference_step, text_batches
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
@@ -99,7 +101,6 @@ def test_bad_starts_are_refused(size, device, words):
         Ranks(size, device)
 
 
-@pytest.mark.slow
 def test_ranks_take_the_accelerator_and_stop_in_good_order(monkeypatch, checkpoint, tmp_path):
     monkeypatch.syspath_prepend(STAND_IN)
     with Ranks(2) as ranks:

@@ -15,6 +15,8 @@ from ..support.parity import assert_identical, reference_step, text_batches
 from ..support.switches import observed
 from .test_arithmetic import both_passes, noise, scheme
 
+pytestmark = pytest.mark.slow
+
 WORLD = 4
 PARALLEL = {"ep_size": 2, "recompute": True, "param_dtype": "bf16"}
 
@@ -33,7 +35,6 @@ def path(checkpoint):
     return wide(checkpoint, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [*RECIPES, "delayed_hif8_pertensor"])
 def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
     (step, ops, log), (off, *_) = (

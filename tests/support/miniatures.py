@@ -5,7 +5,7 @@ import transformers
 
 _NARROW = {"num_hidden_layers": 2, "intermediate_size": 48}
 SIZES = {
-    "distilbert/distilgpt2": {"n_embd": 48, "n_layer": 2},
+    "distilbert/distilgpt2": {"n_embd": 96, "n_layer": 2},
     "HuggingFaceTB/SmolLM2-135M-Instruct": _NARROW | {"hidden_size": 72, "head_dim": 8},
     "ibm-granite/granite-3.1-1b-a400m-instruct": _NARROW | {"hidden_size": 64},
 }

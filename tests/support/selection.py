@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 
-QUICK_ONE_IN = 12
+QUICK_ONE_IN, SLOW_ONE_IN = 24, 12
 
 
 def tiers(items):
@@ -18,7 +18,7 @@ def tiers(items):
         for turn, case in enumerate(sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode()))):
             values = {(name, _label(value)) for name, value in case.callspec.params.items()}
             if turn % QUICK_ONE_IN:
-                found[case] = "long" if values <= seen else "slow"
+                found[case] = "long" if turn % SLOW_ONE_IN and values <= seen else "slow"
             seen |= values
     return found
 

@@ -12,8 +12,9 @@ from fsdp_factory.verification import kernels
 
 from ..support.launch import launch
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_command_passes_on_this_machine():
     run = launch("-m", "fsdp_factory", "verify", "--kernels")
     assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "57 ok, 0 failed, 6 skipped"), (
@@ -46,7 +47,6 @@ def _verify(fault, chip="Ascend910_9391"):
     return status, output.getvalue()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "total"),
     [("Ascend910_9391", "59 ok, 0 failed, 5 skipped"), ("Ascend950PR", "69 ok, 0 failed, 0 skipped")],
