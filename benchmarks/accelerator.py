@@ -7,10 +7,12 @@ result as soon as it has it. After a crash, a part goes on with its next case.
 import argparse
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +21,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from on_accelerator.results import Results
+from on_accelerator.results import NOT_RUN, Results
 
 ROOT = Path(__file__).resolve().parents[1]
 SLOWER_WHEN_SMALL = 3
 """Parts then share a few cores."""
 PROMPT_EXIT_SECONDS = 20
+_stopping = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -63,25 +66,29 @@ class Host:
     environment: dict[str, str]
     out: Path
     is_small: bool
+    patience: float = 1
 
     def run(self, name: str) -> list[dict[str, Any]]:
         part, results = PARTS[name], Results(self.out / f"{name}.json")
+        for old in self.out.glob(f"{name}.*.log"):
+            old.unlink()
         results.write([])
-        deadline = time.monotonic() + part.seconds * (SLOWER_WHEN_SMALL if self.is_small else 1)
+        deadline = time.monotonic() + part.seconds * self.patience
         while cause := self._launch(name, part, deadline):
             rows = results.read()
-            was_in_a_case = bool(rows) and rows[-1]["status"] == "running"
-            last = rows.pop() if was_in_a_case else {"case": "outside the cases"}
-            if "raised_at" in last:
-                seconds = time.time() - last.pop("raised_at")
-                last |= {
+            if not (row := next((row for row in rows if row["status"] == "running"), None)):
+                results.write([*rows, {"case": "outside the cases", "status": "FAILED", "error": cause}])
+                break
+            if "raised_at" in row:
+                seconds = time.time() - row.pop("raised_at")
+                row |= {
                     "status": "ok" if seconds < PROMPT_EXIT_SECONDS else "FAILED",
                     "exit_seconds": seconds,
                 }
             else:
-                last |= {"status": "FAILED", "error": cause}
-            results.write([*rows, last])
-            if not was_in_a_case or time.monotonic() > deadline or "exit_seconds" in last:
+                row |= {"status": "FAILED", "error": cause}
+            results.write(rows)
+            if time.monotonic() > deadline or _stopping.is_set() or all(r["status"] != NOT_RUN for r in rows):
                 break
         for row in (rows := results.read()):
             print(_line(name, row), flush=True)
@@ -104,7 +111,8 @@ class Host:
             while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
                 if time.monotonic() > deadline:
                     return "the part's time was over"
-                time.sleep(0.1)
+                if _stopping.wait(0.1):
+                    return "the run was stopped"
         for code, log in zip(codes, logs, strict=True):
             if code:
                 lines = log.read_text(errors="replace").splitlines()
@@ -141,14 +149,21 @@ def _arguments() -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="DIR", help="gets each part's JSON, logs and traces")
     add("--device", choices=["cpu", "cuda", "npu"], help="refuse to run on any other")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--patience", type=float, default=1, metavar="FACTOR", help="multiplies every part's time limit")
     add("--small", action="store_true", help="tiny models, whose times mean nothing; always so on the CPU")
     add("--stand-in", action="store_true", help="run small on the tests' stand-in for an NPU")
     add("--wheels", type=Path, metavar="DIR", help="packages that this machine lacks; nothing is installed")
     flags = parser.parse_args()
     if flags.wheels and not any(flags.wheels.glob("*.whl")):
         parser.error(f"--wheels: {flags.wheels} holds no .whl file")
+    for wheel in flags.wheels.glob("*.whl") if flags.wheels else ():
+        if not zipfile.is_zipfile(wheel):
+            parser.error(f"--wheels: {wheel} is damaged. Download it again.")
+    if not flags.patience > 0:
+        parser.error("--patience must be above 0")
     try:
         flags.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=flags.out).close()
     except OSError as error:
         parser.error(f"--out: {error}")
     return flags
@@ -174,28 +189,34 @@ def _host(flags: argparse.Namespace, scratch: str) -> Host:
     if flags.device not in (None, facts["device"]):
         sys.exit(f"--device {flags.device}, but torch {facts['torch']} would run on {facts['device']} here.")
     is_small = flags.small or flags.stand_in or facts["device"] == "cpu"
-    return Host(
-        facts | {"small": is_small, "stand_in": flags.stand_in}, environment, flags.out.resolve(), is_small
-    )
+    facts |= {"small": is_small, "stand_in": flags.stand_in}
+    if (record := flags.out / "host.json").exists() and record.read_text() != json.dumps(facts):
+        sys.exit(f"{flags.out} has the results of another machine or mode. Name another folder.")
+    record.write_text(json.dumps(facts))
+    patience = flags.patience * (SLOWER_WHEN_SMALL if is_small else 1)
+    return Host(facts, environment, flags.out.resolve(), is_small, patience)
 
 
 def main() -> None:
     flags, start = _arguments(), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         host = _host(flags, scratch)
-        (host.out / "host.json").write_text(json.dumps(host.facts, indent=2))
+        for number in (signal.SIGINT, signal.SIGTERM):  # so that no rank and no model is left behind
+            signal.signal(number, lambda *_: _stopping.set())
         print(", ".join(f"{name}: {value}" for name, value in host.facts.items()), flush=True)
-        names = [name for name in PARTS if name in flags.parts]
+        names, statuses = [name for name in PARTS if name in flags.parts], []
         if host.facts["device"] != "cuda" and "parity-delayed" in names:
             names.remove("parity-delayed")
-            print("parity-delayed needs CUDA, whose streams it holds up.")
+            statuses.append("skipped")
+            print(_line("parity-delayed", {"status": "skipped", "case": "all", "needs": "needs CUDA"}))
         alone = [name for name in names if PARTS[name].is_timed and not host.is_small]
-        with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 2)) as pool:
+        with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 2) if host.is_small else len(PARTS)) as pool:
             parts = list(pool.map(host.run, (name for name in names if name not in alone)))
-        statuses = [row["status"] for rows in (*parts, *map(host.run, alone)) for row in rows]
-    counts = ", ".join(f"{statuses.count(status)} {status.lower()}" for status in ("ok", "FAILED", "skipped"))
+        statuses += [row["status"] for rows in (*parts, *map(host.run, alone)) for row in rows]
+    kinds = ("ok", "FAILED", NOT_RUN, "skipped")
+    counts = ", ".join(f"{statuses.count(status)} {status.lower()}" for status in kinds)
     print(f"{counts} on {host.facts['device']}, in {time.monotonic() - start:.0f} s")
-    sys.exit("FAILED" in statuses)
+    sys.exit("FAILED" in statuses or NOT_RUN in statuses)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from fsdp_factory.devices.ranks import join_ranks
 
 from . import checks, parity, speed
 from .bench import Bench
+from .results import NOT_RUN
 
 CASES = {
     "kernels": checks.kernels,
@@ -31,15 +32,17 @@ def main(part: str, out: str, device_type: str, small: str = "") -> None:
     torch.backends.cudnn.allow_tf32 = False
     if bench.is_small:  # it traces both passes, but generates no code, which would take a minute each time
         torch.compile = functools.partial(torch.compile, backend="aot_eager")
-    rows = bench.results.read()
+    cases = CASES[part](bench)
+    rows = bench.results.read() or [{"case": name, "status": NOT_RUN} for name in cases]
     dist.barrier()  # all have read it
     write = bench.results.write if dist.get_rank() == 0 else lambda _: None
-    for name, case in CASES[part](bench).items():
-        if all(row["case"] != name for row in rows):
-            row, start = {"case": name, "device": str(bench.device), "status": "running"}, time.monotonic()
-            write([*rows, row])
-            row |= case()
-            write(rows := [*rows, row | {"seconds": round(time.monotonic() - start)}])
+    for row in rows:
+        if row["status"] == NOT_RUN:
+            row |= {"status": "running", "device": str(bench.device)}
+            write(rows)
+            start = time.monotonic()
+            row |= cases[row["case"]]() | {"seconds": round(time.monotonic() - start)}
+            write(rows)
             gc.collect()
 
 

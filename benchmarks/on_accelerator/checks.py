@@ -24,9 +24,9 @@ def kernels(bench: Bench) -> Cases:
     def check() -> Row:
         results = list(check_kernels(bench.device))
         failed = [f"{result.case} in {result.dtype}" for result in results if result.status == "FAILED"]
-        return verdict(
-            not failed, ops=list(map(asdict, results)), **{"error": "; ".join(failed)} if failed else {}
-        )
+        skipped = [f"{result.case} {result.detail}" for result in results if result.status == "skipped"]
+        words = {"error": "; ".join(failed), "needs": "; ".join(skipped)}
+        return verdict(not failed, ops=list(map(asdict, results)), **words)
 
     return {"verify --kernels": check}
 

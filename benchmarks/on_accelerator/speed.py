@@ -17,17 +17,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 
 from fsdp_factory.cluster.measuring import matmul_flops
+from fsdp_factory.models.layers import is_experts, projection_names
+from fsdp_factory.parallel.shards import local
 
 from .bench import SWITCHES, Bench, Cases, verdict
 from .profiling import profile
 from .results import Row
 from .workloads import LLAMA_1B, LLAMA_8B, QWEN3_30B, Batch, Workload, packed, padded, plain
 
-PEAKS = {"H100": 989e12, "H200": 989e12, "A100": 312e12, "B200": 2250e12}
-"""Dense bf16, from the data sheets of the SXM forms. Other devices get what a large product reaches."""
+PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "B200": 2250e12,
+}
+"""Dense bf16, from the data sheets. Other devices get what a large product reaches."""
 LORA = {"r": 8, "lora_alpha": 32, "target_modules": "all-linear"}
 TUNED = SWITCHES | {"compile": True}
 OURS = {
@@ -65,6 +75,11 @@ class Side:
     passes: Callable[[Batch], Tensor]
     """Forward, backward and clipping. Returns the loss."""
 
+    def fingerprint(self) -> list[float]:
+        """Some of the first block's gradient, on which all blocks bear. A random model's loss says little."""
+        trained = [p for name, p in self.model.named_parameters() if "layers.0.self_attn.v_proj" in name]
+        return local(trained[-1].grad).flatten()[:256].tolist()
+
 
 def cases(workloads: Sequence[Workload], bench: Bench) -> Cases:
     return {
@@ -101,8 +116,12 @@ def _measure(bench: Bench, workload: Workload, name: str) -> Row:
     side = (_ours if name in OURS else _peer)(bench, workload, path, name)
     optimizer = torch.optim.AdamW((p for p in side.model.parameters() if p.requires_grad), 1e-5, fused=True)
 
+    fingerprint: list[float] = []
+
     def step(batch: Batch) -> Tensor:
         loss = side.passes(batch)
+        if not fingerprint:
+            fingerprint.extend(side.fingerprint())
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -120,6 +139,8 @@ def _measure(bench: Bench, workload: Workload, name: str) -> Row:
         "best_ms": 1e3 * min(seconds),
         "worst_ms": 1e3 * max(seconds),
         "first_step_seconds": steps[0][1],
+        "peak_tflops": round(_peak_flops(bench.device) / 1e12),
+        "fingerprint": fingerprint,
         "losses": [float(loss) for loss, _ in steps],
     }
     if memory:
@@ -134,17 +155,20 @@ def _measure(bench: Bench, workload: Workload, name: str) -> Row:
 
 
 def _against_the_first_side(bench: Bench, workload: Workload, name: str, row: Row) -> Row:
-    """A time counts only if the losses are the same."""
+    """A time counts only if the work is the same. Unrelated gradients would be 1.4 apart."""
+    if name == workload.sides[0]:
+        return verdict(all(map(math.isfinite, row["losses"])), **row)
     first = next(
         own for own in bench.results.read() if own["case"] == f"{workload.name}: {workload.sides[0]}"
     )
-    pairs = zip(row["losses"], first.get("losses", row["losses"]), strict=True)
-    agrees = all(math.isclose(a, b, rel_tol=2e-2 if "float8" in name else 5e-3) for a, b in pairs)
-    if "mean_ms" in first:
-        row["time_over_first_side"] = row["mean_ms"] / first["mean_ms"]
-    return verdict(
-        agrees, **row, **{} if agrees else {"error": f"its losses are not those of {first['case']}"}
-    )
+    if "losses" not in first:
+        return verdict(False, **row, error=f"{first['case']} left nothing to compare with")
+    distance = math.dist(row["fingerprint"], first["fingerprint"]) / math.hypot(*first["fingerprint"])
+    slack, pairs = 2 if "float8" in name else 1, zip(row["losses"], first["losses"], strict=True)
+    row |= {"gradient_distance": distance, "time_over_first_side": row["mean_ms"] / first["mean_ms"]}
+    if distance < 0.3 * slack and all(math.isclose(a, b, rel_tol=5e-3 * slack) for a, b in pairs):
+        return verdict(True, **row)
+    return verdict(False, **row, error=f"its gradient or losses are not those of {first['case']}")
 
 
 def _ours(bench: Bench, workload: Workload, path: Path, name: str) -> Side:
@@ -163,11 +187,19 @@ def _ours(bench: Bench, workload: Workload, path: Path, name: str) -> Side:
     return Side(engine.model, passes)
 
 
+class _InBf16(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.bfloat16()
+
+
 def _peer(bench: Bench, workload: Workload, path: Path, name: str) -> Side:
     loader = AutoModelForCausalLM
     if name == "Liger":  # it patches transformers, so it is the last of its process
         loader = importlib.import_module("liger_kernel.transformers").AutoLigerKernelForCausalLM
     model = loader.from_pretrained(str(path), dtype=torch.bfloat16).to(bench.device).float().train()
+    for experts in filter(is_experts, list(model.modules())):  # autocast does not reach their grouped product
+        for leaf in projection_names(experts):
+            register_parametrization(experts, leaf, _InBf16(), unsafe=True)
 
     def passes(batch: Batch) -> Tensor:
         with torch.autocast(bench.device.type, torch.bfloat16):
