@@ -5,6 +5,7 @@ from typing import IO, Any
 
 import torch
 from torch.distributed.checkpoint import Metadata
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 METADATA_FILE = ".metadata"
 
@@ -19,11 +20,17 @@ _HARMLESS = {
 }
 
 
+class _Properties(TensorProperties):
+    def __setstate__(self, state: Any) -> None:
+        """Newer releases of torch append fields, which we leave empty, and on which older ones fail."""
+        super().__setstate__(state[:5])
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _HARMLESS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which is never run")
-        return super().find_class(module, name)
+        return _Properties if name == "TensorProperties" else super().find_class(module, name)
 
 
 def read_metadata(stream: IO[bytes]) -> Metadata:

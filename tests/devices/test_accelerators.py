@@ -239,7 +239,7 @@ def _beyond_the_stand_ins_limits():
     for name, call in {
         "float64": ones.double,
         "AVG": lambda: dist.all_reduce(ones, dist.ReduceOp.AVG),
-        "PREMUL_SUM": lambda: dist.all_reduce(ones, dist.ReduceOp.PREMUL_SUM(0.5)),
+        "PREMUL_SUM": lambda: dist.all_reduce(ones, torch._C._distributed_c10d._make_nccl_premul_sum(0.5)),
         "a host tensor": lambda: dist.all_reduce(ones.cpu()),
         "a strided tensor": lambda: dist.all_reduce(ones.T),
         "a dtype that differs by rank": lambda: dist.all_reduce(ones.half() if dist.get_rank() else ones),

@@ -1,11 +1,15 @@
 """What a release stored opens in every later one. The folders here are never written again."""
 
+import io
+import pickle
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import TensorProperties
 
+from fsdp_factory._compat.torch_checkpoint import read_metadata
 from fsdp_factory.cli import main
 
 from ..support import zoo
@@ -36,3 +40,9 @@ def test_version_1_resumes_and_exports(ranks, tmp_path):
     weights = ranks(2).run(_load, tmp_path, {"tp_size": 2}, torch.load(tmp_path / "optimizer.pt"))[0]
     main(["export", str(VERSION_1), str(tmp_path / "out")])
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights, rtol=0, atol=0)
+
+
+def test_metadata_in_which_a_newer_torch_has_more_fields(monkeypatch):
+    usual, properties = TensorProperties.__getstate__, TensorProperties(torch.bfloat16)
+    monkeypatch.setattr(TensorProperties, "__getstate__", lambda self: (*usual(self), None, None))
+    assert read_metadata(io.BytesIO(pickle.dumps(properties))).dtype == torch.bfloat16
