@@ -37,6 +37,8 @@ SLICE = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLICE.values(), ids=SLICE)
 def test_the_table_holds(crew, name):
+    if name.partition("+")[0] not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
     record = try_type(crew, name)
     assert not table.faults({name: record})
     if Version(transformers.__version__) >= Version(re.search(r"transformers (\d\S+)", PAGE)[1]):
