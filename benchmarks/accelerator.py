@@ -51,7 +51,7 @@ PARTS = {
 }
 _DESCRIBE = """
 import json, torch, transformers
-from fsdp_factory.devices.selection import device_type
+from fsdp_factory.runtime.device import device_type
 kind = device_type()
 module = torch.get_device_module(kind)
 name = "" if kind == "cpu" else module.get_device_name()

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from transformers import AutoConfig, LlamaForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.parallel.shards import local
-from fsdp_factory.resume.export import checkpoint_saver
+from fsdp_factory.parallel.fsdp.shards import local
+from fsdp_factory.training.checkpoint.export import checkpoint_saver
 
 HOST = torch.device("cpu")
 

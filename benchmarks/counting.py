@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory._compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
+from fsdp_factory._base.compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 
 TOKENS, MICRO_BATCHES = 256, 2
 LAYOUTS = {

@@ -8,7 +8,7 @@ import counting
 import torch
 import torch.distributed as dist
 
-from fsdp_factory.devices.ranks import join_ranks
+from fsdp_factory.runtime.ranks import join_ranks
 
 
 def main() -> None:

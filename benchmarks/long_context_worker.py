@@ -11,8 +11,9 @@ from meters import HighWater, timed
 from transformers import AutoModelForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.devices.ranks import join_ranks
-from fsdp_factory.kernels.block_attention import FUSED, Block
+from fsdp_factory.ops.attention import FUSED
+from fsdp_factory.ops.attention.block import Block
+from fsdp_factory.runtime.ranks import join_ranks
 
 
 class Tally:

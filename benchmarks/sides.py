@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.devices.selection import DTYPES
-from fsdp_factory.parallel.shards import local
+from fsdp_factory.parallel.fsdp.shards import local
+from fsdp_factory.runtime.device import DTYPES
 
 
 def load(case: Case, side: str, path: str, dtype: str, device: torch.device) -> Any:

@@ -19,7 +19,7 @@ from meters import HighWater, timed
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.devices.ranks import join_ranks
+from fsdp_factory.runtime.ranks import join_ranks
 
 NORM, ROTARY, SWIGLU = "use_fused_rmsnorm", "use_fused_rotary_pos_emb", "use_fused_swiglu"
 ATTENTION, GROUPED = "use_flash_attn", "moe_grouped_gemm"

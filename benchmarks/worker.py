@@ -16,9 +16,9 @@ from cases import CASES, FLOOR, OURS, Case
 from meters import PeakMemory, timed
 
 from fsdp_factory import StepMeter
-from fsdp_factory.cluster.measuring import matmul_flops
-from fsdp_factory.devices.ranks import join_ranks
-from fsdp_factory.devices.selection import DTYPES
+from fsdp_factory.runtime.device import DTYPES
+from fsdp_factory.runtime.ranks import join_ranks
+from fsdp_factory.runtime.timing import matmul_flops
 
 UNTIMED_STEPS = 2
 

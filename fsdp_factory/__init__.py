@@ -3,12 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._compat.names import explaining_moved_names
-from .devices.cann import explaining_torch_npu
+from ._base.compat.names import explaining_moved_names
+from .runtime.cann import explaining_torch_npu
 
 if TYPE_CHECKING:
-    from .cluster.probing import probe as probe
-    from .cluster.report import ClusterReport as ClusterReport
+    from ._base.errors import PlanError as PlanError
     from .config.arguments import ModelArguments as ModelArguments
     from .config.arguments import OptimizationArguments as OptimizationArguments
     from .config.arguments import ParallelArguments as ParallelArguments
@@ -19,70 +18,71 @@ if TYPE_CHECKING:
     from .config.plans import ParallelEngineConfig as ParallelEngineConfig
     from .config.plans import QuantizeConfig as QuantizeConfig
     from .config.plans import TPPlanConfig as TPPlanConfig
-    from .engine import ParallelEngine as ParallelEngine
-    from .errors import PlanError as PlanError
-    from .factory import AutoModelFactory as AutoModelFactory
-    from .factory import ModelFactory as ModelFactory
+    from .engine.engine import ParallelEngine as ParallelEngine
+    from .engine.factory import AutoModelFactory as AutoModelFactory
+    from .engine.factory import ModelFactory as ModelFactory
+    from .engine.instruments.meter import StepMeter as StepMeter
     from .features.adaptor import FeatureAdaptor as FeatureAdaptor
     from .features.adaptor import repatch as repatch
     from .features.feature import Feature as Feature
     from .features.patches import PatchManager as PatchManager
-    from .kernels.builder import OpBuilder as OpBuilder
-    from .meter import StepMeter as StepMeter
     from .models.loader import ModelLoader as ModelLoader
     from .models.registry import ModelRegistry as ModelRegistry
-    from .notebook.ranks import Ranks as Ranks
-    from .notebook.report import RankError as RankError
-    from .parallel.low_precision.converters import QuantConverter as QuantConverter
-    from .planner.api import plan as plan
-    from .planner.result import Plan as Plan
-    from .quantization.recipes import QuantRecipe as QuantRecipe
-    from .training.packing import PackingCollator as PackingCollator
-    from .verification.api import verify as verify
-    from .verification.result import Verification as Verification
+    from .ops.builder import OpBuilder as OpBuilder
+    from .ops.fp8.recipes import QuantRecipe as QuantRecipe
+    from .parallel.fp8.converters import QuantConverter as QuantConverter
+    from .toolkit.doctor.probing import probe as probe
+    from .toolkit.doctor.report import ClusterReport as ClusterReport
+    from .toolkit.notebook.ranks import Ranks as Ranks
+    from .toolkit.notebook.session import RankError as RankError
+    from .toolkit.plan.api import plan as plan
+    from .toolkit.plan.result import Plan as Plan
+    from .toolkit.verify.api import verify as verify
+    from .toolkit.verify.result import Verification as Verification
+    from .training.data.packing import PackingCollator as PackingCollator
 
 # Resolved on first use, so that reading arguments never waits for torch.
 _HOMES = {
-    "AutoModelFactory": ".factory",
+    "AutoModelFactory": ".engine.factory",
     "CPPlanConfig": ".config.plans",
-    "ClusterReport": ".cluster.report",
+    "ClusterReport": ".toolkit.doctor.report",
     "EPPlanConfig": ".config.plans",
     "FSDPPlanConfig": ".config.plans",
     "Feature": ".features.feature",
     "FeatureAdaptor": ".features.adaptor",
     "ModelArguments": ".config.arguments",
-    "ModelFactory": ".factory",
+    "ModelFactory": ".engine.factory",
     "ModelLoader": ".models.loader",
     "ModelRegistry": ".models.registry",
-    "OpBuilder": ".kernels.builder",
+    "OpBuilder": ".ops.builder",
     "OptimizationArguments": ".config.arguments",
-    "PackingCollator": ".training.packing",
+    "PackingCollator": ".training.data.packing",
     "ParallelArguments": ".config.arguments",
-    "ParallelEngine": ".engine",
+    "ParallelEngine": ".engine.engine",
     "ParallelEngineConfig": ".config.plans",
     "PatchManager": ".features.patches",
-    "Plan": ".planner.result",
-    "PlanError": ".errors",
-    "QuantConverter": ".parallel.low_precision.converters",
-    "QuantRecipe": ".quantization.recipes",
+    "Plan": ".toolkit.plan.result",
+    "PlanError": "._base.errors",
+    "QuantConverter": ".parallel.fp8.converters",
+    "QuantRecipe": ".ops.fp8.recipes",
     "QuantizeConfig": ".config.plans",
-    "RankError": ".notebook.report",
-    "Ranks": ".notebook.ranks",
-    "StepMeter": ".meter",
+    "RankError": ".toolkit.notebook.session",
+    "Ranks": ".toolkit.notebook.ranks",
+    "StepMeter": ".engine.instruments.meter",
     "TPPlanConfig": ".config.plans",
-    "Verification": ".verification.result",
+    "Verification": ".toolkit.verify.result",
     "load_arguments": ".config.files",
-    "plan": ".planner.api",
-    "probe": ".cluster.probing",
+    "plan": ".toolkit.plan.api",
+    "probe": ".toolkit.doctor.probing",
     "repatch": ".features.adaptor",
-    "verify": ".verification.api",
+    "verify": ".toolkit.verify.api",
 }
 __all__ = list(_HOMES)
 
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fsdp_factory` calls this."""
-    import_module(".notebook.magics", __name__).load(shell)
+    import_module(".toolkit.notebook.magics", __name__).load(shell)
 
 
 def __getattr__(name: str) -> Any:

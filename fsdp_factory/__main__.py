@@ -1,3 +1,3 @@
-from .cli import main
+from .toolkit.cli import main
 
 main()

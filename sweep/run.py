@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from fsdp_factory.verification.crew import Crew
-from fsdp_factory.writing import write_whole
+from fsdp_factory._base.writing import write_whole
+from fsdp_factory.runtime.workers.pool import Crew
 
 from .starters import NAMES
 from .table import faults, write_table

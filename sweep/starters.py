@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from fsdp_factory.models.tasks import auto_class_name, class_for
+from fsdp_factory.models.classes import auto_class_name, class_for
 
 _OTHER_TASKS = {
     "seq2seq-lm": "bart longt5 m2m_100 marian mbart mt5 pegasus switch_transformers t5 t5gemma umt5",

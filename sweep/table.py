@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 import transformers
 
-from fsdp_factory.writing import write_whole
+from fsdp_factory._base.writing import write_whole
 
 from .trials import MODES, RANKS
 

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.resume import saving, store
-from fsdp_factory.resume.channel import current_channel
+from fsdp_factory.training.checkpoint import saving, store
+from fsdp_factory.training.checkpoint.background import current_channel
 
 from .support import zoo
 from .support.launch import launch

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from fsdp_factory import ParallelEngine, PlanError, log
-from fsdp_factory.parallel.compiled import check_compiler
+from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory._base import log
+from fsdp_factory.parallel.compile import check_compiler
 
 from .support import zoo
 from .support.packed import packed_batches, reference_by_document

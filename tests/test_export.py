@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fsdp_factory import ParallelEngine
-from fsdp_factory.cli import main
+from fsdp_factory.toolkit.cli import main
 
 from .support import custom, zoo
 from .support.launch import ROOT
@@ -82,7 +82,5 @@ def test_refusals_write_nothing(ranks, checkpoint, tmp_path):
 
 
 def test_help_imports_no_torch():
-    code = (
-        "import sys, fsdp_factory.cli as c\ntry: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
-    )
+    code = "import sys, fsdp_factory.toolkit.cli as c\ntry: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
     assert b"export" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.models.noise import silence_noise
+from fsdp_factory.models.structure import silence_noise
 
 from .support.parity import joined
 from .support.ranks import Ranks

@@ -12,8 +12,9 @@ from pydantic import BaseModel
 from transformers import Trainer
 
 import fsdp_factory
-from fsdp_factory import cli, integrations
-from fsdp_factory.checkpoint.save import Saver
+from fsdp_factory import integrations
+from fsdp_factory.models.hf_files.save import Saver
+from fsdp_factory.toolkit import cli
 
 LISTING = Path(__file__).with_name("public_api.txt")
 HEADER = "# Written by `python -m tests.test_public_api`. A line that changes or goes may break users' code."

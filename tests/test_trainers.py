@@ -11,7 +11,7 @@ import transformers
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
-from fsdp_factory.models.deferred import DeferredLogits
+from fsdp_factory.models.head import DeferredLogits
 
 from .support import trainers, zoo
 from .support.parity import (

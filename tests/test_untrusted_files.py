@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from fsdp_factory import ModelArguments, ModelLoader, ParallelEngine, PlanError, load_arguments
-from fsdp_factory.checkpoint.files import INDEX_FILE, SINGLE_FILE, files_behind, open_weights
-from fsdp_factory.cli import main
 from fsdp_factory.config import limits
 from fsdp_factory.config.files import save_arguments
 from fsdp_factory.models.adapters.files import read_adapter_settings
-from fsdp_factory.resume.store import Checkpoint
+from fsdp_factory.models.hf_files.files import INDEX_FILE, SINGLE_FILE, files_behind, open_weights
+from fsdp_factory.toolkit.cli import main
+from fsdp_factory.training.checkpoint.store import Checkpoint
 
 from .support.custom import as_remote_code
 from .support.parity import create

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fsdp_factory.devices.ranks import join_ranks
+from fsdp_factory.runtime.ranks import join_ranks
 
 from . import checks, parity, speed
 from .bench import Bench

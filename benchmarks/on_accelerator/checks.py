@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from fsdp_factory import ParallelEngine
-from fsdp_factory.verification.kernels import check_kernels
+from fsdp_factory.toolkit.verify.kernels import check_kernels
 
 from .bench import Bench, Cases, verdict
 from .parity import TOLERANCES, batches, closeness, step, tiny

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 
-from fsdp_factory.cluster.measuring import matmul_flops
 from fsdp_factory.models.layers import is_experts, projection_names
-from fsdp_factory.parallel.shards import local
+from fsdp_factory.parallel.fsdp.shards import local
+from fsdp_factory.runtime.timing import matmul_flops
 
 from .bench import SWITCHES, Bench, Cases, verdict
 from .profiling import profile

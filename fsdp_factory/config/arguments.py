@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from .. import log
-from ..errors import TOKEN_SHAPE, PlanError, Problems
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import TOKEN_SHAPE, PlanError, Problems
+
 from . import mindspeed
 from .fields import (
     NOT_A_SWITCH,

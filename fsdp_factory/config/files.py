@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import log
-from ..errors import PlanError, Problems, did_you_mean, show
-from ..writing import write_whole
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, show
+from fsdp_factory._base.writing import write_whole
+
 from . import limits, mindspeed
 from .arguments import SECTION_NAMES, SECTIONS, Arguments, OptimizationArguments, ParallelArguments
 from .formats import read_document

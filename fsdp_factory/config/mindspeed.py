@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import Problems, show
+from fsdp_factory._base.errors import Problems, show
+
 from .places import Problem
 
 TRAINER_SECTIONS = ("data", "training", "inference")

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from pydantic import BaseModel
 
-from ..markup import fragment, table, tag
+from fsdp_factory._base.markup import fragment, table, tag
 
 
 class _Row(NamedTuple):

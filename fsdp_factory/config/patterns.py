@@ -6,7 +6,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..errors import PlanError, show
+from fsdp_factory._base.errors import PlanError, show
+
 from . import limits
 
 _TOKEN = re.compile(r"\{[^{}]*\}|\*+|[?{}]|[^{}*?]+")

@@ -6,7 +6,8 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from ..errors import PlanError
+from fsdp_factory._base.errors import PlanError
+
 from . import limits
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..errors import PlanError, Problems
+from fsdp_factory._base.errors import PlanError, Problems
+
 from .plans import ParallelEngineConfig
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from ..errors import PlanError, did_you_mean, shorten, show
+from fsdp_factory._base.errors import PlanError, did_you_mean, shorten, show
+
 from .page import page
 from .places import Problem
 

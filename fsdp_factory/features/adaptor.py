@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..errors import PlanError
+from fsdp_factory._base.errors import PlanError
+
 from . import flags, plugins
 from .feature import Feature, as_name, choose
 from .kernels import KERNELS

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from .. import log
-from ..errors import PlanError, Problems
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PlanError, Problems
 
 if TYPE_CHECKING:
     from .patches import PatchManager
@@ -115,7 +115,7 @@ def _unmet_conditions(feature: Feature, args: argparse.Namespace) -> Iterator[st
         if found is None or not allowed.contains(found, prereleases=True):
             yield f"{library}{wanted} ({found or 'none'} is installed)"
     if feature.devices is not None:
-        from ..devices.selection import device_type
+        from fsdp_factory.runtime.device import device_type
 
         if (device := device_type()) not in several(feature.devices):
             yield f"the device {' or '.join(several(feature.devices))} (not {device})"

@@ -6,11 +6,12 @@ from difflib import get_close_matches
 from itertools import dropwhile
 from typing import Any, NoReturn
 
-from .. import log
-from .._compat.flags import actions_of
-from ..config.arguments import DEFAULT_FRAMEWORK, HIGHEST_LEVEL
-from ..config.overrides import flag_value, group_by_flag
-from ..errors import PlanError
+from fsdp_factory._base import log
+from fsdp_factory._base.compat.flags import actions_of
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.arguments import DEFAULT_FRAMEWORK, HIGHEST_LEVEL
+from fsdp_factory.config.overrides import flag_value, group_by_flag
+
 from .feature import Feature, as_name
 
 _TRUTH = {

@@ -16,7 +16,7 @@ class _Pass(Feature):
         self._module, self._function = module, function
 
     def patch_model(self, model: Any, args: Namespace) -> Sequence[str] | None:
-        return getattr(import_module(f"..fusion.{self._module}", __package__), self._function)(model)
+        return getattr(import_module(f".fusion.{self._module}", __package__), self._function)(model)
 
 
 class _AscendRepair(_Pass):

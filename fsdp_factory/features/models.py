@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import log
-from ..config.arguments import HIGHEST_LEVEL, OptimizationArguments
-from ..config.plans import ParallelEngineConfig
-from ..errors import PlanError, did_you_mean
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PlanError, did_you_mean
+from fsdp_factory.config.arguments import HIGHEST_LEVEL, OptimizationArguments
+from fsdp_factory.config.plans import ParallelEngineConfig
+
 from . import flags, plugins
 from .adaptor import FeatureAdaptor
 from .feature import Feature, as_name, choose, is_within_level, several

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from .. import log
-from ..errors import PatchError
-from .aliases import redirect_aliases
-from .targets import Target, stub_for
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PatchError
+
+from .targets import Target, redirect_aliases, stub_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from ..config.arguments import DEFAULT_FRAMEWORK
-from ..errors import PlanError
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.arguments import DEFAULT_FRAMEWORK
+
 from .feature import Feature
 from .kernels import KERNELS
 

@@ -12,10 +12,10 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch_internals import leaves_in
-from ..parallel.mesh import Mesh
-from ..phases import phase
-from ..training.step import Stepper
+from fsdp_factory._base.compat.torch_internals import leaves_in
+from fsdp_factory._base.phases import phase
+from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.training.step import Stepper
 
 
 class DataRanksAccelerator(Accelerator):

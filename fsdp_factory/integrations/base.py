@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .._compat.trainers import SFT_LOSS, TRAINER_LOSS
-from ..engine import ParallelEngine, internals_of
-from ..resume.run import Run
-from ..training.fillers import Fillers
-from ..training.step import Stepper
+from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
+from fsdp_factory.engine.engine import ParallelEngine, internals_of
+from fsdp_factory.training.checkpoint.record import Run
+from fsdp_factory.training.data.loader import Fillers
+from fsdp_factory.training.step import Stepper
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer

@@ -8,17 +8,17 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
-from ..devices.ranks import together
-from ..errors import PlanError
-from ..resume import loading, random_state
-from ..resume.record import VALUES
-from ..resume.run import Companions
-from ..resume.store import Checkpoint
-from ..resume.values import read_values
-from ..scoped import overridden
-from ..training.data import ShardedDataLoader
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.runtime.ranks import together
+from fsdp_factory.training.checkpoint import loading, random_state
+from fsdp_factory.training.checkpoint.record import VALUES, Companions
+from fsdp_factory.training.checkpoint.store import Checkpoint
+from fsdp_factory.training.checkpoint.values import read_values
+from fsdp_factory.training.data.loader import ShardedDataLoader
+
 from .base import TrainerPart
-from .in_order import InOrderLoader
+from .data import InOrderLoader
 
 
 @dataclass

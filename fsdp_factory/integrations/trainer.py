@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from .._compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
-from ..engine import ParallelEngine
-from ..errors import PlanError
-from ..meter import StepMeter
-from ..training.trainers import check_trainer
+from fsdp_factory._base.compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.engine.instruments.meter import StepMeter
+from fsdp_factory.engine.root_module import check_trainer
+
 from .accelerator import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData

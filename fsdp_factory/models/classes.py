@@ -1,15 +1,72 @@
-"""Choosing the class to build."""
+"""Choosing the class to build. A task is a friendlier name for one of transformers' auto classes."""
 
+import re
 from typing import Any
 
+import transformers
 from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ..checkpoint.hub import ModelSource
-from ..config.arguments import ModelArguments
-from ..errors import PlanError
-from . import tasks
+from fsdp_factory._base.compat.hf_models import auto_class_for
+from fsdp_factory._base.errors import PlanError, did_you_mean
+from fsdp_factory.config.arguments import ModelArguments
+
+from .hf_files.hub import ModelSource
 from .registry import ModelRegistry, registered_class
+
+_PREFIX = "AutoModelFor"
+_OTHER_NAMES = {
+    "base": "AutoModel",
+    "feature-extraction": "AutoModel",
+    "text-generation": "AutoModelForCausalLM",
+    "text2text-generation": "AutoModelForSeq2SeqLM",
+    "seq2seq-lm": "AutoModelForSeq2SeqLM",
+    "text-classification": "AutoModelForSequenceClassification",
+    "fill-mask": "AutoModelForMaskedLM",
+}
+DEFAULT_AUTO_CLASSES = (
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMaskedLM",
+    "AutoModelForCausalLM",
+    "AutoModel",
+)
+"""For a model that names no class. Encoders and encoder-decoders have a causal class too, so it is late."""
+
+
+def auto_class_name(task: str) -> str:
+    """Case, dashes and underscores do not matter: `causal-lm`, `causal_lm` and `CausalLM` are one task."""
+    autos = (name for name in dir(transformers) if name.startswith(_PREFIX))
+    tasks = _OTHER_NAMES | {_dashed(name.removeprefix(_PREFIX)): name for name in autos}
+    for known, name in tasks.items():
+        if _letters(task) in (_letters(known), _letters(name)):
+            return name
+    raise PlanError(f"task={task!r} is unknown. {did_you_mean(task, tasks)}")
+
+
+def class_for(auto_name: str, config_class: type) -> Any:
+    return auto_class_for(getattr(transformers, auto_name), config_class)
+
+
+def default_class(config_class: type) -> Any:
+    return next(filter(None, (class_for(name, config_class) for name in DEFAULT_AUTO_CLASSES)), None)
+
+
+def named_class(config: transformers.PreTrainedConfig) -> Any:
+    """The class of transformers that wrote the checkpoint, or None."""
+    for name in config.architectures or ():
+        found = getattr(transformers, name.removeprefix("FSDP"), None)
+        if isinstance(config, getattr(found, "config_class", None) or ()):
+            return found
+    return None
+
+
+def _dashed(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower()
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name).lower()
 
 
 def requested_class(args: ModelArguments, model_type: str) -> Any:
@@ -33,15 +90,15 @@ def checkpoint_class(args: ModelArguments, config: PreTrainedConfig, source: Mod
     remote = {
         auto: ref for auto, ref in (getattr(config, "auto_map", None) or {}).items() if "AutoModel" in auto
     }
-    auto = tasks.auto_class_name(args.task) if args.task else _remote_default(remote, config)
+    auto = auto_class_name(args.task) if args.task else _remote_default(remote, config)
     if args.trust_remote_code and auto in remote:
         cls = get_class_from_dynamic_module(remote[auto], source.name, **source.hub_options)
         cls.register_for_auto_class(auto)
         return cls
     if args.task:
-        found = tasks.class_for(auto, type(config)) or tasks.class_for(auto, type(config.get_text_config()))
+        found = class_for(auto, type(config)) or class_for(auto, type(config.get_text_config()))
     else:
-        found = tasks.named_class(config) or tasks.default_class(type(config))
+        found = named_class(config) or default_class(type(config))
     if found is None:
         wanted = f"task={args.task!r}" if args.task else "any task"
         hint = "set trust_remote_code=True" if auto in remote else "register a class and name it in model_id"
@@ -53,6 +110,6 @@ def checkpoint_class(args: ModelArguments, config: PreTrainedConfig, source: Mod
 
 def _remote_default(remote: dict[str, str], config: PreTrainedConfig) -> str:
     named = (auto for auto, ref in remote.items() if ref.rpartition(".")[2] in (config.architectures or ()))
-    usual = (auto for auto in tasks.DEFAULT_AUTO_CLASSES if auto in remote)
+    usual = (auto for auto in DEFAULT_AUTO_CLASSES if auto in remote)
     # Remote code often maps its head class to AutoModel as well; the more exact name says more.
     return max(named, key=len, default=None) or next(usual, "AutoModel")

@@ -7,12 +7,13 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from .._compat.hf_models import attention_of
-from ..checkpoint.hub import CONFIG_FILE, GENERATION_FILE, ModelSource
-from ..config import limits
-from ..config.arguments import ModelArguments
-from ..config.reading import read_json
-from ..errors import PlanError, Problems, did_you_mean, shorten, show
+from fsdp_factory._base.compat.hf_models import attention_of
+from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, shorten, show
+from fsdp_factory.config import limits
+from fsdp_factory.config.arguments import ModelArguments
+from fsdp_factory.config.reading import read_json
+
+from .hf_files.hub import CONFIG_FILE, GENERATION_FILE, ModelSource
 
 
 def read_settings(source: ModelSource) -> dict[str, Any]:

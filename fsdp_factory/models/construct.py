@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._compat import hf_models
+from fsdp_factory._base.compat import hf_models
+
 from .structure import map_parameters, tensor_at
 
 

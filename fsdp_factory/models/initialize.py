@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .._compat.hf_models import init_weights
-from .._compat.torch_internals import put, writes_to
-from ..checkpoint.files import Stored
-from ..errors import PlanError, abridge
+from fsdp_factory._base.compat.hf_models import init_weights
+from fsdp_factory._base.compat.torch_internals import put, writes_to
+from fsdp_factory._base.errors import PlanError, abridge
+
 from .construct import constructor_values
-from .sketch import Drawing, NeedsValues, Sketch, is_worth_sketching
+from .deferred_init import Drawing, NeedsValues, Sketch, is_worth_sketching
+from .hf_files.files import Stored
 from .structure import ancestors, enclosing, find_blocks, tensor_at
 
 

@@ -1,26 +1,61 @@
-"""Checking a checkpoint against a model, before anything is allocated or read."""
+"""Matching a checkpoint to a model, whose vocabulary may have another size, before anything is read."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .._compat.hf_models import extra_files, may_be_missing, never_saved
-from .._compat.torch_internals import put
-from ..boxes import whole
-from ..checkpoint.files import Stored, open_weights
-from ..checkpoint.keymap import KeyMap, map_keys
-from ..checkpoint.parts import Assembly
-from ..checkpoint.quantized import dequantized, refuse_raw
-from ..errors import PlanError, Problems, abridge
+from fsdp_factory._base.boxes import Box, shape_of, whole, with_span
+from fsdp_factory._base.compat.hf_models import extra_files, may_be_missing, never_saved
+from fsdp_factory._base.compat.torch_internals import put
+from fsdp_factory._base.errors import PlanError, Problems, abridge
+
+from .classes import named_class
 from .construct import construct_on_meta
+from .hf_files.files import Stored, open_weights
+from .hf_files.keymap import Assembly, KeyMap, map_keys
+from .hf_files.quantized import dequantized, refuse_raw
 from .origin import origin_of
 from .structure import ancestors, contains, state_aliases, tensor_at
-from .tasks import named_class
-from .vocabulary import Resized
+
+_ROWS_AT_A_TIME = 1024
+
+
+@dataclass(frozen=True)
+class Resized:
+    """Old entries as they are. New ones are their mean, which gives new tokens an ordinary probability."""
+
+    stored: Stored
+    shape: torch.Size
+    dim: int
+
+    @classmethod
+    def if_vocabulary(cls, stored: Stored, shape: torch.Size, change: tuple[int, int]) -> "Resized | None":
+        pairs = list(zip(stored.shape, shape, strict=False))
+        differing = [dim for dim, (old, new) in enumerate(pairs) if old != new]
+        if len(stored.shape) == len(shape) and [pairs[dim] for dim in differing] == [change]:
+            return cls(stored, shape, differing[0])
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored.dtype
+
+    def __getitem__(self, box: Box, /) -> Tensor:
+        span, old_size = box[self.dim], self.stored.shape[self.dim]
+        if span.stop <= old_size:
+            return self.stored[box]
+        total = torch.zeros(shape_of(with_span(box, self.dim, 0, 1)))
+        for start in range(0, old_size, _ROWS_AT_A_TIME):
+            rows = self.stored[with_span(box, self.dim, start, min(start + _ROWS_AT_A_TIME, old_size))]
+            total += rows.double().sum(self.dim, keepdim=True)  # exact enough not to depend on the box
+        kept = self.stored[with_span(box, self.dim, min(span.start, old_size), old_size)]
+        added = with_span(box, self.dim, max(span.start, old_size), span.stop)
+        return torch.cat((kept.float(), (total / old_size).expand(shape_of(added))), self.dim)
+
 
 _MOST_PROBLEMS = 8
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..checkpoint.keymap import KeyMap
-from ..config.arguments import DEFAULT_SEED
+from fsdp_factory.config.arguments import DEFAULT_SEED
+
+from .hf_files.keymap import KeyMap
 
 _ATTRIBUTE = "_fsdp_factory_origin"
 

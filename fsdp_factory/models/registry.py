@@ -6,8 +6,9 @@ from typing import Any, TypeVar, overload
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
-from ..errors import PlanError, did_you_mean
-from .tasks import default_class
+from fsdp_factory._base.errors import PlanError, did_you_mean
+
+from .classes import default_class
 
 ENTRY_POINT_GROUP = "fsdp_factory.models"
 

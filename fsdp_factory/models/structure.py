@@ -1,12 +1,14 @@
-"""What can be read from a model's module tree."""
+"""What can be read from a model's module tree, and changes to all of it."""
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._compat.hf_models import block_class_names
-from .._compat.torch_internals import put
+from fsdp_factory._base.compat.hf_models import block_class_names
+from fsdp_factory._base.compat.torch_internals import put
+
 from .configuration import all_configs
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -117,3 +119,14 @@ def _is_composite(module: nn.Module) -> bool:
 
 def _listed_in(module: nn.Module) -> Iterator[nn.Module]:
     return (item for inner in module.modules() if isinstance(inner, _CONTAINERS) for item in inner.children())
+
+
+_RATES = re.compile(r"drop|jitter|noise|^mask_.*_prob$")
+
+
+def silence_noise(model: PreTrainedModel) -> None:
+    for owner in (*configs_in(model), *model.modules()):
+        settings = vars(owner)
+        for name, value in settings.items():
+            if isinstance(value, float) and (isinstance(owner, nn.Dropout) or _RATES.search(name)):
+                settings[name] = 0.0

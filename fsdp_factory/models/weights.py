@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .._compat.hf_models import never_saved
-from .._compat.torch_internals import put
-from ..boxes import whole
-from ..checkpoint.keymap import KeyMap, default_keymap
-from ..checkpoint.read import Destination, copy_pieces, read_into
+from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.compat.hf_models import never_saved
+from fsdp_factory._base.compat.torch_internals import put
+
 from .construct import drop_parameters
+from .hf_files.keymap import KeyMap, default_keymap
+from .hf_files.read import Destination, copy_pieces, read_into
 from .initialize import initial_values
 from .matching import match_checkpoint
 from .origin import origin_of

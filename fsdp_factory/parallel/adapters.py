@@ -10,16 +10,17 @@ from typing import Any
 
 from torch import nn
 
-from ..config.plans import ParallelEngineConfig
-from ..errors import Problems
-from ..models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
-from ..models.banks import find_banks
-from ..models.layers import is_experts, output_dim, projection_names
-from ..models.structure import contains, find_blocks
+from fsdp_factory._base.errors import Problems
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
+from fsdp_factory.models.custom_experts import find_banks
+from fsdp_factory.models.layers import is_experts, output_dim, projection_names
+from fsdp_factory.models.structure import contains, find_blocks
+
 from .collectives import Peers
 from .expert.compute import LOW_RANK
 from .expert.resolve import ExpertLayout
-from .expert.slicing import apply_split_experts
+from .expert.tensor_parallel import apply_split_experts
 from .placement import Placement, Split
 from .tensor.resolve import TensorLayout
 

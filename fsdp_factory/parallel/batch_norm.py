@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_internals import is_in_backward
-from ..models.layers import is_batch_norm
+from fsdp_factory._base.compat.torch_internals import is_in_backward
+from fsdp_factory.models.layers import is_batch_norm
+
 from .collectives import Peers
 from .layout import Layout
 from .mesh import Mesh

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch_internals import map_tensors, tensors_in
-from ..devices.ranks import together
-from ..errors import PlanError
+from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.runtime.ranks import together
+
 from .collectives import Peers
 from .mesh import Mesh
-from .wrapping import Forward, wrap_forward
 
 CHECKED_CALLS = 8
 """A wrong sampler shows at once, and each check makes the host wait for the device."""

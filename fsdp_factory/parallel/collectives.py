@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.torch_backports import all_gather_single, reduce_scatter_single
-from ..phases import phase
+from fsdp_factory._base.compat.torch_backports import all_gather_single, reduce_scatter_single
+from fsdp_factory._base.phases import phase
 
 LinearMap = Callable[[Tensor], Tensor]
 _CACHED = 2**16

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel
 
-from ..config.arguments import Arguments, ModelArguments
-from ..config.plans import (
+from fsdp_factory.config.arguments import Arguments, ModelArguments
+from fsdp_factory.config.plans import (
     CPPlanConfig,
     EPPlanConfig,
     FSDPPlanConfig,
@@ -14,8 +14,9 @@ from ..config.plans import (
     ShardOptions,
     TPPlanConfig,
 )
-from ..models.head import Head, examine_head
-from ..models.structure import find_blocks, parameter_aliases
+from fsdp_factory.models.head import Head, examine_head
+from fsdp_factory.models.structure import find_blocks, parameter_aliases
+
 from .modalities.resolve import Modalities, find_modalities
 from .selection import as_patterns
 

@@ -14,11 +14,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from ..devices.ranks import together
-from ..errors import PlanError
+from fsdp_factory._base.chain import Forward, wrap_method
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.runtime.ranks import together
+
 from .mesh import Mesh
-from .randomness import follow_first_peer
-from .wrapping import Forward, wrap_method
+from .rng import follow_first_peer
 
 _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
 """Settings of models in which a lone token would not pass all blocks. They are left to `synced_gpus`."""

@@ -6,26 +6,27 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from .._compat.hf_models import attention_of
-from ..config.plans import ParallelEngineConfig, ShardOptions
-from ..config.sizes import Grid, Sizes, resolve_sizes
-from ..devices.selection import DTYPES
-from ..errors import Problems
-from ..models.adapters.wrappers import adapted_names, bare
-from ..models.configuration import all_configs
-from ..models.head import Head, examine_head
-from ..models.structure import ancestors, enclosing, find_blocks, parameter_aliases
+from fsdp_factory._base.compat.hf_models import attention_of
+from fsdp_factory._base.errors import Problems
+from fsdp_factory.config.plans import ParallelEngineConfig, ShardOptions
+from fsdp_factory.config.sizes import Grid, Sizes, resolve_sizes
+from fsdp_factory.models.adapters.wrappers import adapted_names, bare
+from fsdp_factory.models.configuration import all_configs
+from fsdp_factory.models.head import Head, examine_head
+from fsdp_factory.models.structure import ancestors, enclosing, find_blocks, parameter_aliases
+from fsdp_factory.runtime.device import DTYPES
+
 from .adapters import check_adapters, dealt_factors, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
+from .dry_run.run import Memo
 from .expert.resolve import ExpertLayout, resolve_expert_layout
-from .low_precision.resolve import LowPrecisionLayout, resolve_low_precision
-from .memo import Memo
+from .fp8.resolve import LowPrecisionLayout, resolve_low_precision
+from .fsdp.units import Unit, form_units
 from .modalities.resolve import Modalities, find_modalities
 from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
-from .units import Unit, form_units
 
 
 @dataclass(frozen=True)

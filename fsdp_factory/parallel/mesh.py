@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..config.sizes import Grid, Sizes
-from ..devices.groups import group_of
+from fsdp_factory.config.sizes import Grid, Sizes
+from fsdp_factory.runtime.process_groups import group_of
+
 from .collectives import Peers
 
 

@@ -10,8 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..boxes import Box, overlap, relative, shape_of, whole, with_span
-from ..config.sizes import Grid
+from fsdp_factory._base.boxes import Box, overlap, relative, shape_of, whole, with_span
+from fsdp_factory.config.sizes import Grid
 
 
 def chunks(size: int, count: int) -> list[range]:

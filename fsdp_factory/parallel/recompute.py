@@ -10,17 +10,18 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
-from .. import log
-from .._compat.hf_models import checkpoint_function, checkpoint_in_forward
-from .._compat.torch_internals import is_in_backward
-from ..models.structure import contains
-from ..phases import phase
-from ..scoped import overridden
-from .context.passage import current_passage, within
-from .context.relay import RelayCache
+from fsdp_factory._base import log
+from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.compat.hf_models import checkpoint_function, checkpoint_in_forward
+from fsdp_factory._base.compat.torch_internals import is_in_backward
+from fsdp_factory._base.phases import phase
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.models.structure import contains
+
+from .context.kv_cache import RelayCache
+from .context.state import current_passage, within
 from .layout import Layout
 from .tensor.sequence import SequenceSplit
-from .wrapping import Forward, wrap_forward
 
 
 def apply_recompute(

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ..config.patterns import ModulePattern, generalize
-from ..errors import Problems, abridge, did_you_mean
-from ..models.structure import is_callable
+from fsdp_factory._base.errors import Problems, abridge, did_you_mean
+from fsdp_factory.config.patterns import ModulePattern, generalize
+from fsdp_factory.models.structure import is_callable
 
 
 def select(model: nn.Module, pattern: str) -> list[str]:

@@ -5,10 +5,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from .._compat.torch_internals import multiply_all_
-from ..errors import PlanError
-from ..parallel.shards import Shards
-from ..phases import phase
+from fsdp_factory._base.compat.torch_internals import multiply_all_
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.phases import phase
+from fsdp_factory.parallel.fsdp.shards import Shards
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:

@@ -9,19 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import log
-from .._compat.torch_internals import multiply_all_
-from ..devices.ranks import together
-from ..errors import PlanError
-from ..parallel.mesh import Mesh
-from ..parallel.recompute import without_cache
-from ..parallel.sharded import FullySharded
-from ..parallel.shards import Shards
-from ..phases import phase
+from fsdp_factory._base import log
+from fsdp_factory._base.compat.torch_internals import multiply_all_
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.phases import phase
+from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
+from fsdp_factory.parallel.fsdp.shards import Shards
+from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.recompute import without_cache
+from fsdp_factory.runtime.ranks import together
+
 from . import gradients
-from .batches import count_candidates
-from .objective import Objective, loss_of
-from .pool import Pool
+from .loss.objective import Objective, loss_of
+from .loss.targets import count_candidates
 from .scaler import LossScaler
 
 Batch = Mapping[str, Any]

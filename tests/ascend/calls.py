@@ -9,10 +9,9 @@ import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu.op_plugin.meta import _meta_registrations
 
-from fsdp_factory.kernels import ascend, block_attention, mc2
-from fsdp_factory.quantization.npu import OnAscend
-from fsdp_factory.verification.kernel_cases import local_cases
-from fsdp_factory.verification.low_precision_cases import low_precision_cases, schemes
+from fsdp_factory.ops import ascend, attention, mc2
+from fsdp_factory.ops.fp8.npu import OnAscend
+from fsdp_factory.toolkit.verify.kernel_cases import local_cases, low_precision_cases, schemes
 
 ASCEND_910B1 = 220
 ops, shapes = {}, {}
@@ -43,7 +42,7 @@ def both_mc2_ops(rows, first, last):
 with (
     mock.patch.object(ascend, "has", lambda tensor: tensor.is_meta),
     mock.patch.object(ascend, "has_float8", return_value=True),
-    mock.patch.dict(block_attention.FUSED, meta=block_attention.FUSED["npu"]),
+    mock.patch.dict(attention.FUSED, meta=attention.FUSED["npu"]),
     mock.patch.object(mc2, "hccl_communicator", return_value="a communicator"),
     mock.patch.object(_meta_registrations, "get_soc_version", return_value=ASCEND_910B1),
 ):

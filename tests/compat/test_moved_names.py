@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fsdp_factory
-from fsdp_factory._compat import names
-from fsdp_factory._compat.torch_backports import BACKPORTS_FSDP
+from fsdp_factory._base.compat import names
+from fsdp_factory._base.compat.torch_backports import BACKPORTS_FSDP
 
 from ..support.launch import ROOT, launch
 from ..support.parity import create
@@ -22,7 +22,7 @@ def test_every_name_is_there():
 def test_the_table_lists_every_private_name_that_we_use():
     listed = set(re.findall(r"\w+", repr(names.table())))
     used = set()
-    for file in (ROOT / "fsdp_factory/_compat").glob("*.py"):
+    for file in (ROOT / "fsdp_factory/_base/compat").glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 used.add(node.attr)

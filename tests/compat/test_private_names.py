@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from fsdp_factory._compat import (
+from fsdp_factory._base.compat import (
     flags,
     fsdp_gather,
     hf_conversion,

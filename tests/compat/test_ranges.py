@@ -6,7 +6,7 @@ import pytest
 import transformers
 from packaging.requirements import Requirement
 
-from fsdp_factory._compat import names, releases
+from fsdp_factory._base.compat import names, releases
 
 from ..support.launch import ROOT
 from ..support.parity import create

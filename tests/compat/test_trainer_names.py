@@ -6,7 +6,7 @@ import re
 import transformers
 import trl
 
-from fsdp_factory._compat import names, trainers
+from fsdp_factory._base.compat import names, trainers
 from fsdp_factory.integrations import ParallelTrainerMixin
 
 

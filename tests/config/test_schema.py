@@ -16,7 +16,9 @@ MODEL = ["--model.model_name_or_path", "m"]
 
 @pytest.fixture(scope="module")
 def validator():
-    code = "import sys; sys.modules['torch'] = None; from fsdp_factory.cli import main; main(['schema'])"
+    code = (
+        "import sys; sys.modules['torch'] = None; from fsdp_factory.toolkit.cli import main; main(['schema'])"
+    )
     schema = json.loads(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)
     Draft7Validator.check_schema(schema)
     return Draft7Validator(schema)

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine, StepMeter
-from fsdp_factory.devices.absence import Sighting, judge
-from fsdp_factory.devices.watch import current_watch
+from fsdp_factory.runtime.stragglers import Sighting, judge
+from fsdp_factory.runtime.watchdog import current_watch
 
 from ..support.parity import create, text_batches
 from ..support.ranks import Ranks

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from fsdp_factory._compat.torch_checkpoint import read_metadata
-from fsdp_factory.cli import main
+from fsdp_factory._base.compat.torch_checkpoint import read_metadata
+from fsdp_factory.toolkit.cli import main
 
 from ..support import zoo
 from ..support.loop import Loop

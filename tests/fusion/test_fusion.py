@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from fsdp_factory import PatchManager, log
-from fsdp_factory.fusion import attention, experts, norms, rotary, swiglu
-from fsdp_factory.kernels import rotary as rotary_kernel
+from fsdp_factory import PatchManager
+from fsdp_factory._base import log
+from fsdp_factory.features.fusion import attention, experts, norms, rotary, swiglu
+from fsdp_factory.ops import rotary as rotary_kernel
 
 from ..support import zoo
 from ..support.parity import assert_parity, lean_step, reference_step, text_batches

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_factory.fusion.masks import MaskReader, unmasked
+from fsdp_factory.features.fusion.masks import MaskReader, unmasked
 
 from ..support.tiles import coverage
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from fsdp_factory.models import sketch
+from fsdp_factory.models import deferred_init
 from fsdp_factory.models.construct import construct_on_meta
 from fsdp_factory.models.initialize import initial_values
 
@@ -19,12 +19,14 @@ SMALL_TILE = 100
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(sketch, "TILE", SMALL_TILE)
+    monkeypatch.setattr(deferred_init, "TILE", SMALL_TILE)
 
 
 def _state_and_drawn(path, parallel):
-    draw = mock.patch.object(sketch.Drawing, "_draw", autospec=True, side_effect=sketch.Drawing._draw)
-    with mock.patch.object(sketch, "TILE", SMALL_TILE), draw as spy:
+    draw = mock.patch.object(
+        deferred_init.Drawing, "_draw", autospec=True, side_effect=deferred_init.Drawing._draw
+    )
+    with mock.patch.object(deferred_init, "TILE", SMALL_TILE), draw as spy:
         return loaded_state(path, parallel, train_from_scratch=True), spy.call_count
 
 
@@ -85,5 +87,5 @@ def test_what_a_sketch_cannot_follow_is_drawn_whole(initialize, is_sketched, hol
 
     model = construct_on_meta(Model, zoo.config_of(Model, **zoo.CAUSAL["qwen3"][1]))
     ((_, values),) = initial_values(model, ["lm_head.weight"], seed=0)
-    assert isinstance(values, sketch.Drawing) == is_sketched
+    assert isinstance(values, deferred_init.Drawing) == is_sketched
     assert holds(values[slice(0, 67), slice(0, 32)])

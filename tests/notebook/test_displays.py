@@ -2,15 +2,9 @@ import math
 
 from torch import nn
 
-from fsdp_factory import (
-    ModelArguments,
-    ParallelEngine,
-    ParallelEngineConfig,
-    Verification,
-    load_arguments,
-)
-from fsdp_factory.parallel.shards import local
-from fsdp_factory.verification.result import Check
+from fsdp_factory import ModelArguments, ParallelEngine, ParallelEngineConfig, Verification, load_arguments
+from fsdp_factory.parallel.fsdp.shards import local
+from fsdp_factory.toolkit.verify.result import Check
 
 from ..support import zoo
 from ..support.pages import Page

@@ -6,8 +6,8 @@ import transformers
 from torch import nn
 
 from fsdp_factory import PlanError
-from fsdp_factory.models.banks import find_banks
 from fsdp_factory.models.construct import construct_on_meta
+from fsdp_factory.models.custom_experts import find_banks
 
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches

@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fsdp_factory import log
-from fsdp_factory.parallel import collectives, fsdp
+from fsdp_factory._base import log
+from fsdp_factory.parallel import collectives
+from fsdp_factory.parallel.fsdp import apply
 
 from ..support.parity import assert_identical, create, plain_step, text_batches
 
@@ -14,10 +15,10 @@ from ..support.parity import assert_identical, create, plain_step, text_batches
 def _sent_narrow_and_wide(path, batches, parallel):
     with (
         mock.patch.object(collectives, "_CACHED", 1000),
-        mock.patch.object(fsdp, "reduce_scatter", wraps=collectives.reduce_scatter) as spy,
+        mock.patch.object(apply, "reduce_scatter", wraps=collectives.reduce_scatter) as spy,
     ):
         narrow = plain_step(path, batches, parallel)
-    with mock.patch.object(fsdp, "sent_dtype", return_value=torch.float32):
+    with mock.patch.object(apply, "sent_dtype", return_value=torch.float32):
         wide = plain_step(path, batches, parallel)
     return (
         narrow.gradients,

@@ -2,9 +2,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_factory.boxes import shape_of
+from fsdp_factory._base.boxes import shape_of
 from fsdp_factory.config.sizes import Grid
-from fsdp_factory.parallel.dependence import split_by_need
+from fsdp_factory.parallel.dry_run.dependence import split_by_need
 from fsdp_factory.parallel.placement import Placement, chunks
 
 SIZE = st.integers(1, 3)

@@ -3,11 +3,7 @@
 import pytest
 import torch
 
-from fsdp_factory import (
-    ModelLoader,
-    ParallelEngineConfig,
-    PlanError,
-)
+from fsdp_factory import ModelLoader, ParallelEngineConfig, PlanError
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from fsdp_factory.parallel.context.dealing import deal_by_work
 from fsdp_factory.parallel.context.documents import Documents
+from fsdp_factory.parallel.context.sharding import deal_by_work
 from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover, cover_with_bands
 
 from ..support.tiles import coverage

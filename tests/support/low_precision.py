@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
-from fsdp_factory._compat.torch_backports import ALL_GATHER
+from fsdp_factory._base.compat.torch_backports import ALL_GATHER
 
 from .parity import create, finish_step, whole_tensors
 

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fsdp_factory.devices.kinds import BACKENDS
+from fsdp_factory.runtime.backends import BACKENDS
 
 from .launch import STAND_IN
 
@@ -26,7 +26,7 @@ DEADLINE_SECONDS = 300
 # Forking from a server that has done the imports makes a rank cheap to start.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["fsdp_factory.factory", "tests.support.parity", "tests.support.custom", "tests.support.releases"]
+    ["fsdp_factory.engine.factory", "tests.support.parity", "tests.support.custom", "tests.support.releases"]
 )
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-from fsdp_factory import log
-from fsdp_factory.fusion.attention import FEWEST_SCORES
+from fsdp_factory._base import log
+from fsdp_factory.features.fusion.attention import FEWEST_SCORES
 
 SWITCHES = [
     "use_fused_rmsnorm",

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.training.data import ShardedDataLoader
-from fsdp_factory.training.fillers import Fillers
+from fsdp_factory.training.data.loader import Fillers, ShardedDataLoader
 
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from ...errors import PlanError
+from fsdp_factory._base.errors import PlanError
+
 from .. import limits
 from ..reading import read_small
 from .document import Document, line_at

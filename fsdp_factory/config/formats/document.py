@@ -3,7 +3,8 @@
 import re
 from typing import Any, NoReturn
 
-from ...errors import PlanError, Problems, show
+from fsdp_factory._base.errors import PlanError, Problems, show
+
 from .. import limits
 from ..places import Keys, Places, Problem
 

@@ -5,7 +5,8 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...errors import shorten
+from fsdp_factory._base.errors import shorten
+
 from ..places import Keys
 from .document import Document, line_at
 

@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from ...errors import PlanError, shorten
+from fsdp_factory._base.errors import PlanError, shorten
+
 from .. import limits
 from ..places import Keys, Problem
 from .document import Document, line_at

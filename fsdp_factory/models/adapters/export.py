@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.torch_internals import put
-from ...checkpoint.export import ExportStep, outputs_of, plan_export
-from ...checkpoint.keymap import KeyMap, map_keys
-from ...checkpoint.save import Export, Gather, export_of, save_configs
-from ...checkpoint.staging import ADAPTER
-from ...errors import PlanError
+from fsdp_factory._base.compat.torch_internals import put
+from fsdp_factory._base.errors import PlanError
+
+from ..hf_files.keymap import KeyMap, map_keys
+from ..hf_files.save import Export, ExportStep, Gather, export_of, outputs_of, plan_export, save_configs
+from ..hf_files.writer import ADAPTER
 from ..structure import enclosing, parameter_aliases, tensor_at
 from . import files
 from .wrappers import adapted_names, bare, find_wrappers, inner_model, is_peft_model

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checkpoint.files import open_weights
-from ...checkpoint.staging import ADAPTER
-from ...config import limits
-from ...config.reading import read_json
-from ...errors import PlanError, abridge
+from fsdp_factory._base.errors import PlanError, abridge
+from fsdp_factory.config import limits
+from fsdp_factory.config.reading import read_json
+
+from ..hf_files.files import open_weights
+from ..hf_files.writer import ADAPTER
 from ..origin import origin_of
 from ..structure import tensor_at
 from .wrappers import adapted_names, copied_from

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..._compat.torch_internals import put
-from ...config.arguments import ModelArguments
-from ...config.patterns import ModulePattern, generalize
-from ...errors import PlanError, Problems, abridge, did_you_mean
+from fsdp_factory._base.compat.torch_internals import put
+from fsdp_factory._base.errors import PlanError, Problems, abridge, did_you_mean
+from fsdp_factory.config.arguments import ModelArguments
+from fsdp_factory.config.patterns import ModulePattern, generalize
+
 from ..construct import drop_parameters
 from ..origin import origin_of
 from ..structure import ancestors, map_parameters, parameter_aliases

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 from transformers import PreTrainedModel
 
-from ...checkpoint.read import Destination, copy_pieces
-from ...errors import PlanError, abridge
+from fsdp_factory._base.errors import PlanError, abridge
+
+from ..hf_files.read import Destination, copy_pieces
 from ..origin import origin_of
 from ..structure import first_names, state_aliases, tensor_at
 from ..weights import NewWeights, Weights, fill_from_first_rank

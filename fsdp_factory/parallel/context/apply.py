@@ -8,20 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from ...errors import PlanError
-from ...models.labels import IGNORE_INDEX
+from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.inputs import IGNORE_INDEX
+
+from ..dry_run.proxy import weightless_copy
 from ..mesh import Mesh
 from ..recompute import without_cache
-from ..shadow import weightless_copy
-from ..wrapping import Forward, by_name, wrap_forward
-from .backbone import attention_configs, prepare_backbone
+from .backbone import POSITIONS, attention_configs, prepare_backbone
+from .check import rehearse
 from .documents import Documents, openings, restarts
-from .exchange import exchange_for
-from .passage import Backbone, Passage, within
-from .positions import POSITIONS
-from .rehearsal import rehearse
-from .relay import Relay
+from .kv_cache import Relay
 from .resolve import ContextLayout
+from .state import Backbone, Passage, within
+from .strategies import exchange_for
 
 MASK = "attention_mask"
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.block_attention import Block, Kernel, Scoring, attend, gradient_of_sinks, kernel_for
+from fsdp_factory.ops.attention import attend, kernel_for
+from fsdp_factory.ops.attention.block import Block, Kernel, Scoring, gradient_of_sinks
+
 from ..collectives import Peers
-from ..randomness import draw_seed
+from ..rng import draw_seed
 from .tiles import Tile
 
 

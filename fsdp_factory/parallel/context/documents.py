@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...errors import PlanError
+from fsdp_factory._base.errors import PlanError
 
 
 class Spans(NamedTuple):

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ..._compat.names import require_names
-from ...config.plans import CPPlanConfig, ParallelEngineConfig
-from ...errors import PlanError
-from ..memo import Memo
-from .passage import Backbone
-from .rehearsal import rehearse
-from .relay_rehearsal import rehearse_relay
+from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.plans import CPPlanConfig, ParallelEngineConfig
+
+from ..dry_run.run import Memo
+from .check import rehearse
+from .kv_cache_check import rehearse_relay
+from .state import Backbone
 
 DEFAULT_TYPE = "ulysses"
 _RELAYED = (

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.block_attention import Band
+from fsdp_factory.ops.attention.block import Band
+
 from .documents import Spans
 
 MASKED_QUERIES = 256

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
-from ...kernels import grouped, permutation
-from ...kernels.grouped import Groups
-from ...models.layers import LOW_PRECISION, projection_names
+from fsdp_factory._base.compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
+from fsdp_factory.models.layers import LOW_PRECISION, projection_names
+from fsdp_factory.ops import grouped, permutation
+from fsdp_factory.ops.grouped import Groups
 
 LOW_RANK = "_fsdp_factory_low_rank"
 """The attribute under which experts find PEFT's wrapper for each of their matrices."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..._compat.names import require_names
-from ...config.plans import EPPlanConfig, ParallelEngineConfig
-from ...config.sizes import Grid, divisors, expert_grid, listed
-from ...errors import PlanError, Problems, abridge
-from ...models.banks import Bank, count_experts, find_banks
-from ...models.layers import stacked_names
-from ...models.structure import enclosing
+from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.errors import PlanError, Problems, abridge
+from fsdp_factory.config.plans import EPPlanConfig, ParallelEngineConfig
+from fsdp_factory.config.sizes import Grid, divisors, expert_grid, listed
+from fsdp_factory.models.custom_experts import Bank, count_experts, find_banks
+from fsdp_factory.models.layers import stacked_names
+from fsdp_factory.models.structure import enclosing
+
 from ..placement import Placement, Split
 from ..selection import as_patterns, select_callable
 

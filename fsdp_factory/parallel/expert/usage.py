@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.torch_internals import is_in_backward
-from ...models.layers import is_experts
-from ..context.passage import current_passage
+from fsdp_factory._base.compat.torch_internals import is_in_backward
+from fsdp_factory.models.layers import is_experts
+
+from ..context.state import current_passage
 from ..mesh import Mesh
 from .compute import count_tokens, routing_arguments
 

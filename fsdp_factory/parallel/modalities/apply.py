@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from transformers import PreTrainedModel
 
-from ..._compat.torch_internals import after_backward, tensors_in
-from ...errors import PlanError
-from ...models.structure import ancestors, input_embeddings, tensor_at
+from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.compat.torch_internals import after_backward, tensors_in
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.structure import ancestors, input_embeddings, tensor_at
+
 from ..batch_norm import pooled_norms
+from ..fsdp.units import ROOT
 from ..layout import Layout
 from ..mesh import Mesh
-from ..units import ROOT
-from ..wrapping import Forward, by_name, wrap_forward
 
 
 def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ...config.patterns import generalize
-from ...models.structure import find_blocks
-from ..shadow import Shadow
+from fsdp_factory.config.patterns import generalize
+from fsdp_factory.models.structure import find_blocks
+
+from ..dry_run.proxy import Shadow
 
 _MODALITY = re.compile(
     r"(.*_)?(pixel_values.*|input_(features|values)|images|image_patches|cross_attention_states)"

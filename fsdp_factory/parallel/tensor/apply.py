@@ -1,4 +1,4 @@
-"""Giving the layers of a split model their collectives. They compute on plain tensors throughout."""
+"""Giving the layers of a TP model their collectives. They compute on plain tensors throughout."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ...errors import PlanError
-from ...models.layers import product, widths
+from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.layers import product, widths
+from fsdp_factory.models.structure import tensor_at
+
 from ..collectives import Peers
-from ..expert.slicing import apply_split_experts
+from ..expert.tensor_parallel import apply_split_experts
 from ..mesh import Mesh
-from ..placement import chunks
-from ..randomness import LocalRandomness, draw_seed, seeded
-from ..wrapping import Forward, wrap_forward
+from ..placement import Split, chunks
+from ..rng import LocalRandomness, draw_seed, seeded
 from .attributes import local_attributes
 from .regions import Region
 from .resolve import TensorLayout
 from .sequence import SequenceSplit
-from .vocabulary import apply_split_embedding
 
 
 def apply_tensor_parallel(
@@ -117,3 +118,69 @@ def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *arg
     if kwargs.get("output_attentions") or model.config.output_attentions:
         raise PlanError("output_attentions would give each rank its own heads only. Use tp_size=1 for that.")
     return forward(*args, **kwargs)
+
+
+def localize(tokens: Tensor, peers: Peers, vocabulary_size: int) -> tuple[Tensor, Tensor]:
+    """Each token's index in this peer's slice, or 0, and whether it is there.
+
+    A token that is nobody's stays out of range, so that it fails as it does in one process.
+    """
+    own = chunks(vocabulary_size, peers.size)[peers.rank]
+    is_elsewhere = (tokens >= 0) & (tokens < own.start) | (tokens >= own.stop) & (tokens < vocabulary_size)
+    return (tokens - own.start).masked_fill_(is_elsewhere, 0), ~is_elsewhere
+
+
+def apply_split_embedding(embedding: Any, peers: Peers) -> None:
+    forward, size, padding = embedding.forward, len(embedding.weight), embedding.padding_idx
+    own = chunks(size, peers.size)[peers.rank]
+    embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
+
+    def look_up(tokens: Tensor) -> Tensor:
+        index, is_own = localize(tokens, peers, size)
+        return peers.sum(forward(index).where(is_own.unsqueeze(-1), 0))
+
+    embedding.forward = look_up
+
+
+def sum_shared_gradients(
+    model: nn.Module, unit: nn.Module, splits: Mapping[str, Split | None], peers: Peers
+) -> None:
+    """Hooks the gathered parameters, which see each backward's gradient before it joins earlier ones."""
+    waiting = {
+        name: functools.partial(_sum_runs, peers, split) if split else functools.partial(_sum_whole, peers)
+        for name, split in splits.items()
+        if split is None or _shared_runs(split)
+    }
+
+    def hook_gathered(*_: Any) -> None:
+        # FSDP makes them at its first gather and keeps them. A frozen one may be thawed later.
+        for name in list(waiting):
+            if (parameter := tensor_at(model, name)).requires_grad:
+                parameter.register_hook(waiting.pop(name))
+
+    unit.register_forward_pre_hook(hook_gathered)
+
+
+def _sum_whole(peers: Peers, grad: Tensor) -> Tensor:
+    return peers.sum(grad.float()).to(grad.dtype)
+
+
+def _sum_runs(peers: Peers, split: Split, grad: Tensor) -> Tensor:
+    """For replicated KV heads: all such runs travel in one buffer, with zeros for those held elsewhere."""
+    shared, own = _shared_runs(split), dict(split.placed(peers.rank))
+    rows = grad.movedim(split.dim, 0).clone()
+    parts = [
+        rows[own[run] :][: len(run)] if run in own else rows.new_zeros(len(run), *rows.shape[1:])
+        for run in shared
+    ]
+    totals = _sum_whole(peers, torch.cat(parts)).split([len(run) for run in shared])
+    for part, total in zip(parts, totals, strict=True):
+        part.copy_(total)
+    return rows.movedim(0, split.dim)
+
+
+@functools.cache
+def _shared_runs(split: Split) -> list[range]:
+    return [
+        run for run in dict.fromkeys(run for own in split.runs for run in own) if len(split.holders(run)) > 1
+    ]

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ...models.layers import widths
-from ...models.structure import ancestors
+from fsdp_factory.models.layers import widths
+from fsdp_factory.models.structure import ancestors
+
 from ..placement import chunks
 from .regions import Region
 

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..._compat.torch_internals import tensors_in
-from ...models.layers import output_dim
-from ...models.structure import ancestors, contains
-from ...scoped import overridden
-from ..dependence import gradients_by_way, needed_along, split_by_need
+from fsdp_factory._base.compat.torch_internals import tensors_in
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.models.layers import output_dim
+from fsdp_factory.models.structure import ancestors, contains
+
+from ..dry_run.dependence import gradients_by_way, needed_along, split_by_need
+from ..dry_run.proxy import BATCH, LENGTH, Shadow
 from ..placement import Split
-from ..shadow import BATCH, LENGTH, Shadow
 
 
 @dataclass(frozen=True)

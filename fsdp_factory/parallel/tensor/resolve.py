@@ -1,4 +1,4 @@
-"""From a tensor-parallel plan, or from none, to a layout that has passed its rehearsal."""
+"""From a TP plan, or from none, to a layout that has passed the dry run."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -7,22 +7,27 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...config.plans import ParallelEngineConfig, TPPlanConfig
-from ...config.sizes import divisors, listed
-from ...errors import PlanError, Problems, abridge
-from ...models.layers import is_experts, widths
-from ...models.structure import enclosing, parameter_aliases
-from ..expert.slicing import split_inside_experts
-from ..memo import Memo
-from ..placement import Split
+from fsdp_factory._base.errors import PlanError, Problems, abridge
+from fsdp_factory.config.plans import ParallelEngineConfig, TPPlanConfig
+from fsdp_factory.config.sizes import divisors, listed
+from fsdp_factory.models.layers import is_experts, output_dim, widths
+from fsdp_factory.models.structure import (
+    ancestors,
+    enclosing,
+    first_names,
+    input_embeddings,
+    parameter_aliases,
+)
+
+from ..dry_run.proxy import Shadow
+from ..dry_run.run import Memo
+from ..expert.tensor_parallel import split_inside_experts
+from ..placement import Split, chunks
 from ..selection import as_patterns, select_callable
-from ..shadow import Shadow
 from .attributes import count_heads
+from .check import Survey, find_fault, take_survey
 from .regions import Region
-from .rehearsal import find_fault
-from .splits import can_share, parameter_splits, vocabulary_layers
-from .stacks import Stack, find_stacks
-from .survey import Survey, take_survey
+from .spans import Stack, find_stacks
 
 
 @dataclass(frozen=True)
@@ -239,3 +244,50 @@ class _Resolver:
 
 def _with_columns(region: Region, chosen: Collection[str]) -> Region:
     return replace(region, columns={name: split for name, split in region.columns.items() if name in chosen})
+
+
+def can_share(size: int, ways: int) -> bool:
+    """Whether each peer gets something."""
+    return all(chunks(size, ways))
+
+
+def vocabulary_layers(
+    model: PreTrainedModel, ways: int, unsplittable: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The embeddings and output layers to split. A tied weight is split for all its users or for none."""
+    ends = (input_embeddings(model), model.get_output_embeddings())
+    weights = {id(getattr(module, "weight", None)) for module in ends}
+    embeddings: list[str] = []
+    heads: list[str] = []
+    for name, tied in parameter_aliases(model).items():
+        if id(weight := model.get_parameter(name)) not in weights or not can_share(len(weight), ways):
+            continue
+        users = {path: model.get_submodule(path) for path in (next(ancestors(n)) for n in tied)}
+        own = {id(parameter) for module in users.values() for parameter in module.parameters()}
+        is_free = all(id(model.get_parameter(n)) not in own for n in unsplittable)
+        if is_free and all(isinstance(m, nn.Embedding) or output_dim(m) == 0 for m in users.values()):
+            for path, module in users.items():
+                (embeddings if isinstance(module, nn.Embedding) else heads).append(path)
+    return embeddings, heads
+
+
+def parameter_splits(
+    model: PreTrainedModel, ways: int, regions: list[Region], gathered: list[str], embeddings: list[str]
+) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+    by_output = {name: split for region in regions for name, split in region.columns.items() if split}
+    for name in gathered:
+        layer = model.get_submodule(name)
+        by_output[name] = Split.even(output_dim(layer) or 0, widths(layer)[1], ways)
+    for name, split in by_output.items():
+        splits[f"{name}.weight"] = split
+        if model.get_submodule(name).bias is not None:
+            splits[f"{name}.bias"] = replace(split, dim=0)
+    for region in regions:
+        layer = model.get_submodule(region.row)
+        splits[f"{region.row}.weight"] = Split.even(1 - (output_dim(layer) or 0), widths(layer)[0], ways)
+        splits |= region.per_head
+    for name in embeddings:
+        splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), ways)
+    first_name = first_names(parameter_aliases(model))
+    return {first_name[name]: split for name, split in splits.items()}

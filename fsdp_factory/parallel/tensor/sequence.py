@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..._compat.torch_internals import is_in_backward
-from ...errors import PlanError
-from ...models.structure import enclosing
+from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.compat.torch_internals import is_in_backward
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.structure import enclosing
+
 from ..collectives import Peers
-from ..randomness import LocalRandomness, draw_seed, reseed, seeded
-from ..wrapping import Forward, wrap_forward
+from ..rng import LocalRandomness, draw_seed, reseed, seeded
 from .regions import Region
-from .stacks import Stack, hidden_in, hidden_out, with_hidden_in, with_hidden_out
+from .spans import Stack, hidden_in, hidden_out, with_hidden_in, with_hidden_out
 
 SEQUENCE_DIM = 1
 

@@ -1,0 +1,115 @@
+"""How fast a run goes, and in how much memory."""
+
+import resource
+import sys
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_factory._base.chain import by_name
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.adapters.wrappers import inner_model
+from fsdp_factory.runtime.lockstep import on_all_ranks
+from fsdp_factory.runtime.timing import matmul_flops
+
+from ..engine import ParallelEngine, internals_of
+from .flops import Work, work_of
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The same on all ranks."""
+
+    seconds: float
+    tokens: int
+    """Of all ranks, without padding. A model that takes no text counts rows."""
+    tokens_per_second: float
+    tflops: float | None
+    """The model's own arithmetic, for each rank and second. None if it cannot be told for this model."""
+    utilization: float | None
+    """`tflops` as a share of the device's peak."""
+    peak_memory: int
+    """Bytes on the busiest rank, since the process began."""
+
+    def __str__(self) -> str:
+        rate = "" if self.tflops is None else f", {self.tflops:.3g} TFLOP/s a rank ({self.utilization:.1%})"
+        return f"{self.tokens_per_second:,.0f} tokens/s{rate}, peak {self.peak_memory / 2**30:.2f} GiB"
+
+
+class StepMeter:
+    """Counts a model's training calls, with no wait for the device until it is read.
+
+    Without `peak_tflops`, the peak is what a large matrix product reaches on the device, measured now.
+    """
+
+    def __init__(self, model: nn.Module, peak_tflops: float | None = None) -> None:
+        if peak_tflops is not None and not (isinstance(peak_tflops, int | float) and peak_tflops > 0):
+            raise PlanError(f"peak_tflops={peak_tflops!r} must be a positive number, or None to measure it.")
+        if isinstance(model, ParallelEngine):
+            raise PlanError("StepMeter takes the model. Pass engine.model.")
+        self.model, internals = model, internals_of(ParallelEngine.of(model))
+        self._mesh, layout, model = internals.run.mesh, internals.layout, inner_model(model)
+        self._peak_tflops = peak_tflops or matmul_flops(self._mesh.device, layout.compute_dtype) / 1e12
+        self._tally = _Tally(work_of(model, layout), self._mesh.device)
+        hook = model.register_forward_pre_hook(self._tally.add, with_kwargs=True)
+        weakref.finalize(self, hook.remove)
+
+    @on_all_ranks("StepMeter.read")
+    def read(self) -> Reading:
+        """Covers all time since the last reading, or since the first training call. Call it on all ranks."""
+        mesh, tally = self._mesh, self._tally
+        own = [*tally.take(), self._peak_tflops, _peak_memory(mesh.device)]
+        # As integers, since an NPU has no float64.
+        bits = torch.tensor([own], dtype=torch.float64).view(torch.int64).to(mesh.device)
+        seconds, tokens, flops, peaks, memory = mesh.all_peers.gather(bits, 0).cpu().view(torch.float64).T
+        span, copies = seconds.max().item(), mesh.sizes.ranks_per_batch
+        count, per_second = round(tokens.sum().item() / copies), 1 / span if span else 0.0
+        tflops = flops.mean().item() / copies * per_second / 1e12 if tally.work else None
+        utilization = None if tflops is None else tflops / peaks.mean().item()
+        return Reading(span, count, count * per_second, tflops, utilization, int(memory.max()))
+
+
+class _Tally:
+    """Apart from the meter, so that the model's hook does not keep that alive."""
+
+    def __init__(self, work: Work | None, device: torch.device) -> None:
+        self.work, self._device = work, device
+        self._tokens, self._flops = torch.tensor(0, device=device), torch.tensor(0.0, device=device)
+        self._start: float | None = None
+
+    def add(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            return
+        self._start = self._start or time.perf_counter()
+        inputs = {n: v for n, v in by_name(model.forward, args, kwargs).items() if isinstance(v, Tensor)}
+        if (text := inputs.get("input_ids", inputs.get("inputs_embeds"))) is None or text.ndim < 2:
+            self._tokens = self._tokens + next((len(value) for value in inputs.values() if value.ndim), 0)
+            return
+        shape, mask, positions = text.shape[:2], inputs.get("attention_mask"), inputs.get("position_ids")
+        is_real = torch.ones(shape, dtype=torch.bool, device=self._device)
+        if mask is not None and mask.shape == shape:
+            is_real = mask.to(self._device) != 0
+        self._tokens = self._tokens + is_real.sum()
+        if self.work:
+            fits = positions is not None and positions.shape in (shape, (1, shape[1]))
+            positions = positions.to(self._device) if fits and positions is not None else None
+            self._flops = self._flops + self.work.of(is_real, positions)
+
+    def take(self) -> tuple[float, float, float]:
+        """Seconds, tokens and operations."""
+        tokens, flops = self._tokens.item(), self._flops.item()
+        self._tokens, self._flops = torch.zeros_like(self._tokens), torch.zeros_like(self._flops)
+        if (start := self._start) is None:
+            return 0.0, tokens, flops
+        self._start = time.perf_counter()
+        return self._start - start, tokens, flops
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,116 @@
+"""The few lines that tell a user what was built, and what will be slow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.errors import abridge
+from fsdp_factory.config.patterns import generalize
+from fsdp_factory.config.sizes import Grid
+from fsdp_factory.models.layers import is_experts
+from fsdp_factory.models.origin import origin_of
+from fsdp_factory.ops import grouped
+from fsdp_factory.ops.fp8.arithmetic import Arithmetic
+from fsdp_factory.parallel.context.resolve import ContextLayout
+from fsdp_factory.parallel.fsdp.shards import Shards, local
+from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.parallel.tensor.resolve import TensorLayout
+
+
+class Summary(NamedTuple):
+    title: str
+    rows: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        return "\n".join([self.title, *(f"  {label:<10}{text}" for label, text in self.rows)])
+
+
+def summarize(
+    model: PreTrainedModel,
+    layout: Layout,
+    mesh: Mesh,
+    shards: Shards,
+    features: Mapping[str, Sequence[str] | None],
+    arithmetic: Arithmetic | None,
+) -> Summary:
+    plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
+    count = sum(math.prod(placement.shape) for placement in layout.placements.values())
+    trainable = sum(math.prod(shards.shape(n)) for n, p in shards.parameters.items() if p.requires_grad)
+    held = sum(local(parameter).nbytes for parameter in shards.parameters.values())
+    units = [name for name in layout.units if name]
+    rows = [
+        ("ranks", f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"),
+        ("tensor", sizes.tp > 1 and _tensor(layout.tensor)),
+        ("experts", sizes.experts and f"{_grid(sizes.experts, 'ep')}, {layout.experts.plan.dispatcher}"),
+        ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
+        ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
+        ("packing", context.is_pack and "documents are kept apart"),
+        ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
+        (
+            "trainable",
+            trainable < count and f"{trainable:,} parameters; the rest are stored in {plan.param_dtype}",
+        ),
+        ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
+        ("unsharded", layout.replicated and _modules(list(layout.replicated))),
+        ("recompute", layout.recomputed and _modules(list(layout.recomputed))),
+        ("compiled", layout.compiled and _modules(list(layout.compiled))),
+        *(
+            ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
+            for name, changed in features.items()
+        ),
+        ("8 bits", arithmetic and _low_precision(layout, arithmetic, count)),
+        ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
+        ("loss", _loss(layout)),
+        *(("note", note) for note in origin_of(model).notes),
+    ]
+    title = f"{type(model).__name__}, {count:,} parameters"
+    return Summary(title, [(label, str(text)) for label, text in rows if text])
+
+
+def _modules(names: list[str]) -> str:
+    return f"{abridge(generalize(names))} ({len(names)})"
+
+
+def _grid(grid: Grid, ways: str) -> str:
+    return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {ways} {grid.ways}" * (grid.ways > 1)
+
+
+def _context(layout: ContextLayout) -> str | None:
+    return "a relay" if layout.backbone and layout.backbone.relaying else layout.plan.context_parallel_type
+
+
+def _tensor(layout: TensorLayout) -> str:
+    kinds = {
+        "split": [region.module for region in layout.regions] + [*layout.experts, *layout.embeddings],
+        "split and gathered": list(layout.gathered),
+        "sequence split in": [block for stack in layout.stacks for block in stack.blocks],
+    }
+    return "; ".join(f"{kind} {_modules(names)}" for kind, names in kinds.items() if names)
+
+
+def _low_precision(layout: Layout, arithmetic: Arithmetic, parameters: int) -> str:
+    own = layout.low_precision
+    share = sum(math.prod(layout.placements[name].shape) for name in own.weights) / parameters
+    gather = f", gathered in 8 bits ({own.plan.fsdp_low_precision_all_gather_mode})" * bool(own.gathered)
+    modules = f"{share:.0%} of the parameters, in {_modules(list(own.converted))}"
+    return f"{own.plan.recipe_name}, {arithmetic.name}{gather}: {modules}"
+
+
+def _loss(layout: Layout) -> str:
+    if layout.head.output_layer:
+        return f"chunked, {layout.config.chunk_loss_size} tokens at a time"
+    return f"the model's own, with full logits: {layout.head.why_not}"
+
+
+def slow_experts(model: nn.Module, layout: Layout, device: torch.device) -> Iterator[str]:
+    found = {name for name, module in model.named_modules() if is_experts(module)}
+    as_transformers_has_them = found - {*layout.experts.grids, *layout.tensor.experts}
+    if device.type == "npu" and as_transformers_has_them and "moe_grouped_gemm" not in layout.config.features:
+        yield "On an NPU, transformers runs the experts one by one. Set moe_grouped_gemm=True."
+    if device.type == "cuda" and found and not grouped.has_cuda_kernel(device, layout.compute_dtype):
+        yield "torch runs the experts one by one, except in bf16 on GPUs of compute capability 9 or 10."

@@ -1,0 +1,183 @@
+"""`save_pretrained` for a sharded model: all ranks gather one tensor at a time, and rank 0 writes it."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fsdp_factory._base import log
+from fsdp_factory._base.compat.hf_models import save_remote_code
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.runtime.device import DTYPES
+from fsdp_factory.runtime.lockstep import on_all_ranks
+from fsdp_factory.runtime.ranks import together
+
+from .hub import GENERATION_FILE
+from .keymap import Assembly, Computed, KeyMap
+from .writer import MODEL, FileNames, WeightWriter, staged
+
+
+@dataclass(frozen=True)
+class ExportStep:
+    names: tuple[str, ...]
+    """The model tensors that it needs, whole."""
+    convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+    outputs: dict[str, Tensor]
+    """What `convert` gives, on meta, in the dtypes to be written."""
+
+
+def plan_export(keymap: KeyMap, dtype: torch.dtype | None) -> Iterator[ExportStep]:
+    def step(names: tuple[str, ...], convert: Callable[..., dict[str, Tensor]]) -> ExportStep:
+        inputs = {name: keymap.routes.model.tensors[name] for name in names}
+        outputs = {key: value.to(dtype_for(key, value)) for key, value in convert(inputs).items()}
+        return ExportStep(names, convert, outputs)
+
+    def dtype_for(key: str, value: Tensor) -> torch.dtype:
+        if not value.is_floating_point():
+            return keymap.dtypes.get(key, value.dtype)
+        source = keymap.dtypes.get(key, keymap.main_dtype)
+        return dtype or (source if source.is_floating_point else keymap.main_dtype)
+
+    for name, assembly in keymap.assembled.items():
+        yield step((name,), partial(_take_apart, name, assembly))
+    for group in keymap.computed:
+        yield step(tuple(group.shapes), partial(_convert_back, keymap, group))
+
+
+def outputs_of(keymap: KeyMap) -> dict[str, Tensor]:
+    """All that an export in the source's dtypes would write, on meta."""
+    return {key: tensor for step in plan_export(keymap, None) for key, tensor in step.outputs.items()}
+
+
+def _take_apart(name: str, assembly: Assembly, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {part.key: tensors[name][part.box].reshape(part.shape) for part in assembly.parts}
+
+
+def _convert_back(keymap: KeyMap, group: Computed, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    # transformers restores all of a key but for the base model's prefix, which the source may lack or add.
+    prefix = f"{keymap.routes.model.base_model_prefix}."
+    source_keys = {key.removeprefix(prefix): key for key in group.conversion.keys}
+    reverted = keymap.routes.revert(tensors)
+    return {source_keys.get(key.removeprefix(prefix), key): value for key, value in reverted.items()}
+
+
+Gather = Callable[[str, torch.dtype | None], Tensor]
+"""Gives a model tensor whole on every rank, in a dtype if one is named."""
+
+_DEFAULTS_OF_TRANSFORMERS = {
+    "safe_serialization": True,
+    "save_original_format": True,
+    "push_to_hub": False,
+    "state_dict": None,
+    "variant": None,
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    steps: Sequence[ExportStep]
+    gather: Gather
+    describe: Callable[[Path], None]
+    """Writes the configs."""
+    files: FileNames = MODEL
+
+
+def export_of(model: PreTrainedModel, keymap: KeyMap, gather: Gather, dtype: torch.dtype | None) -> Export:
+    describe = functools.partial(save_configs, model, dtype=dtype or keymap.main_dtype)
+    return Export(list(plan_export(keymap, dtype)), gather, describe)
+
+
+class Saver:
+    """`choose(dtype, merge)` says what to write."""
+
+    def __init__(self, choose: Callable[[torch.dtype | None, bool], Export], device: torch.device) -> None:
+        self._choose, self._device = choose, device
+
+    @on_all_ranks("save_pretrained")
+    @torch.no_grad()
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        *,
+        dtype: torch.dtype | str | None = None,
+        max_shard_size: int | str = "5GB",
+        merge: bool = False,
+        **options: object,
+    ) -> None:
+        """Writes ordinary Hugging Face files, with the source's keys and, unless `dtype` is given, dtypes.
+
+        Of a model with an adapter it writes the adapter, or with `merge` a plain model that includes it.
+        Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
+        """
+        writer = None
+        with ExitStack() as publish:
+            with together(self._device):
+                folder = Path(save_directory).expanduser()
+                _check_request(folder, options)
+                export = self._choose(_parse_dtype(dtype), merge)
+                expected = {key: tensor for step in export.steps for key, tensor in step.outputs.items()}
+                if not dist.is_initialized() or dist.get_rank() == 0:
+                    staging = publish.enter_context(staged(folder, export.files))
+                    export.describe(staging)
+                    writer = WeightWriter(staging, expected, export.files, max_shard_size)
+            with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
+                for step in export.steps:
+                    self._write(step, export.gather, writer)
+                    bar.update(sum(tensor.nbytes for tensor in step.outputs.values()))
+            with together(self._device):
+                publish.close()
+
+    def _write(self, step: ExportStep, gather: Gather, writer: WeightWriter | None) -> None:
+        # Casting shards before the gather sends and holds fewer bytes.
+        dtypes = {tensor.dtype for tensor in step.outputs.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        tensors = {name: gather(name, dtype) for name in step.names}
+        with together(self._device):
+            if writer:
+                for key, tensor in step.convert(tensors).items():
+                    writer.write(key, tensor)
+
+
+def _check_request(folder: Path, options: dict[str, object]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise PlanError(f"save_pretrained needs a folder, and {folder} is a file.")
+    for name, value in options.items():
+        if name not in _DEFAULTS_OF_TRANSFORMERS or value is not _DEFAULTS_OF_TRANSFORMERS[name]:
+            raise PlanError(
+                f"save_pretrained of a sharded model cannot take {name}={value!r:.40}. Its options are "
+                "dtype, max_shard_size and merge; convert or upload the folder afterwards."
+            )
+
+
+def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    for name, known in DTYPES.items():
+        if str(dtype) in (name, str(known), str(known).removeprefix("torch.")):
+            return known
+    raise PlanError(f"dtype={dtype!r} cannot be saved. Use one of {', '.join(DTYPES)}.")
+
+
+def save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype, untie: bool = False) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+            if untie:
+                part.tie_word_embeddings = False
+    save_remote_code(model, str(folder), config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Its own save_pretrained refuses odd sampling settings, which must not cost anyone a trained model.
+        model.generation_config.to_json_file(folder / GENERATION_FILE, keys_to_pop=["compile_config"])

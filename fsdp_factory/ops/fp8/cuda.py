@@ -1,0 +1,47 @@
+"""CUDA's 8-bit products, through torchao."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.compat.torchao_matmul import float8_product, mx_product
+from fsdp_factory._base.errors import PlanError
+
+from .arithmetic import Arithmetic
+from .formats import E4M3, E5M2
+from .recipes import Scheme
+from .scaling import Quantized
+
+
+def limits(scheme: Scheme, device: torch.device) -> dict[str, bool]:
+    capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+    if not scheme.is_mx:
+        return {
+            "an NVIDIA GPU of capability 8.9 or later": capability >= (8, 9),
+            "weights and inputs in E4M3": scheme.weights.format != E5M2,
+        }
+    return {
+        "an NVIDIA GPU of capability 10.0 or later": capability >= (10, 0),
+        "E4M3": scheme.weights.format == scheme.gradients.format == E4M3,
+        "blocks of 32": scheme.alignment == 32,
+    }
+
+
+class OnCuda(Arithmetic):
+    name = "with torchao's kernels"
+
+    def __init__(self, scheme: Scheme) -> None:
+        if importlib.util.find_spec("torchao") is None:
+            raise PlanError("this GPU's 8-bit kernels need torchao. Install fsdp-factory[torchao].")
+        require_names("torchao")
+        super().__init__(scheme)
+
+    def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        first, second = left.typed(), right.typed().T
+        if self.scheme.is_mx:
+            return mx_product(first, left.scales_by_row(), second, right.scales_by_row()).to(dtype)
+        if left.scaling.tile[0] is right.scaling.tile[0] is None:
+            return float8_product(first, left.scales.view(()), second, right.scales.view(()), dtype)
+        return float8_product(first, left.scales_by_row(), second, right.scales_by_row().T, dtype)

@@ -1,0 +1,114 @@
+"""Compiling a model block by block.
+
+The compiler sees the model's own code and nothing else. What a pass has added inside a block, such as a
+collective, a reseeding or a dispatch of tokens, runs as it is between the graphs. So no pass needs to know of
+the compiler, and blocks that are alike share their graphs.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, PreTrainedModel
+
+from fsdp_factory._base import log
+from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.compat.torch_backports import compile_with
+from fsdp_factory._base.compat.torch_compiler import map_hooks, tracing_settings
+from fsdp_factory._base.compat.torch_internals import leaves_in
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.layers import is_experts
+
+from .context.state import current_passage
+from .layout import Layout
+
+RECOMPILE_LIMIT = 32
+"""For each function. Kinds of block, masks or none, and rows of one or more multiply."""
+_TOOLCHAINS = {
+    "cpu": "a C++ compiler",
+    "cuda": "Triton",
+    "npu": "the triton-ascend that is made for this torch",
+}
+
+
+@functools.cache
+def check_compiler(device: torch.device) -> None:
+    """It would otherwise fail in the first step, after the weights are loaded."""
+    require_names("compiler")
+    try:
+        _compile(_trial)(torch.ones(2, device=device))
+    except Exception as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise PlanError(
+            f"compile=True, but torch.compile does not work on this host's {device.type}: {cause}. "
+            f"It needs {_TOOLCHAINS[device.type]}. Install that, or set compile=False."
+        ) from error
+
+
+def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
+    """Runs before the passes that wrap a block, so that their wrappers lie outside its graphs."""
+    if not layout.compiled:
+        return
+    compiled = _compile(_call)
+    # Sequence parallelism wraps a block's mixers, which would hide their own code too.
+    for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
+        if not _is_changed(module := model.get_submodule(name)):
+            wrap_forward(module, _in_training, compiled)
+        elif name in layout.compiled:
+            log.warning_once(f"A {type(module).__name__} whose forward was replaced stays uncompiled.")
+
+
+def hide_passes(model: PreTrainedModel, layout: Layout) -> None:
+    """Runs after the last pass."""
+    for module in _inside(model, layout.compiled):
+        map_hooks(module, lambda hook: functools.partial(_as_it_is, hook))
+        if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
+            wrap_forward(module, _as_it_is)
+
+
+def _compile(function: Forward) -> Forward:
+    # Dynamic from the first call: a block must be recomputed by the graph that ran its forward.
+    return compile_with(function, dynamic=True, recompile_limit=RECOMPILE_LIMIT, isolate_recompiles=True)
+
+
+def _inside(model: nn.Module, blocks: tuple[str, ...]) -> Iterator[nn.Module]:
+    for block in map(model.get_submodule, blocks):
+        yield from (module for module in block.modules() if module is not block)
+
+
+def _is_changed(module: nn.Module) -> bool:
+    return any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
+
+
+def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if obstacle := _obstacle((args, kwargs)):
+        log.warning_once(f"A call is not compiled if {obstacle}.")
+        return forward(*args, **kwargs)
+    with tracing_settings(RECOMPILE_LIMIT):
+        return compiled(forward, *args, **kwargs)
+
+
+def _obstacle(inputs: object) -> str | None:
+    if any(isinstance(leaf, Cache) for leaf in leaves_in(inputs)):
+        return "its blocks pass a cache on, since each block would need graphs of its own"
+    if (passage := current_passage()) and passage.backbone.counting_sites:
+        return "its tokens are packed or split, and the model's attention counts positions itself"
+    return None
+
+
+def _call(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _as_it_is(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _trial(values: torch.Tensor) -> torch.Tensor:
+    return values + 1

@@ -1,0 +1,171 @@
+"""Applying FSDP2 to a model whose parameters are on meta."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
+from fsdp_factory._base.compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.sizes import Grid
+from fsdp_factory.models.structure import map_parameters
+from fsdp_factory.runtime.device import DTYPES
+
+from ..collectives import reduce_scatter
+from ..layout import Layout
+from ..mesh import Mesh
+from ..tensor.apply import sum_shared_gradients
+
+
+def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
+    _slice_parameters(model, layout, mesh, compute_dtype)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
+    for name, unit in reversed(layout.units.items()):
+        module = model.get_submodule(name)
+        original_class: type = type(module)
+        shards = {model.get_parameter(n): Shard(layout.placements[n].shard_dim) for n in unit.parameters}
+        module.register_forward_hook(without_views)
+        fully_shard(
+            module,
+            mesh=mesh.for_fsdp(unit.grid),
+            reshard_after_forward=unit.reshard_after_forward,
+            shard_placement_fn=shards.__getitem__,
+            mp_policy=MixedPrecisionPolicy(
+                compute_dtype,
+                sent_dtype(layout, unit.grid, mesh.device.type),
+                cast_forward_inputs=casts_inputs(layout, name),
+            ),
+            offload_policy=offload,
+            ignored_params=set(module.parameters()) - shards.keys(),
+        )
+        # Any factor but 1 needs PREMUL_SUM, or is applied twice when the shard group has one rank.
+        if unit.grid.shards * unit.grid.replicas > 1:  # alone, FSDP would divide by it, into a copy
+            module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        module.set_all_reduce_hook(functools.partial(_average, mesh))
+        # Ranks may use different parameters, such as experts, and must still send equal buffers.
+        reduce_scatter_unused_params(module)
+        if mesh.device.type == "cpu":
+            module.set_custom_reduce_scatter(_HostReduceScatter(unit.grid.shards, DTYPES[plan.reduce_dtype]))
+        gather_as_plain_tensors(module)
+        sum_over_tp_peers(model, name, layout, mesh)
+        if isinstance(module, PreTrainedModel):
+            module.__class__ = _under_own_name(original_class)
+
+
+def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+    """Gives each parameter the shape of this rank's slice, and the dtype in which it is stored."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def sliced(parameter: nn.Parameter) -> Tensor:
+        name, dtype = names[id(parameter)], stored_dtype(parameter, compute_dtype)
+        placement = layout.placements[name]
+        grid, split = placement.grid, placement.split
+        own = torch.empty(placement.slice_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta")
+        if grid.ways == 1 or name in layout.replicated or (split and not split.is_even):
+            return own
+        # Where DTensor can say how the slice lies in the whole, torch's own tools give right answers too.
+        placements = [Shard(split.dim) if split else Replicate()]
+        return DTensor.from_local(
+            own, mesh.for_ways(grid), placements, shape=parameter.shape, stride=parameter.stride()
+        )
+
+    map_parameters(model, sliced)
+
+
+def sum_over_tp_peers(model: nn.Module, name: str, layout: Layout, mesh: Mesh) -> None:
+    """Hooks those gradients of a unit that several tensor-parallel peers hold."""
+    if name not in layout.experts.grids and layout.sizes.tp > 1:
+        unit = layout.units[name]
+        splits = {n: layout.placements[n].split for n in unit.parameters}
+        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.peers(unit.grid))
+
+
+def casts_inputs(layout: Layout, unit: str) -> bool:
+    """The routing weights that experts get may be finer on purpose."""
+    return unit not in layout.experts.grids and layout.compute_dtype != torch.float32
+
+
+def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:
+    if not parameter.is_floating_point():
+        return parameter.dtype
+    return torch.float32 if parameter.requires_grad else compute_dtype
+
+
+def without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP hooks a unit's outputs, and an in-place step on a view would drop the hook."""
+    return map_tensors(
+        lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, output
+    )
+
+
+def sent_dtype(layout: Layout, grid: Grid, device_type: str) -> torch.dtype:
+    """Of a unit's gradients. An all-to-all only moves them, so a wider dtype would add nothing."""
+    summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]
+    return (
+        layout.compute_dtype
+        if device_type == "cpu" and grid.shards > 1 and summed == torch.float32
+        else summed
+    )
+
+
+class _HostReduceScatter:
+    """FSDP asks for the buffer of whole gradients, and then for that of this rank's sums."""
+
+    def __init__(self, shards: int, summed: torch.dtype) -> None:
+        self._shards, self._summed, self._last_size = shards, summed, 0
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        is_for_sums, self._last_size = size[0] * self._shards == self._last_size, size[0]
+        return torch.empty(size, dtype=self._summed if is_for_sums else dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, op: object) -> None:
+        reduce_scatter(output_tensor, input_tensor, group)
+
+
+def _average(mesh: Mesh, summed: Tensor) -> None:
+    mesh.average_(summed)
+    if summed.device.type != "cpu":
+        # The hook runs on another stream than the one that allocated the buffer, and may outlast it.
+        summed.record_stream(torch.accelerator.current_stream())
+
+
+@functools.cache
+def _under_own_name(original: type) -> type:
+    """transformers goes by class name, to record router logits and to shift labels for instance."""
+    namespace = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(original.__name__, (FSDPModule, original), namespace | {"__deepcopy__": _refuse_copy})
+
+
+def _refuse_copy(*_: Any) -> NoReturn:
+    raise PlanError("a sharded model cannot be copied. Call ModelFactory.create again for a second one.")
+
+
+def allocate(model: nn.Module, device: torch.device, cpu_offload: bool) -> None:
+    buffers = list(model.named_buffers(remove_duplicate=False))
+    moved = {id(buffer): buffer.to(device) for _, buffer in buffers}
+    model.to_empty(device="cpu" if cpu_offload else device)
+    for name, buffer in buffers:
+        put(model, name, moved[id(buffer)])
+
+
+def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The least fp32 is -inf in bf16, and a query that sees only -inf gives NaN."""
+    if mask.dtype == dtype:
+        return mask
+    least = max(torch.finfo(dtype).min, torch.finfo(mask.dtype).min)
+    return mask.where(mask.isinf(), mask.clamp(min=least)).to(dtype)

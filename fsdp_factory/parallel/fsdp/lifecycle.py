@@ -1,0 +1,219 @@
+"""The life of a sharded model: allocated, prefetching, and kept sound between calls."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from fsdp_factory._base import log
+from fsdp_factory._base.chain import Forward, wrap_method
+from fsdp_factory._base.compat.torch_backports import reset_iter_state
+from fsdp_factory._base.compat.torch_internals import (
+    backward_is_open,
+    clear_unsharded_gradients,
+    gathered_parameters,
+    has_run,
+    is_in_backward,
+    map_tensors,
+    reshard_every_parameter,
+)
+from fsdp_factory._base.errors import PlanError, abridge
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.runtime.lockstep import on_all_ranks
+
+from ..layout import Layout
+from ..mesh import Mesh
+from .apply import allocate, cast_mask, shard_units
+from .replicated import ReplicatedParameters
+from .units import ROOT, first_in_backward, prefetch_lists
+
+
+class FullySharded:
+    """Shards a model whose parameters are on meta, and allocates the shards without filling them."""
+
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._layout, self._device = layout, mesh.device
+        self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
+        shard_units(model, layout, mesh)
+        self._replicated = ReplicatedParameters(model, layout, mesh)
+        self._set_prefetch()
+        allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
+        self._replicated.attach()
+        self._stored = list(model.parameters())
+        self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
+        model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
+        model.register_forward_pre_hook(self._cast_masks, prepend=True, with_kwargs=True)
+        model.register_forward_hook(self._after_forward)
+        if model.can_generate():
+            wrap_method(model, "generate", self._generate)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # where any part of a text model starts
+                module.register_forward_pre_hook(_refuse_if_sharded)
+
+    def reshard(self) -> None:
+        for unit in self._units.values():
+            unit.reshard()
+
+    def recover(self) -> None:
+        """After an error in a pass. Without this, FSDP's next backward is silently wrong."""
+        if has_run(self._units[ROOT]):
+            reset_iter_state(self._units[ROOT])
+            reshard_every_parameter(self._units[ROOT])
+        self._replicated.reset()
+        clear_unsharded_gradients(self._units[ROOT])
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Around a call of the model, with its hooks."""
+        self.settle()
+        try:
+            yield
+        except BaseException:
+            self.recover()
+            raise
+
+    def settle(self) -> None:
+        """A backward that the user started ends in no code of ours, so a failed one is found only later."""
+        if is_in_backward() or not (backward_is_open(self._units[ROOT]) or self._replicated.is_in_backward):
+            return
+        self.recover()
+        if self.drop_gradients():
+            log.warning("The last backward did not finish, so the model's gradients were dropped.")
+
+    def drop_gradients(self) -> bool:
+        """Returns whether there were any."""
+        had_some = any(parameter.grad is not None for parameter in self._stored)
+        for parameter in self._stored:
+            parameter.grad = None
+        return had_some
+
+    @contextmanager
+    def backward_follows(self) -> Iterator[None]:
+        """Keeps gathered the units with which backward starts at once."""
+        kept = first_in_backward(self._units, self._layout.head.output_layer)
+        for name in kept:
+            self._units[name].set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for name in kept:
+                reshards = self._layout.units[name].reshard_after_forward
+                self._units[name].set_reshard_after_forward(reshards, recurse=False)
+
+    @contextmanager
+    def micro_batch_follows(self, keep_gathered: bool = True) -> Iterator[None]:
+        """Around a backward that is not the step's last. Sums over replicas wait for that one.
+
+        So do the gathers of units that stay whole between their passes, since there is room for them all.
+        """
+        units = self._layout.units
+        kept = [name for name, unit in units.items() if keep_gathered and not unit.reshard_after_forward]
+        with ExitStack() as stack:
+            if self._layout.defers_replicas:
+                self._units[ROOT].set_requires_all_reduce(False)
+                stack.callback(self._units[ROOT].set_requires_all_reduce, True)
+                stack.enter_context(overridden(self._replicated, "defers", True))
+            for name in kept:
+                self._units[name].set_reshard_after_backward(False, recurse=False)
+                stack.callback(self._units[name].set_reshard_after_backward, True, recurse=False)
+            yield
+
+    def _set_prefetch(self) -> None:
+        plan = self._layout.config.fsdp_plan
+        for names in prefetch_lists(self._units):
+            units = [self._units[name] for name in names]
+            for index, unit in enumerate(units):
+                if ahead := units[index + 1 :][: plan.num_to_forward_prefetch]:
+                    unit.register_forward_pre_hook(
+                        functools.partial(_prefetch_in_forward, ahead), prepend=True
+                    )
+                # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces
+                # it, and a unit that names itself gathers nothing more.
+                if plan.num_to_backward_prefetch == 0:
+                    unit.set_modules_to_backward_prefetch([unit])
+                elif plan.num_to_backward_prefetch > 1:
+                    unit.set_modules_to_backward_prefetch(
+                        units[:index][::-1][: plan.num_to_backward_prefetch]
+                    )
+
+    @on_all_ranks("generate")
+    def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
+        model, outputs = self._units[ROOT], list[Any]()
+        args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))  # as a call does
+        # With a static cache it would capture CUDA graphs, over weights that are freed after each token.
+        kwargs = {"disable_compile": True} | kwargs
+
+        def as_forward(**_: Any) -> None:
+            stack.close()
+            outputs.append(generate(*args, **kwargs))
+
+        with self.recovering(), ExitStack() as stack, torch.no_grad():
+            stack.enter_context(overridden(model, "forward", as_forward))
+            nn.Module.__call__(model, input_ids=None)  # torch 2.10 fails on a call with no argument
+        return outputs[0]
+
+    def _before_first_forward(self, *_: Any) -> None:
+        self._first_call.remove()
+        if torch.is_inference_mode_enabled():
+            # FSDP keeps the buffers of its first gather for good, and inference tensors cannot be trained.
+            with torch.inference_mode(False):
+                for unit in self._units.values():
+                    unit.unshard()
+                    unit.reshard()
+
+    def _cast_masks(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Before FSDP does."""
+
+        def cast(mask: torch.Tensor) -> torch.Tensor:
+            return cast_mask(mask, self._layout.compute_dtype) if mask.is_floating_point() else mask
+
+        masks = {name: map_tensors(cast, v) for name, v in kwargs.items() if name.endswith("attention_mask")}
+        return args, kwargs | masks
+
+    def _after_forward(self, model: nn.Module, *_: Any) -> None:
+        # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
+        if not (torch.is_grad_enabled() and model.training):
+            self.reshard()
+
+
+def _prefetch_in_forward(ahead: list[Any], unit: Any, _: object) -> None:
+    """While a unit is recomputed, those after it are done. Gathered again, they would stay to the end."""
+    unit.set_modules_to_forward_prefetch([] if is_in_backward() else ahead)
+
+
+def _refuse_if_sharded(embedding: nn.Module, _: object) -> None:
+    if isinstance(embedding.weight, DTensor):
+        raise PlanError(
+            "a part of a sharded model was called by itself, and only a call of the model gathers its "
+            "weights. Call the model, with output_hidden_states=True for what is inside, or read "
+            "engine.full_tensor(name)."
+        )
+
+
+class ParameterGuard:
+    """A forward pre-hook. `stand_ins` take the place of stored parameters during a pass."""
+
+    def __init__(self, model: nn.Module, stand_ins: Iterable[nn.Parameter]) -> None:
+        self._stored = dict(model.named_parameters())
+        self._known = {*self._stored.values(), *stand_ins}
+
+    def __call__(self, model: nn.Module, _: Any) -> None:
+        if not self._known.issuperset(model.parameters()):
+            self._known.update(gathered_parameters(model))
+            if late := [name for name, parameter in model.named_parameters() if parameter not in self._known]:
+                raise PlanError(
+                    f"{abridge(late, 2)} came into the model after it was sharded, and would differ among "
+                    "ranks. Give adapters as peft_config in the model arguments, and not to a trainer. For "
+                    "other layers, register a model class that has them."
+                )
+        if coarse := [n for n, p in self._stored.items() if p.requires_grad and p.dtype != torch.float32]:
+            raise PlanError(
+                f"{abridge(coarse, 2)} is trainable but not stored in fp32: it was thawed or cast after "
+                "sharding. Choose with freeze_modules and param_dtype, when you create the model."
+            )

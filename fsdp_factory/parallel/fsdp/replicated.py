@@ -1,0 +1,121 @@
+"""Parameters that every rank stores whole.
+
+The optimizer sees a replicated DTensor, since its batched kernels refuse a mix of DTensors and plain
+tensors. As FSDP does for shards, a plain copy in the compute dtype stands in during forward and backward.
+Gradients are reduced once, when backward ends, so it does not matter which ranks used a parameter.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
+from torch.distributed.tensor import DTensor, Replicate
+
+from fsdp_factory._base.compat.torch_internals import after_backward, put, tensors_in
+from fsdp_factory.models.structure import parameter_aliases
+from fsdp_factory.runtime.device import DTYPES
+
+from ..layout import Layout
+from ..mesh import Mesh
+
+
+@dataclass(frozen=True)
+class _Replica:
+    names: tuple[str, ...]
+    stored: Any
+    working: nn.Parameter
+
+
+class ReplicatedParameters:
+    def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._compute_dtype, self._reduce_dtype = (
+            layout.compute_dtype,
+            DTYPES[layout.config.fsdp_plan.reduce_dtype],
+        )
+        tied = parameter_aliases(model)
+        self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
+        self.is_in_backward = self.defers = False
+        self._deferred: Tensor | None = None
+        """The sum of this rank's gradients over the backward passes that did not reduce."""
+
+    def stand_ins(self) -> list[nn.Parameter]:
+        return [replica.working for replica in self._replicas]
+
+    def attach(self) -> None:
+        """Puts the stored parameters in the model, allocated but not filled."""
+        if self._replicas:
+            self.reset()
+            self._model.register_forward_pre_hook(self._before_forward)
+            self._model.register_forward_hook(self._after_forward)
+
+    def reset(self) -> None:
+        self._deferred = None
+        self._end_pass()
+
+    def _end_pass(self) -> None:
+        self.is_in_backward = False
+        for replica in self._replicas:
+            replica.working.grad = None
+        self._install(working=False)
+
+    def _replicate(self, names: tuple[str, ...]) -> _Replica:
+        original = self._model.get_parameter(names[0])
+        local = torch.empty_like(original, device=self._mesh.device)
+        return _Replica(
+            names,
+            stored=nn.Parameter(self._as_dtensor(local), original.requires_grad),
+            working=nn.Parameter(local.new_empty(0), original.requires_grad),
+        )
+
+    def _as_dtensor(self, local: Tensor) -> DTensor:
+        return DTensor.from_local(local, self._mesh.dense, [Replicate()] * self._mesh.dense.ndim)
+
+    def _install(self, working: bool) -> None:
+        for replica in self._replicas:
+            for name in replica.names:
+                put(self._model, name, replica.working if working else replica.stored)
+
+    def _before_forward(self, *_: Any) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for replica in self._replicas:
+                local = replica.stored.to_local()
+                replica.working.data = local.to(self._compute_dtype) if local.is_floating_point() else local
+                replica.working.requires_grad_(replica.stored.requires_grad)
+        self._install(working=True)
+
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._install(working=False)
+        if differentiable := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
+            register_multi_grad_hook(differentiable, self._before_backward, mode="any")
+
+    def _before_backward(self, _: Any) -> None:
+        if not self.is_in_backward:
+            self.is_in_backward = True
+            self._install(working=True)  # for recomputation
+            after_backward(self._reduce)
+
+    @torch.no_grad()
+    def _reduce(self) -> None:
+        if trainable := [replica for replica in self._replicas if replica.working.requires_grad]:
+            grads = (
+                r.working.grad if r.working.grad is not None else torch.zeros_like(r.working)
+                for r in trainable
+            )
+            flat = torch.cat([grad.reshape(-1).to(self._reduce_dtype) for grad in grads])
+            flat = flat if self._deferred is None else self._deferred.add_(flat)
+            self._deferred = flat if self.defers else None
+            if not self.defers:
+                self._store(trainable, flat)
+        self._end_pass()
+
+    def _store(self, trainable: list[_Replica], flat: Tensor) -> None:
+        dist.all_reduce(flat)
+        self._mesh.average_(flat)
+        for replica, piece in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
+            stored = replica.stored
+            grad = self._as_dtensor(piece.view(stored.shape).to(stored.dtype))
+            stored.grad = grad if stored.grad is None else stored.grad.add_(grad)

@@ -1,0 +1,71 @@
+"""Dividing a model's parameters among FSDP units, the modules that are gathered as one."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from fsdp_factory.config.patterns import generalize
+from fsdp_factory.config.plans import ShardOptions
+from fsdp_factory.config.sizes import Grid
+from fsdp_factory.models.structure import contains, enclosing, parameter_aliases
+
+ROOT = ""
+
+
+@dataclass(frozen=True)
+class Unit:
+    reshard_after_forward: bool
+    parameters: tuple[str, ...]
+    grid: Grid
+
+
+def form_units(
+    model: nn.Module,
+    chosen: Mapping[str, ShardOptions],
+    replicated: Collection[str],
+    dense: Grid,
+    experts: Mapping[str, Grid],
+) -> dict[str, Unit]:
+    """The units in the model's order, the root first. Modules that are left with no parameter form none."""
+    names = {ROOT, *chosen}
+    sharded = {name: tied for name, tied in parameter_aliases(model).items() if name not in replicated}
+    for tied in sharded.values():
+        # A tied weight must be gathered whenever any of its users runs, so one user has to be directly in
+        # a unit around them all. Until that holds, the first user's unit merges into its parent.
+        while _home(tied, names) is None:
+            names.remove(enclosing(tied[0], names))
+    members: dict[str, list[str]] = {ROOT: []}
+    for name, tied in sharded.items():
+        members.setdefault(_home(tied, names) or ROOT, []).append(name)
+    root_reshards = not chosen or any(options.reshard_after_forward for options in chosen.values())
+    return {
+        name: Unit(
+            chosen[name].reshard_after_forward if name else root_reshards,
+            tuple(members[name]),
+            experts.get(name, dense),
+        )
+        for name, _ in model.named_modules()
+        if name in members
+    }
+
+
+def prefetch_lists(units: Iterable[str]) -> list[list[str]]:
+    """Units that run in a known order: those of one list of blocks. Any other order shows only in a run."""
+    lists: dict[str, list[str]] = {}
+    for name in units:
+        lists.setdefault(generalize([name])[0], []).append(name)
+    return list(lists.values())
+
+
+def first_in_backward(units: Iterable[str], output_layer: str | None) -> list[str]:
+    """Those around the output layer and around the last block. `units` are in the order of forward."""
+    units = list(units)
+    head = [name for name in units if contains(name, output_layer or ROOT)]
+    last = next((name for name in reversed(units) if name not in head), ROOT)
+    return [name for name in units if name in head or contains(name, last)]
+
+
+def _home(tied: tuple[str, ...], units: set[str]) -> str | None:
+    holders = (enclosing(name, units) for name in tied)
+    return next((unit for unit in holders if all(contains(unit, name) for name in tied)), None)

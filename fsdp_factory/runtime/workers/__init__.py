@@ -1,0 +1,1 @@
+"""The worker pool: ranks on this machine that run functions for their parent."""

@@ -1,0 +1,83 @@
+"""A report as lines for a terminal."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from fsdp_factory.models.census import Census
+
+from .report import ClusterReport, Figures
+from .survey import name_ranks
+
+Row = tuple[str, str]
+
+
+def describe(report: ClusterReport) -> str:
+    return _table(_rows(report))
+
+
+def describe_host(versions: Mapping[str, str], problems: Iterable[str]) -> str:
+    """What can be said without torch."""
+    return _table([*versions.items(), *(("problem", problem) for problem in problems)])
+
+
+def _rows(report: ClusterReport) -> Iterator[Row]:
+    yield "ranks", f"{report.world_size}: {report.nodes} node(s) x {report.devices_per_node} device(s)"
+    yield "device", f"{report.device_type}, {report.device_name}"
+    yield "free memory", f"{report.free_memory / 2**30:,.1f} GiB on the rank that has least"
+    yield from report.versions.items()
+    if report.hccl_timeout is not None:
+        yield "HCCL timeout", f"{report.hccl_timeout} s"
+    yield from (("setting", f"{name}: {value}") for name, value in report.settings.items())
+    if report.figures:
+        yield from _figures(report.figures)
+    if report.census:
+        yield from _census(report.census)
+    for name, values in report.disagreements.items():
+        held = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in values.items())
+        yield "ranks differ", f"{name}: {held}"
+    yield from (("problem", problem) for problem in report.problems)
+    if not report.problems and not report.disagreements:
+        yield "problems", "none found"
+
+
+def _figures(figures: Figures) -> Iterator[Row]:
+    speeds = (f"{name} {_scaled(flops, 'FLOP/s')}" for name, flops in figures.matmul_flops.items())
+    yield "matrix speed", ", ".join(speeds)
+    yield "memory speed", _scaled(figures.memory_bandwidth, "B/s")
+    links = {"inside a node": figures.intra_node_bandwidth, "between nodes": figures.inter_node_bandwidth}
+    for where, bandwidth in links.items():
+        if bandwidth:
+            yield "all-gather", f"{_scaled(bandwidth, 'B/s')} from each rank, {where}"
+    if figures.latency:
+        yield "latency", f"{figures.latency * 1e6:,.0f} us"
+
+
+def _census(census: Census) -> Iterator[Row]:
+    yield "model", f"{census.model}, {census.parameters:,} parameters, {census.trainable:,} trainable"
+    kinds: Counter[str] = Counter()
+    copies: Counter[str] = Counter()
+    for name, count in census.modules.items():
+        kind = _without_indices(name) or "(root)"
+        kinds[kind] += count
+        copies[kind] += 1
+    width = len(f"{census.parameters:,}")
+    for kind, count in kinds.items():
+        yield "", f"{count:>{width},}  {kind}" + f" ({copies[kind]})" * (copies[kind] > 1)
+    for ties in dict.fromkeys(
+        _without_indices(f"{name} is {first}") for name, first in census.shared.items()
+    ):
+        yield "shared", ties
+
+
+def _without_indices(name: str) -> str:
+    return re.sub(r"(?<![^. ])[0-9]+(?![^. ])", "*", name)
+
+
+def _scaled(value: float, unit: str) -> str:
+    prefix, scale = next((p, s) for p, s in (("T", 1e12), ("G", 1e9), ("M", 1e6)) if value >= s or p == "M")
+    return f"{value / scale:,.1f} {prefix}{unit}"
+
+
+def _table(rows: Iterable[Row]) -> str:
+    return "\n".join(f"{label:<14}{text}" for label, text in rows)

@@ -1,0 +1,102 @@
+"""What the kernel and a rank say to each other. Printed text goes by files instead, so a crash loses none."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fsdp_factory.runtime.workers.launch import Stream
+
+RANK_VARIABLE = "FSDP_FACTORY_NOTEBOOK_RANK"
+"""Set in a rank's environment."""
+
+Group = tuple[str, tuple[int, ...]]
+"""A process group's name and members."""
+Collectives = dict[Group, int | None]
+"""How many a rank has begun in this task. None if the backend does not count."""
+TaskKind = Literal["join", "cell", "call", "push", "pull", "clean_up"]
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: TaskKind
+    argument: Any = None
+    shown: frozenset[int] = frozenset()
+    """The ranks whose output the cell shows."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """The reply to `AtGate`."""
+
+    ticket: int
+    error: BaseException | None = None
+    wind_down: bool = False
+    """Go on, and raise KeyboardInterrupt once the step has ended."""
+
+
+class Locate:
+    """Asks for a `Location`, which a rank gives even while it is busy."""
+
+
+class Quit:
+    pass
+
+
+class WoundDown:
+    pass
+
+
+class Began:
+    """From now on, a SIGINT stops the task."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a rank has come in a task."""
+
+    collectives: Collectives
+    facts: dict[tuple[Any, ...], object]
+    """Equal on all ranks that have the key, which begins with words for the user."""
+    is_in_optimizer_step: bool
+    with_changed_gradients: set[int]
+
+
+@dataclass(frozen=True)
+class AtGate:
+    """The rank waits to begin a call that all must make."""
+
+    call: str
+    ticket: int
+    progress: Progress | None
+    """Only after a SIGINT that the cell has caught."""
+
+
+@dataclass(frozen=True)
+class Displayed:
+    method: Literal["publish", "clear_output"]
+    """Of IPython's display publisher."""
+    arguments: dict[str, Any]
+    written: dict[Stream, int]
+    """The bytes that the rank had printed by then."""
+
+
+@dataclass(frozen=True)
+class Location:
+    frames: str
+    is_in_collective: bool
+    collectives: Collectives
+    accelerator_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    trace: str
+    is_interrupt: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+    failure: Failure | None
+    progress: Progress | None
+    """None before the rank has joined the others."""

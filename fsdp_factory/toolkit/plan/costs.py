@@ -1,0 +1,157 @@
+"""A step's memory, traffic and time, from its trace and its storage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fsdp_factory.config.sizes import Sizes
+from fsdp_factory.parallel.fsdp.apply import sent_dtype
+from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.runtime.device import DTYPES
+
+from .hardware import Hardware, hops
+from .replay import Replay
+from .storage import Buffer, Storage
+from .trace import Trace
+from .tracker import AXES, Use
+
+MOMENTS = 2
+"""AdamW keeps two, each of the size of the gradient."""
+_OPTIMIZER_PASSES = 16
+"""How often AdamW's operators read or write something of a gradient's size."""
+
+
+class Memory(NamedTuple):
+    """Bytes on the busiest rank."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    gathered: int
+    """Whole units and their whole gradients, with the buffers in which they travel."""
+    activations: int
+    loss: int
+
+
+class Cost(NamedTuple):
+    memory: Memory
+    at_peak: Memory
+    sent: dict[str, int]
+    seconds: float
+    waiting: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """What the dense units, or the experts, add to an average micro-batch. Arrays are by instant."""
+
+    storage: Storage
+    gathered: np.ndarray
+    gradients: np.ndarray
+    sent: dict[str, float]
+    copying: float
+    sending: float
+
+
+def part_of(
+    storage: Storage, replay: Replay, layout: Layout, hardware: Hardware, micro_batches: int, is_experts: bool
+) -> Part:
+    sizes = np.array([storage.buffers.get(kind, np.zeros(len(Buffer))) for kind in replay.kinds])
+    gradients = replay.held[:, :, Buffer.GRADIENT] @ sizes[:, Buffer.GRADIENT]
+    gathered = replay.held.reshape(len(replay.held), -1) @ sizes.ravel() - gradients
+    shard_axis, replica_axis = ("ep_fsdp", "ep_replica") if is_experts else ("fsdp", "replica")
+    sent, copied, sending = dict.fromkeys((shard_axis, replica_axis), 0.0), 0.0, 0.0
+    sums = 2 / (micro_batches if layout.defers_replicas else 1)  # an all-reduce sends everything twice
+    for kind, buffers in storage.buffers.items():
+        grid, reductions = storage.grids[kind], replay.reductions[kind]
+        stays_whole = kind in layout.units and not layout.units[kind].reshard_after_forward
+        gathers = replay.gathers[kind] / (micro_batches if stays_whole else 1)
+        wholes, reduced = gathers * buffers[Buffer.WHOLE], reductions * buffers[Buffer.REDUCE_INPUT]
+        copied += 2 * (wholes + reduced)
+        summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
+        widening = summed.itemsize / sent_dtype(layout, grid, hardware.device_type).itemsize
+        for axis, peers, stride, volume, calls in (
+            (shard_axis, grid.shards, grid.ways, wholes + reduced, gathers + reductions),
+            (
+                replica_axis,
+                grid.replicas,
+                grid.ways * grid.shards,
+                sums * reduced * widening / grid.shards,
+                sums * reductions,
+            ),
+        ):
+            if volume:
+                own, seconds = _collectives(volume, calls, peers, hardware.bandwidth(peers, stride), hardware)
+                sent[axis], sending = sent[axis] + own, sending + seconds
+    return Part(storage, gathered, gradients, sent, float(copied) / hardware.memory_bandwidth, sending)
+
+
+class Step:
+    """One trace. `cost` completes it with any sharding."""
+
+    def __init__(
+        self, trace: Trace, replay: Replay, sizes: Sizes, hardware: Hardware, micro_batches: int
+    ) -> None:
+        self._hardware, self._micro_batches, self._computing = hardware, micro_batches, float(trace.seconds)
+        between = replay.is_between_events[:, None]
+        self._uses = np.where(between, trace.peaks[replay.event_of], trace.starts[replay.event_of])
+        self._traced, self._most = self._uses.sum(1), self._uses.max(0).tolist()
+        ep = sizes.experts.ways if sizes.experts else 1
+        links = {
+            "tp": (sizes.tp, hardware.bandwidth(sizes.tp, 1)),
+            "cp": (sizes.cp, hardware.bandwidth(sizes.cp, sizes.tp)),
+            "ep": (ep, hardware.all_to_all_bandwidth(ep)),
+        }
+        self._sent, self._sending = dict[str, float](), 0.0
+        for axis, volume, calls in zip(AXES, trace.volumes.tolist(), trace.calls.tolist(), strict=True):
+            self._sent[axis], seconds = _collectives(volume, calls, *links[axis], hardware)
+            self._sending += seconds
+
+    def cost(self, parts: Sequence[Part]) -> Cost:
+        hardware, count = self._hardware, self._micro_batches
+        weights = sum(part.storage.weights for part in parts)
+        gradients = sum(part.storage.gradients for part in parts)
+        gathered = sum((part.gathered for part in parts), self._uses[:, Use.WHOLE_GRADIENTS])
+        in_passes = sum((part.gathered + part.gradients for part in parts), self._traced)
+        instant = int(in_passes.argmax())
+        activations, loss, _ = self._uses[instant].tolist()
+        at_peak = _memory(
+            weights,
+            gradients if count > 1 else sum(part.gradients[instant] for part in parts),
+            MOMENTS * gradients,
+            gathered[instant],
+            activations,
+            loss,
+        )
+        scratches = [part.storage.optimizer_scratch for part in parts]
+        scratch = sum(scratches) if hardware.is_accelerator else max(scratches)
+        in_update = _memory(weights, gradients, MOMENTS * gradients + scratch, 0, 0, 0)
+
+        sharding = sum(part.sending for part in parts)
+        waiting = count * (self._sending + sharding - hardware.overlap * min(sharding, self._computing))
+        working = count * (self._computing + sum(part.copying for part in parts))
+        updating = _OPTIMIZER_PASSES * gradients / hardware.memory_bandwidth
+        sent = {
+            axis: size for own in (*(part.sent for part in parts), self._sent) for axis, size in own.items()
+        }
+        return Cost(
+            _memory(weights, gradients, MOMENTS * gradients, gathered.max(), *self._most[:2]),
+            max(at_peak, in_update, key=sum),
+            {axis: round(count * size) for axis, size in sent.items() if size},
+            working + waiting + updating,
+            waiting,
+        )
+
+
+def _memory(*sizes: float) -> Memory:
+    return Memory(*map(round, sizes))
+
+
+def _collectives(
+    volume: float, calls: float, peers: int, bandwidth: float, hardware: Hardware
+) -> tuple[float, float]:
+    """The bytes that a rank sends, and the seconds that it takes."""
+    sent = float(volume) * (peers - 1) / peers
+    return sent, sent / bandwidth + calls * hops(peers) * hardware.latency

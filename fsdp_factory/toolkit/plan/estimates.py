@@ -1,0 +1,126 @@
+"""What planning finds, as plain data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedModel
+
+from fsdp_factory.config.arguments import ParallelArguments
+from fsdp_factory.config.patterns import ModulePattern
+from fsdp_factory.engine.display.pictures import Place, place_of
+from fsdp_factory.models.adapters.wrappers import bare
+from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.selection import as_patterns, select
+
+from .costs import Memory
+from .hardware import Hardware
+from .study import Choice
+
+
+class Match(NamedTuple):
+    field: str
+    pattern: str
+    modules: tuple[str, ...]
+
+
+class Details(NamedTuple):
+    matches: tuple[Match, ...]
+    placements: tuple[Place, ...]
+
+
+def details_of(model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments) -> Details:
+    with bare(model), bare(outline.model):
+        matches = tuple(_matches(model, outline, layout, given))
+    places = (place_of(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
+    return Details(matches, tuple(places))
+
+
+def _matches(
+    model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments
+) -> Iterator[Match]:
+    plan, is_split = layout.config, layout.sizes.tp > 1
+    resolved: dict[str, Iterable[str] | None] = {
+        "fsdp_modules": plan.fsdp_plan.apply_modules,
+        "ignored_modules": plan.fsdp_plan.ignored_modules,
+        "recompute_modules": plan.recompute_plan if plan.recompute else (),
+        "tp_colwise": plan.tp_plan.colwise_parallel if is_split else (),
+        "tp_rowwise": plan.tp_plan.rowwise_parallel if is_split else (),
+        "tp, gathered": plan.tp_plan.gathered_parallel if is_split else (),
+        "ep_modules": plan.ep_plan.apply_modules if layout.sizes.experts else (),
+        "ep_fsdp_modules": plan.ep_plan.apply_efsdp_modules if layout.sizes.experts else (),
+        "quant_apply_modules": plan.quantization_plan.apply_modules if layout.low_precision.scheme else (),
+    }
+    kept_names = {name: outline.kept_name(name) for name, _ in model.named_modules() if name}
+    for name, patterns in resolved.items():
+        if not patterns:
+            continue
+        if (own := getattr(given, name, None)) is None:  # those that were found name the outline's blocks
+            kept = {name for pattern in patterns for name in select(outline.model, pattern)}
+            own = as_patterns(model, [name for name in kept_names if kept_names[name] in kept])
+        yield from (Match(name, pattern, tuple(ModulePattern(pattern).select(kept_names))) for pattern in own)
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """One layout. Bytes are those of the busiest rank, in a steady step with AdamW."""
+
+    peak_bytes: int
+    fits: bool
+    memory: Memory
+    """The most that each kind ever takes."""
+    at_peak: Memory
+    """What each takes at the peak. If that is in AdamW's update, `optimizer` includes its temporaries."""
+    sent_bytes: Mapping[str, int]
+    """In a step, by axis."""
+    step_seconds: float
+    waiting_seconds: float
+    """The part of a step in which a rank only waits for the others' data."""
+    tokens_per_second: float
+    """Of the whole cluster."""
+    is_traced: bool
+    """False if the activations were interpolated between those of other sizes."""
+    choice: Choice = field(repr=False)
+    given: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def parallel(self) -> ParallelArguments:
+        return ParallelArguments(**self.settings())
+
+    def settings(self) -> dict[str, Any]:
+        chosen = {name: value for name, value in self.choice._asdict().items() if value is not None}
+        return chosen | dict(self.given)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "parallel": self.settings(),
+            "peak_bytes": self.peak_bytes,
+            "fits": self.fits,
+            "memory": self.memory._asdict(),
+            "at_peak": self.at_peak._asdict(),
+            "sent_bytes": self.sent_bytes,
+            "step_seconds": self.step_seconds,
+            "waiting_seconds": self.waiting_seconds,
+            "tokens_per_second": self.tokens_per_second,
+            "is_traced": self.is_traced,
+        }
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    parameters: int
+    world_size: int
+    memory: int
+    """Bytes that a rank's tensors may take."""
+    hardware: Hardware = field(repr=False)
+    work: str
+    """The batches and the dtype, in words."""
+    layouts: tuple[Estimate, ...] = field(repr=False)
+    """Those that fit, fastest first. Then the others, smallest first."""
+    reason: str
+    """Why the first layout is first."""
+    smallest_cluster: int | None
+    """If none fits, the ranks on which one would. None if one fits, or if no cluster would do."""
+    notes: tuple[str, ...]

@@ -1,0 +1,162 @@
+"""Rank 0 of a cluster that is not there: its peers, and its accelerator's fused kernels."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.config.sizes import Grid, Sizes
+from fsdp_factory.features.fusion import attention as fused_attention
+from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
+from fsdp_factory.features.fusion.rebinding import Call
+from fsdp_factory.parallel.collectives import Peers
+from fsdp_factory.parallel.mesh import Mesh
+
+from .fake_tensor import Hollow
+from .hardware import Hardware
+from .shapes import ATTENTION_BACKWARD, attention_flops
+from .tracker import Ledger
+
+
+class ImaginedPeers(Peers):
+    """Allocates as `Peers` does. Every peer holds what this rank holds."""
+
+    def __init__(self, size: int, axis: str, ledger: Ledger) -> None:
+        self.group, self.size, self.rank = None, size, 0
+        self._send = functools.partial(ledger.send, axis)
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            self._send(2 * tensor.nbytes)
+        return tensor
+
+    def pass_on(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
+        if self.size == 1:
+            return lambda: rows
+        sent, received = [rows.contiguous()], rows.new_empty(count, *rows.shape[1:])
+        self._send(rows.nbytes * self.size / (self.size - 1))
+
+        def arrival() -> Tensor:
+            sent.clear()
+            return received
+
+        return arrival
+
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        self._send(2 * tensor.nbytes)
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
+        self._send(self.size * tensor.nbytes)
+        stacked = tensor.expand(self.size, *tensor.shape).contiguous()
+        dim %= tensor.ndim
+        return stacked.movedim(0, dim).clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+    def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
+        self._send(tensor.nbytes)
+        stacked = tensor.clone(memory_format=torch.contiguous_format)
+        return stacked.narrow(dim, 0, tensor.shape[dim] // self.size).clone(
+            memory_format=torch.contiguous_format
+        )
+
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        self._send(rows.nbytes)
+        rows = rows.contiguous()
+        if rows.is_floating_point() or not sent[0]:
+            return rows.new_empty(sum(received), *rows.shape[1:])
+        return rows[torch.arange(sum(received)) % sent[0]]
+
+
+class ImaginedMesh(Mesh):
+    def __init__(self, sizes: Sizes, ledger: Ledger) -> None:
+        self.sizes, self.device, self.rank = sizes, torch.device("cpu"), 0
+        self.dp_size, self.dp_rank, self._ledger = sizes.dp, 0, ledger
+        self.all_peers = Peers(None)  # they exchange a few statistics
+        self.batch_peers = ImaginedPeers(sizes.ranks_per_batch, "cp" if sizes.cp > 1 else "tp", ledger)
+        self.context_peers = ImaginedPeers(sizes.cp, "cp", ledger)
+
+    def peers(self, grid: Grid) -> Peers:
+        return ImaginedPeers(grid.ways, "tp" if grid is self.sizes.dense else "ep", self._ledger)
+
+    def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
+        return tensor.detach() * self.dp_size
+
+
+@contextmanager
+def ordinary_attention() -> Iterator[None]:
+    """`use_flash_attn` reads values to learn a formula and a mask. Hollow ones count as the usual."""
+    read = fused_attention.schedule_of
+
+    def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:
+        if not isinstance(call.mask, Hollow):
+            return read(call, reader)
+        rows, _, queries, _ = call.query.shape
+        keys = call.key.shape[2]
+        is_causal = queries == keys and getattr(call.module, "is_causal", True)
+        return unmasked(rows, queries, keys, is_causal, call.key.device)
+
+    with (
+        overridden(fused_attention, "is_softmax_attention", lambda _: True),
+        overridden(fused_attention, "schedule_of", schedule_of),
+    ):
+        yield
+
+
+@contextmanager
+def accelerator_kernels(ledger: Ledger, hardware: Hardware) -> Iterator[None]:
+    """The CPU holds all attention scores under dropout or with unequal heads, and a wider dropout mask."""
+
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: Any,
+    ) -> Tensor:
+        seconds = hardware.seconds(attention_flops(query, value, is_causal), 0, query.dtype)
+        bias = None if attn_mask is None else attn_mask.to(query.dtype)
+        return _FusedAttention.apply(query, key, value, bias, lambda times: ledger.work(times * seconds))
+
+    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(input, p, True)[0] if training and p else input
+
+    with overridden(F, "scaled_dot_product_attention", attention), overridden(F, "dropout", dropout):
+        yield
+
+
+class _FusedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        work: Callable[[float], None],
+    ) -> Tensor:
+        output = query.new_empty(*query.transpose(-2, -3).shape[:-1], value.shape[-1]).transpose(-2, -3)
+        ctx.save_for_backward(
+            query, key, value, bias, output, query.new_empty(query.shape[:-1], dtype=torch.float32)
+        )
+        ctx.work = work
+        work(1)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, _, _ = ctx.saved_tensors
+        ctx.work(ATTENTION_BACKWARD)
+        workspace = torch.empty_like(inputs[0], dtype=torch.float32)  # the query's gradient is summed in it
+        grads = [
+            torch.empty_like(t) if needed else None
+            for t, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        del workspace
+        return *grads, None

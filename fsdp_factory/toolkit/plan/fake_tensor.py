@@ -1,0 +1,192 @@
+"""Running a model on tensors that have no values, and booking their memory and time.
+
+Unlike on the meta device, integers and single numbers stay real: token counts, masks and routing decide
+what a model does next.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_factory._base.compat.torch_dispatch import (
+    DispatchMode,
+    Operator,
+    StridedWrapper,
+    is_in_place,
+    item,
+    without_dispatch,
+)
+from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors, tensors_in
+
+from .hardware import Hardware
+from .shapes import Outcome, Result, outcome_of
+from .tracker import Booking, Ledger
+
+_aten = torch.ops.aten
+_MOST_REAL_FLOATS = 64
+_CHOICES = {_aten.topk, _aten.argmax, _aten.argmin, _aten.max, _aten.min, _aten.sort}
+_FILLERS = {
+    *(_aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.new_zeros, _aten.new_ones, _aten.new_full),
+}
+"""They read no value of their argument."""
+
+
+class Hollow(StridedWrapper):
+    booking: Booking
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Hollow":
+        """One that no ledger counts."""
+        meta = torch.empty(shape, dtype=dtype, device="meta")
+        tensor = cls(shape, meta.stride(), 0, dtype)
+        tensor.booking = Booking(None, meta.nbytes)
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if operator is not _aten.detach.default:  # which making a parameter calls
+            raise RuntimeError(f"{operator} was called on a hollow tensor outside its trace")
+        return cls.of(args[0].shape, args[0].dtype)
+
+    def tolist(self) -> Any:
+        return torch.ones((), dtype=self.dtype).expand(self.shape).tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Hollow({list(self.shape)}, {self.dtype})"
+
+
+def booking_of(tensor: Tensor) -> Booking | None:
+    return getattr(tensor if isinstance(tensor, Hollow) else tensor.untyped_storage(), "booking", None)
+
+
+class Hollowing(DispatchMode):
+    """Inside it, every large result is hollow."""
+
+    def __init__(self, ledger: Ledger, hardware: Hardware, most_real_integers: int) -> None:
+        super().__init__()
+        self._ledger, self._hardware, self._most_real_integers = ledger, hardware, most_real_integers
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tensors = kwargs or {}, list[Tensor]()
+        if Hollow in types:
+            if operator is item:
+                return 1.0 if args[0].is_floating_point() else 0
+            if operator is _aten.equal.default:
+                return False
+            if operator is _aten.embedding.default:
+                _check_lookup(*args[:2])
+            operator, args = _without_masks(operator, args)
+            outcome = outcome_of(operator, args, kwargs, tensors)
+        elif (found := _outcome_if_known(operator, args, kwargs, tensors)) is None:
+            return self._really(operator, args, kwargs)
+        else:
+            outcome = found
+        if outcome.moved:
+            self._ledger.work(self._hardware.seconds(outcome.flops, outcome.moved, _dtype(tensors)))
+        if all(result.views is not None or self._is_small(result) for result in outcome.results):
+            if Hollow not in types:
+                return self._really(operator, args, kwargs)
+            if operator.overloadpacket in _FILLERS:
+                return self._really(operator, map_tensors(_without_memory, args), kwargs)
+        return self._imagine(operator, args, kwargs, tensors, outcome)
+
+    def _is_small(self, result: Result) -> bool:
+        is_inexact = result.dtype.is_floating_point or result.dtype.is_complex
+        return result.numel <= (_MOST_REAL_FLOATS if is_inexact else self._most_real_integers)
+
+    def _really(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = operator(*args, **kwargs)
+        for tensor in (output,) if isinstance(output, Tensor) else tensors_in(output):
+            self._book(tensor)
+        return output
+
+    def _book(self, real: Tensor) -> Tensor:
+        storage: Any = real.untyped_storage()
+        if not hasattr(storage, "booking"):
+            storage.booking = Booking(self._ledger, storage.nbytes())
+        return real
+
+    def _imagine(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], outcome: Outcome
+    ) -> Any:
+        if torch.Tag.inplace_view in operator.tags:
+            with without_dispatch():
+                return operator(*args, **kwargs)
+
+        def make(result: Any) -> Any:
+            if not isinstance(result, Result):
+                return result
+            if result.views is not None:
+                source = tensors[result.views]
+                if is_in_place(operator) or not isinstance(source, Hollow):
+                    return source
+                booking = source.booking
+            elif self._is_small(result):
+                return self._book(_made_up(operator, args, result))
+            else:
+                booking = Booking(self._ledger, result.size)
+            tensor = Hollow(*result.layout)
+            tensor.booking = booking
+            return tensor
+
+        returned = outcome.returned
+        return make(returned) if isinstance(returned, Result) else map_leaves(make, returned)
+
+
+def _dtype(tensors: list[Tensor]) -> torch.dtype:
+    return tensors[0].dtype if tensors else torch.float32
+
+
+def _outcome_if_known(
+    operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+) -> Outcome | None:
+    """None if the result depends on values, or the operator has no meta kernel."""
+    if operator.is_view or {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
+        *operator.tags
+    }:
+        return None
+    try:
+        return outcome_of(operator, args, kwargs, tensors)
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _made_up(operator: Operator, args: Any, result: Result) -> Tensor:
+    """A small result of hollow arguments. Choices go round, so that all experts get equally many tokens."""
+    shape, strides, _, dtype = result.layout
+    tensor = torch.empty_strided(shape, strides, dtype=dtype)
+    if dtype == torch.long and operator.overloadpacket in _CHOICES:
+        position = 2 if operator.overloadpacket is _aten.topk else 1
+        dim = args[position] if len(args) > position and isinstance(args[position], int) else -1
+        return tensor.copy_((torch.arange(math.prod(shape)) % args[0].shape[dim]).view(shape))
+    return tensor.fill_(dtype.is_floating_point)
+
+
+def _without_masks(operator: Operator, args: Any) -> tuple[Operator, Any]:
+    """Turns real masks into indices, whose shape says how much they select."""
+    if operator is _aten.masked_select.default:
+        operator, args = _aten.index.Tensor, (args[0], [args[1].expand(args[0].shape)])
+    if operator is not _aten.index.Tensor:
+        return operator, args
+    indices: list[Tensor | None] = []
+    for index in args[1]:
+        if index is None or index.dtype != torch.bool:
+            indices.append(index)
+        else:
+            indices += index.nonzero(as_tuple=True)
+    return operator, (args[0], indices)
+
+
+def _check_lookup(table: Tensor, indices: Tensor) -> None:
+    """A row that is longer than a table of positions must fail here, as it would in training."""
+    if not isinstance(indices, Hollow) and indices.numel() and (last := int(indices.max())) >= len(table):
+        raise IndexError(f"an embedding with {len(table)} entries is asked for entry {last}")
+
+
+def _without_memory(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype).expand(tensor.shape)

@@ -1,0 +1,114 @@
+"""One model and batch on one kind of hardware: the layouts, traces and storage that a search asks for."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.parallel.dry_run.run import Memo
+from fsdp_factory.parallel.layout import Layout, resolve_layout
+
+from .costs import Part, part_of
+from .hardware import Hardware
+from .replay import Replay
+from .storage import REPLICATED, storage_of
+from .trace import Trace, runnable_copy, tokens_in, trace_step
+
+
+class Choice(NamedTuple):
+    """The fields of `ParallelArguments` that a search fills in. None shards over all ranks that are left."""
+
+    fsdp_size: int | None = None
+    tp_size: int = 1
+    cp_size: int = 1
+    ep_size: int = 1
+    ep_fsdp_size: int | None = None
+    recompute: bool = False
+
+    def as_computed(self) -> "Choice":
+        """Without what only changes how weights are stored."""
+        return self._replace(fsdp_size=None, ep_fsdp_size=None)
+
+
+class Untraceable(PlanError):
+    """The model failed on hollow tensors, which says nothing against training it."""
+
+
+class Study:
+    def __init__(
+        self,
+        outline: Outline,
+        plan: ParallelEngineConfig,
+        hardware: Hardware,
+        batch: Mapping[str, Any],
+        micro_batches: int,
+    ) -> None:
+        self.outline, self.hardware, self.batch, self.micro_batches = outline, hardware, batch, micro_batches
+        self.tokens = tokens_in(batch)
+        self._plan, self._resolving, self._memo = plan, Memo(), Memo()
+        self._traced: set[Choice] = set()
+
+    def config(self, choice: Choice) -> ParallelEngineConfig:
+        return self._plan.model_copy(
+            update={
+                "fully_shard_parallel_size": choice.fsdp_size,
+                "tensor_parallel_size": choice.tp_size,
+                "context_parallel_size": choice.cp_size,
+                "expert_parallel_size": choice.ep_size,
+                "expert_fully_shard_parallel_size": choice.ep_fsdp_size,
+                "recompute": choice.recompute,
+            }
+        )
+
+    def layout(self, choice: Choice, world: int) -> Layout:
+        model, device_type = self.outline.model, self.hardware.device_type
+        return self._memo.recall(
+            ("layout", choice, world),
+            lambda: resolve_layout(self.config(choice), model, world, device_type, self._resolving),
+        )
+
+    def has_traced(self, choice: Choice) -> bool:
+        return choice.as_computed() in self._traced
+
+    def trace(self, choice: Choice, world: int) -> Trace:
+        """Any `world` on which the choice is valid gives the same."""
+        choice = choice.as_computed()
+        trace = self._memo.recall(("trace", choice), lambda: self._trace(choice, world))
+        self._traced.add(choice)
+        return trace
+
+    def replay(self, trace: Trace, layout: Layout) -> Replay:
+        return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.outline, layout))
+
+    def part(self, choice: Choice, world: int, replay: Replay, is_experts: bool) -> Part:
+        """What the experts that are dealt out add to a step, or what all other parameters do."""
+
+        def find() -> Part:
+            layout = self.layout(choice, world)
+            units = [u for u in (*layout.units, REPLICATED) if (u in layout.experts.grids) == is_experts]
+            storage = storage_of(units, self.outline, layout, self.hardware, self.micro_batches > 1)
+            return part_of(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
+
+        return self._memo.recall(("part", choice, world, replay, is_experts), find)
+
+    def _trace(self, choice: Choice, world: int) -> Trace:
+        layout = self.layout(choice, world)
+        try:
+            runnable = self._memo.recall("runnable", lambda: runnable_copy(self.outline.model))
+            return trace_step(runnable, self.outline, layout, self.batch, self.hardware)
+        except PlanError:
+            raise
+        except Exception as error:
+            model = self.outline.model
+            positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+            length = self.batch["input_ids"].shape[-1] if "input_ids" in self.batch else 0
+            fix = (
+                f"Its config has {positions} positions, and a row has {length} tokens. Use shorter rows."
+                if positions and 0 < positions < length
+                else "It needs a batch that it can train on; fsdp_factory.plan takes your own as `batch`."
+            )
+            raise Untraceable(
+                f"{type(model).__name__} could not be traced on a batch of {', '.join(self.batch)} "
+                f"({type(error).__name__}: {error}). {fix}"
+            ) from error

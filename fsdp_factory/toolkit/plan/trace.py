@@ -1,0 +1,161 @@
+"""One micro-batch on rank 0, through the engine's own passes, on hollow tensors."""
+
+import copy
+import dataclasses
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.compat.hf_models import attention_of, set_attention
+from fsdp_factory._base.compat.torch_internals import map_tensors
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.engine.build import apply_passes
+from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.structure import configs_in, contains, map_parameters
+from fsdp_factory.models.weights import materialize_buffers
+from fsdp_factory.parallel.fsdp.apply import sum_over_tp_peers
+from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.recompute import without_cache
+from fsdp_factory.training.loss.objective import loss_of
+
+from .fake_cluster import ImaginedMesh, accelerator_kernels, ordinary_attention
+from .fake_tensor import Hollow, Hollowing
+from .hardware import Hardware
+from .tracker import Event, Hooks, Ledger, Moment, Segment
+
+
+@dataclass(frozen=True)
+class Trace:
+    events: tuple[Event, ...]
+    """Of the whole model."""
+    starts: np.ndarray
+    """[event, use]: the bytes held at the event."""
+    peaks: np.ndarray
+    """The same where their sum is largest, before the next event."""
+    seconds: float
+    volumes: np.ndarray
+    calls: np.ndarray
+
+    def towards(self, other: "Trace", share: float) -> "Trace":
+        """A mixture of two traces with the same events."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "events"]
+        return Trace(
+            self.events, *((1 - share) * getattr(self, n) + share * getattr(other, n) for n in names)
+        )
+
+
+def trace_step(
+    runnable: PreTrainedModel, outline: Outline, layout: Layout, batch: Mapping[str, Any], hardware: Hardware
+) -> Trace:
+    model, ledger = copy.deepcopy(runnable), Ledger()
+    mesh = ImaginedMesh(layout.sizes, ledger)
+    # The CPU only emulates 8 bits, at a cost that says nothing of an accelerator's.
+    unquantized = dataclasses.replace(layout.low_precision, scheme=None)
+    plain = dataclasses.replace(layout, low_precision=unquantized, compiled=())
+    objective = apply_passes(model, plain, mesh).objective
+    _hollow_out(model, layout)
+    for name in layout.units:
+        sum_over_tp_peers(model, name, layout, mesh)
+    hooks = Hooks(model, layout, ledger)
+    # Routing holds some integers for each token and chosen expert.
+    most_integers = max(2**22, 64 * tokens_in(batch))
+    kernels = accelerator_kernels(ledger, hardware) if hardware.is_accelerator else nullcontext()
+    with kernels, ordinary_attention(), _without_collections(), Hollowing(ledger, hardware, most_integers):
+        inputs = dict(objective.admit(map_tensors(torch.clone, dict(batch))))
+        with objective.lean(Pool(mesh), 1.0):
+            if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
+                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
+            loss.backward()
+        hooks.finish()
+        return _summed(list(_at_full_depth(ledger.segments, outline)))
+
+
+def tokens_in(batch: Mapping[str, Any]) -> int:
+    """Or its rows, if it has no text."""
+    if (tokens := batch.get("input_ids")) is not None:
+        return tokens.numel()
+    return len(next(value for value in batch.values() if isinstance(value, Tensor) and value.ndim))
+
+
+def runnable_copy(skeleton: PreTrainedModel) -> PreTrainedModel:
+    model = copy.deepcopy(skeleton)
+    materialize_buffers(model, {}, seed=0)
+    for config in configs_in(model):
+        if attention_of(config) not in ("sdpa", "eager", None):  # other fused kernels hold about the same
+            set_attention(config, "sdpa")
+    return model.train()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """When a collection frees a tensor is chance, and all ranks must arrive at the same plan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _hollow_out(model: PreTrainedModel, layout: Layout) -> None:
+    """Each parameter as it is once FSDP has gathered it."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def hollow(parameter: Tensor) -> Tensor:
+        dtype = layout.compute_dtype if parameter.is_floating_point() else parameter.dtype
+        return Hollow.of(layout.placements[names[id(parameter)]].slice_shape(0), dtype)
+
+    map_parameters(model, hollow)
+
+
+def _at_full_depth(segments: list[Segment], outline: Outline) -> Iterator[tuple[Event, Segment]]:
+    """Repeats, for each block that was left out, what happened in the one that is like it."""
+    runs: list[list[Segment]] = [[]]
+    for segment in segments:
+        if segment.event.moment in (Moment.BLOCK, Moment.BLOCK_BACKWARD):
+            runs.append([])
+        runs[-1].append(segment)
+    by_event = {run[0].event: run for run in runs}
+    if outline.prototypes and len(by_event) < len(runs):
+        raise RuntimeError("a block runs more than once")
+
+    def repeated(moment: Moment, block: str) -> Iterator[tuple[Event, Segment]]:
+        prototype = outline.prototypes[block]
+        for segment in by_event.get(Event(moment, prototype), ()):
+            own = segment.event.module
+            name = block + own.removeprefix(prototype) if contains(prototype, own) else own
+            yield Event(segment.event.moment, name), segment
+
+    for run in runs:
+        moment, block = run[0].event
+        followers = outline.followers.get(block, ())
+        if moment is Moment.BLOCK_BACKWARD:
+            for follower in reversed(followers):
+                yield from repeated(moment, follower)
+        yield from ((segment.event, segment) for segment in run)
+        if moment is Moment.BLOCK:
+            for follower in followers:
+                yield from repeated(moment, follower)
+
+
+def _summed(named: list[tuple[Event, Segment]]) -> Trace:
+    events, segments = zip(*named, strict=True)
+    changes = np.array([segment.change for segment in segments], dtype=float)
+    starts = changes.cumsum(0) - changes
+    return Trace(
+        events,
+        starts,
+        starts + np.array([segment.peak for segment in segments]),
+        sum(segment.seconds for segment in segments),
+        np.sum([segment.volumes for segment in segments], 0),
+        np.sum([segment.calls for segment in segments], 0),
+    )

@@ -1,0 +1,180 @@
+"""Loading a run. Everything is verified and compared before anything is changed."""
+
+import copy
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_factory._base import log
+from fsdp_factory._base.compat.hf_models import ORIGIN_KEY
+from fsdp_factory._base.errors import PlanError, abridge
+from fsdp_factory.config import limits
+from fsdp_factory.config.reading import read_json
+from fsdp_factory.models.adapters.files import check_same_scale
+from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
+from fsdp_factory.models.hf_files.hub import CONFIG_FILE
+from fsdp_factory.models.hf_files.writer import ADAPTER
+from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
+
+from .. import gradients
+from ..data.loader import ShardedDataLoader
+from . import random_state, store
+from .background import current_channel
+from .optimizer import OptimizerRestore, regrouped
+from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file
+from .store import Checkpoint
+from .tensors import StoredTensors
+from .values import read_values
+
+_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", ORIGIN_KEY}
+
+
+def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Checkpoint:
+    """The ranks, if there are any, share the work of verifying."""
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    with together(device):
+        found = store.candidates(path) if rank == 0 else []
+    found = from_first_rank(found)
+
+    def verified(checkpoint: Checkpoint) -> Checkpoint:
+        names = [n for n in checkpoint.manifest.files if with_optimizer or not n.startswith(f"{OPTIMIZER}/")]
+        with together(device):
+            checkpoint.verify(names[rank::world])
+        return checkpoint
+
+    for checkpoint in found[:-1]:
+        try:
+            return verified(checkpoint)
+        except PlanError as error:
+            log.warning(f"Passing over it, since {error}")
+    return verified(found[-1])
+
+
+def find(run: Run, path: Path, with_optimizer: bool) -> Checkpoint:
+    current_channel().finish()
+    require_agreement({"path": str(path), "optimizer": with_optimizer})
+    return newest_whole(path, run.mesh.device, with_optimizer)
+
+
+class Restore:
+    """Construction checks that the checkpoint fits, on all ranks."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint, companions: Companions) -> None:
+        self._run, self._companions, self._folder = run, companions, checkpoint.folder
+        with together(run.mesh.device):
+            record = Record.read(checkpoint)
+            self._weights = StoredTensors(checkpoint, MODEL)
+            self._check_model(record, self._weights.outlines)
+            if is_peft_model(run.model):
+                check_same_scale(run.model, checkpoint.file(f"{CONFIG}/{ADAPTER.config}"))
+            if changed := _changed_settings(inner_model(run.model).config, checkpoint):
+                log.warning(f"The model's config differs from the checkpoint's in {abridge(changed)}.")
+            self._values = read_values(checkpoint, VALUES)
+            own = read_values(checkpoint, rank_file(self._predecessor(record)))
+            self._check_companions(record, own.keys())
+            self._values |= own
+            self._optimizer = None
+            if companions.optimizer is not None:
+                stored = StoredTensors(checkpoint, OPTIMIZER)
+                self._optimizer = OptimizerRestore(
+                    companions.optimizer, self._values["optimizer"], stored, run.shards
+                )
+            if isinstance(companions.dataloader, ShardedDataLoader):
+                copy.copy(companions.dataloader).load_state_dict(self._values["dataloader"])
+
+    def left_out(self) -> list[str]:
+        return [
+            name
+            for name, is_given in self._companions.given().items()
+            if name in self._values and not is_given
+        ]
+
+    def run(self) -> Any:
+        """Returns `extra`."""
+        run, values, (_, scheduler, dataloader) = self._run, self._values, self._companions
+        with together(run.mesh.device):
+            run.sharded.reshard()
+            gradients.take(run.shards)
+            destinations = run.shards.destinations()
+            self._weights.read_into({name: destinations[name] for name in self._weights.outlines})
+            if self._optimizer:
+                self._optimizer.run()
+            if scheduler is not None:
+                state = values["scheduler"]["state"]
+                scheduler.load_state_dict(
+                    regrouped(state, self._optimizer.origins) if self._optimizer else state
+                )
+            if dataloader is not None:
+                dataloader.load_state_dict(values["dataloader"])
+            if run.scaler and values["loss_scaler"]:
+                vars(run.scaler).update(values["loss_scaler"])
+            random_state.restore(values["random"], run.mesh.device)
+        log.info(f"Loaded the checkpoint at {self._folder}.")
+        return values["extra"]
+
+    def _predecessor(self, record: Record) -> int:
+        """Whose own state this rank takes over. On a new layout, ranks that share a batch get the same."""
+        mesh = self._run.mesh
+        if (record.world_size, record.dp_size) == (mesh.sizes.world, mesh.dp_size):
+            return mesh.rank
+        return mesh.dp_rank % record.dp_size * (record.world_size // record.dp_size)
+
+    def _check_model(self, record: Record, stored: Mapping[str, Tensor]) -> None:
+        run = self._run
+        shapes = {name: run.shards.shape(name) for name in run.shards.parameters}
+        shapes |= {name: tuple(buffer.shape) for name, buffer in run.buffers().items()}
+        shapes = {
+            name: shape for name, shape in shapes.items() if all(shape)
+        }  # nothing is stored of the rest
+        faults = {
+            "lacks": shapes.keys() - stored.keys(),
+            "also has": stored.keys() - shapes.keys(),
+            "has another shape for": {n for n in shapes.keys() & stored if shapes[n] != stored[n].shape},
+        }
+        found = [f"{fault} {abridge(sorted(names), 2)}" for fault, names in faults.items() if names]
+        if record.model_class != (name := type(inner_model(run.model)).__name__):
+            found = [f"is of a {record.model_class}, and this is a {name}"]
+        if found:
+            raise PlanError(
+                f"the checkpoint at {self._folder} is another model's: it {'; '.join(found)}. Create the "
+                "model with the model arguments that it had."
+            )
+
+    def _check_companions(self, record: Record, by_rank: Collection[str]) -> None:
+        _, scheduler, dataloader = self._companions
+        for name, is_given in self._companions.given().items():
+            if is_given and name not in (*self._values, *by_rank):
+                raise PlanError(
+                    f"the checkpoint at {self._folder} was saved without a {name}. Leave {name} out."
+                )
+        if scheduler is not None and (kind := self._values["scheduler"]["class"]) != type(scheduler).__name__:
+            raise PlanError(f"the checkpoint's scheduler is {kind}, and this one {type(scheduler).__name__}.")
+        is_ours = isinstance(dataloader, ShardedDataLoader)
+        if dataloader is not None and ("dataloader" in by_rank) == is_ours:
+            raise PlanError(
+                "the checkpoint's position is that of another kind of data loader. Build it as it was."
+            )
+        if dataloader is not None and not is_ours and record.dp_size != self._run.mesh.dp_size:
+            raise PlanError(
+                f"a {type(dataloader).__name__} has a position for each of {record.dp_size} data ranks, and "
+                f"there are now {self._run.mesh.dp_size}. engine.dataloader resumes on any number."
+            )
+
+
+def _changed_settings(config: Any, checkpoint: Checkpoint) -> list[str]:
+    """Some are changed on purpose, as dropout may be, so this is no reason to refuse."""
+
+    def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[str]:
+        for name in sorted(saved.keys() & own.keys() - _INCIDENTAL):
+            if isinstance(saved[name], dict) and isinstance(own[name], dict):
+                yield from differences(saved[name], own[name])
+            elif saved[name] != own[name]:
+                yield f"{name} ({own[name]!r}, was {saved[name]!r})"
+
+    saved = read_json(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}"), limits.SETTINGS_BYTES)
+    return list(differences(saved, json.loads(config.to_json_string())))

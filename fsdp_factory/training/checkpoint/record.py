@@ -1,0 +1,86 @@
+"""What a checkpoint is taken of, and the file in it that says what model and layout wrote it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.adapters.wrappers import inner_model
+from fsdp_factory.models.hf_files.keymap import KeyMap
+from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
+from fsdp_factory.parallel.fsdp.shards import Shards
+from fsdp_factory.parallel.mesh import Mesh
+
+from ..scaler import LossScaler
+from .store import Checkpoint, Damaged
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Any
+    plan: ParallelEngineConfig
+    keymap: KeyMap
+    mesh: Mesh
+    sharded: FullySharded
+    shards: Shards
+    scaler: LossScaler | None
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The persistent ones."""
+        model = inner_model(self.model)
+        persistent = model.state_dict().keys()
+        return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
+class Companions(NamedTuple):
+    optimizer: Any = None
+    scheduler: Any = None
+    dataloader: Any = None
+
+    def given(self) -> dict[str, bool]:
+        for name, value in self._asdict().items():
+            if value is not None and not hasattr(value, "load_state_dict"):
+                hint = " Use engine.dataloader." * (name == "dataloader")
+                raise PlanError(f"{name} is a {type(value).__name__}, which has no state_dict.{hint}")
+        return {name: value is not None for name, value in self._asdict().items()}
+
+
+RECORD, VALUES, CONFIG, MODEL, OPTIMIZER = "run.json", "values.pt", "config", "model", "optimizer"
+
+
+def rank_file(rank: int) -> str:
+    return f"ranks/{rank}.pt"
+
+
+class SourceTensor(BaseModel):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "SourceTensor":
+        return cls(dtype=str(tensor.dtype).removeprefix("torch."), shape=tuple(tensor.shape))
+
+    def on_meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="meta")
+
+
+class Record(BaseModel):
+    model_class: str
+    plan: dict[str, Any]
+    world_size: int
+    dp_size: int
+    source: dict[str, SourceTensor]
+    """What `save_pretrained` would write of the model without its adapter, by key."""
+    adapter_keys: dict[str, str] | None
+    """For each key of the adapter's file, the tensor."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Record":
+        try:
+            return cls.model_validate_json(checkpoint.file(RECORD).read_bytes())
+        except ValidationError:
+            raise Damaged(checkpoint.folder, f"{RECORD} is not one that save_checkpoint wrote") from None

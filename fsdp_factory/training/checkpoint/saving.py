@@ -1,0 +1,152 @@
+"""Saving a run: the state is taken on the training thread, and may be written on another."""
+
+import functools
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.compat.torch_checkpoint import METADATA_FILE, files_of
+from fsdp_factory.models.adapters.files import keys_to_save, save_config
+from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
+from fsdp_factory.models.hf_files.save import outputs_of, save_configs
+from fsdp_factory.models.hf_files.writer import flush
+from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
+
+from ..data.loader import ShardedDataLoader
+from . import random_state, store
+from .background import current_channel
+from .optimizer import split_state
+from .record import CONFIG, MODEL, OPTIMIZER, RECORD, VALUES, Companions, Record, Run, SourceTensor, rank_file
+from .tensors import Part, write_tensors
+from .values import encode
+
+_HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """What one rank writes."""
+
+    tensors: Mapping[str, Mapping[str, Part]]
+    files: Mapping[str, bytes]
+
+    def copied(self) -> "_Snapshot":
+        copies = {key: {n: part.copied() for n, part in parts.items()} for key, parts in self.tensors.items()}
+        return replace(self, tensors=copies)
+
+
+def save(
+    run: Run, folder: Path, companions: Companions, extra: object, keep_last: int | None, asynchronous: bool
+) -> Future[None] | None:
+    channel, name = current_channel(), None
+    channel.finish()
+    require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
+    folder = folder.resolve()  # the working directory may change while it is written
+    with together(run.mesh.device):
+        store.check_destination(folder, keep_last)
+        snapshot = _take(run, companions, extra)
+        if asynchronous:
+            snapshot = snapshot.copied()
+    with together(run.mesh.device):
+        if run.mesh.rank == 0:
+            _describe(run, folder / (name := store.begin(folder)) / CONFIG)
+    work = functools.partial(_write, snapshot, folder / from_first_rank(name), keep_last, channel.group)
+    return channel.start(work) if asynchronous else work()
+
+
+def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
+    shards, is_first = run.shards, run.mesh.rank == 0
+    weights = {
+        name: Part(shards.shape(name), shards.pieces(name, p, True)) for name, p in shards.parameters.items()
+    }
+    for name, buffer in run.buffers().items():
+        weights[name] = Part(tuple(buffer.shape), [(whole(buffer.shape), buffer)] * is_first)
+    tensors = {MODEL: weights}
+    common = {"extra": extra, "loss_scaler": run.scaler and asdict(run.scaler)}
+    own = {"random": random_state.capture(run.mesh.device)}
+    optimizer, scheduler, dataloader = companions
+    if optimizer is not None:
+        common["optimizer"], tensors[OPTIMIZER] = split_state(optimizer, shards)
+    if scheduler is not None:
+        common["scheduler"] = {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
+    if dataloader is not None:  # only ours has a position that is the same on all ranks
+        (common if isinstance(dataloader, ShardedDataLoader) else own)["dataloader"] = dataloader.state_dict()
+    files = {rank_file(run.mesh.rank): encode(own)}
+    if is_first:
+        files |= {VALUES: encode(common), RECORD: _record(run).model_dump_json().encode()}
+    return _Snapshot(tensors, files)
+
+
+def _record(run: Run) -> Record:
+    model = inner_model(run.model)
+    return Record(
+        model_class=type(model).__name__,
+        plan=run.plan.model_dump(mode="json"),
+        world_size=run.mesh.sizes.world,
+        dp_size=run.mesh.dp_size,
+        source={key: SourceTensor.of(tensor) for key, tensor in outputs_of(run.keymap).items()},
+        adapter_keys=keys_to_save(run.model) if is_peft_model(run.model) else None,
+    )
+
+
+def _describe(run: Run, folder: Path) -> None:
+    folder.mkdir()
+    save_configs(inner_model(run.model), folder, run.keymap.main_dtype)
+    if is_peft_model(run.model):
+        save_config(run.model, folder)
+
+
+def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, group: dist.ProcessGroup) -> None:
+    is_first = group.rank() == 0
+    try:
+        with together(_HOST, group):
+            if not state.is_dir():
+                raise OSError(f"{state} is not there. All ranks must save to one shared file system.")
+            for name, data in snapshot.files.items():
+                (state / name).parent.mkdir(exist_ok=True)
+                (state / name).write_bytes(data)
+        for name, parts in snapshot.tensors.items():
+            write_tensors(state / name, parts, group)
+        with together(_HOST, group):
+            digests = _digests(state, snapshot, group.rank())
+        everyones: list[Any] = [None] * group.size()
+        dist.all_gather_object(everyones, digests, group)
+        with together(_HOST, group):
+            if is_first:
+                store.commit(state, {name: digest for own in everyones for name, digest in own.items()})
+                store.tidy(state.parent)
+                if keep_last:
+                    store.prune(state.parent, keep_last)
+    except Exception:
+        if is_first:
+            store.tidy(state.parent)
+        raise
+
+
+def _digests(state: Path, snapshot: _Snapshot, rank: int) -> dict[str, store.Digest]:
+    files = [*map(state.joinpath, snapshot.files), *state.glob(f"*/{files_of(rank)}")]
+    if rank == 0:
+        files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).iterdir())]
+    # One of these waits for the disk and the other for the CPU. An executor would refuse at exit.
+    failures: list[OSError] = []
+    (flusher := threading.Thread(target=_flush_all, args=(files, failures))).start()
+    digests = {file.relative_to(state).as_posix(): store.Digest.of(file) for file in files}
+    flusher.join()
+    if failures:
+        raise failures[0]
+    return digests
+
+
+def _flush_all(files: list[Path], failures: list[OSError]) -> None:
+    try:
+        for file in files:
+            flush(file)
+    except OSError as error:
+        failures.append(error)

@@ -1,0 +1,113 @@
+"""A collator that lays documents end to end instead of padding each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.inputs import IGNORE_INDEX
+
+Document = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class PackingCollator:
+    """Packs tokenised samples, and marks where each begins by `position_ids` that restart at 0.
+
+    A sample has `input_ids`, and `labels` unless all its tokens are targets. Its other fields are packed
+    along if they have a number for each token, and are dropped otherwise.
+    """
+
+    max_length: int | None = None
+    """The most tokens in a row. With None, all samples share one row and nothing is padded."""
+    pad_token_id: int = 0
+    causal: bool = True
+    """False for a head that labels each token itself, so that a document's first keeps its label."""
+
+    def __post_init__(self) -> None:
+        if self.max_length is not None and (type(self.max_length) is not int or self.max_length < 1):
+            raise PlanError(f"max_length={self.max_length!r} must be a whole number of at least 1, or None.")
+        if type(self.pad_token_id) is not int or self.pad_token_id < 0:
+            raise PlanError(
+                f"pad_token_id={self.pad_token_id!r} must be a token's id. Any will do: it is masked."
+            )
+
+    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        documents = [
+            document
+            for sample in samples
+            if len((document := _as_document(sample, self.causal))["input_ids"])
+        ]
+        if not documents:
+            raise PlanError("there is nothing to pack: no sample has a token.")
+        if odd := next(
+            (d.keys() ^ documents[0].keys() for d in documents if d.keys() != documents[0].keys()), None
+        ):
+            raise PlanError(f"only some samples have {min(odd)} for each token. Give it to all, or to none.")
+        rows = self._rows([len(document["input_ids"]) for document in documents])
+        padding = {"input_ids": self.pad_token_id, "labels": IGNORE_INDEX}
+        return {
+            name: pad_sequence(
+                [torch.cat([documents[index][name] for index in row]) for row in rows],
+                batch_first=True,
+                padding_value=padding.get(name, 0),
+            )
+            for name in documents[0]
+        }
+
+    def _rows(self, lengths: list[int]) -> list[list[int]]:
+        """First fit, longest first. Samples that end up alone keep their order, as filler rows need."""
+        capacity = self.max_length or sum(lengths)
+        if max(lengths) > capacity:
+            raise PlanError(
+                f"a sample has {max(lengths)} tokens, and max_length={capacity}. Truncate it, or raise that."
+            )
+        rows: list[list[int]] = []
+        room: list[int] = []
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            row = next((row for row, left in enumerate(room) if left >= lengths[index]), len(rows))
+            if row == len(rows):
+                rows.append([])
+                room.append(capacity)
+            rows[row].append(index)
+            room[row] -= lengths[index]
+        return sorted(map(sorted, rows))
+
+
+def _as_document(sample: Mapping[str, Any], is_causal: bool) -> Document:
+    fields = (
+        {name: _as_vector(value) for name, value in sample.items()} if isinstance(sample, Mapping) else {}
+    )
+    if (tokens := fields.get("input_ids")) is None:
+        raise PlanError(
+            "a sample to pack needs input_ids, as a flat list of tokens. Tokenise the texts first."
+        )
+    if images := [name for name in sample if name.startswith(("pixel_values", "input_features"))]:
+        raise PlanError(
+            f"{images[0]} cannot be packed. Pack the tokens in a collate_fn that adds it to the batch."
+        )
+    document = {
+        name: vector for name, vector in fields.items() if vector is not None and len(vector) == len(tokens)
+    }
+    for name in sample.keys() & {"labels", "attention_mask", "position_ids"} - document.keys():
+        raise PlanError(f"a sample has {len(tokens)} tokens, and its {name} do not have one entry for each.")
+    is_real = document.get("attention_mask", torch.ones_like(tokens)).bool()
+    document = {name: vector[is_real] for name, vector in document.items()}
+    tokens = document["input_ids"] = document["input_ids"].long()
+    positions = document.setdefault("position_ids", torch.arange(len(tokens))).long()
+    if len(positions) and positions[0]:
+        raise PlanError(f"a sample's position_ids start at {int(positions[0])}. A document starts at 0.")
+    labels = document.get("labels", tokens).long().masked_fill((positions == 0) & is_causal, IGNORE_INDEX)
+    return document | {"position_ids": positions, "labels": labels, "attention_mask": torch.ones_like(tokens)}
+
+
+def _as_vector(value: object) -> Tensor | None:
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return tensor if tensor.ndim == 1 else None

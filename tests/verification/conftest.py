@@ -1,9 +1,0 @@
-import pytest
-
-from fsdp_factory.verification.crew import Crew
-
-
-@pytest.fixture(scope="package")
-def crew():
-    with Crew(2, timeout=240) as crew:
-        yield crew
