@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from fsdp_factory._base.writing import write_whole
-from fsdp_factory.runtime.workers.pool import Crew
+from fsdp_factory.runtime.workers.pool import WorkerPool
 
 from .starters import NAMES
 from .table import faults, write_table
@@ -22,13 +22,13 @@ ROOT = Path(__file__).parent.parent
 
 
 @functools.cache
-def own_crew():
+def own_pool():
     torch.set_num_threads(1)
-    return Crew(RANKS, timeout=120).start()
+    return WorkerPool(RANKS, timeout=120).start()
 
 
 def record(folder, modes, model_type):
-    path, found = folder / f"{model_type}.json", try_type(own_crew(), model_type, modes)
+    path, found = folder / f"{model_type}.json", try_type(own_pool(), model_type, modes)
     if path.exists() and "modes" in found:
         found["modes"] = json.loads(path.read_text()).get("modes", {}) | found["modes"]
     write_whole(path, json.dumps(found, indent=1))

@@ -9,7 +9,7 @@ from fsdp_factory import PlanError
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.models.construct import construct_on_meta
 from fsdp_factory.toolkit.verify.api import undisturbed
-from fsdp_factory.toolkit.verify.model_under_test import Specimen
+from fsdp_factory.toolkit.verify.model_under_test import ModelUnderTest
 from fsdp_factory.toolkit.verify.trial import Trial
 
 from .starters import BATCHES, DRAFTERS, starter
@@ -24,7 +24,7 @@ MODES = {
 }
 
 
-def try_type(crew, model_type, modes=tuple(MODES)):
+def try_type(pool, model_type, modes=tuple(MODES)):
     """A record of each mode's outcome, or of why plain transformers cannot train the type."""
     if model_type in DRAFTERS:
         return {"unrunnable": "it drafts from another model's keys and values, and has no loss"}
@@ -33,27 +33,25 @@ def try_type(crew, model_type, modes=tuple(MODES)):
         try:
             real = construct_on_meta(*starter(model_type))
             args = Arguments.parse(model_type).model
-            specimen = Specimen.shrunk(args, real, (RANKS, RANKS), make_batch, folder / "model")
+            subject = ModelUnderTest.shrunk(args, real, (RANKS, RANKS), make_batch, folder / "model")
         except (PlanError, ImportError) as error:
             cause = error.__cause__ or error
             return {"unrunnable": f"{type(cause).__name__}: {' '.join(str(cause).split())}"}
-        model = specimen.skeleton
+        model = subject.skeleton
         outcomes = {}
         for mode in modes:
             if mode != "ep" or has_experts(model):
                 try:
-                    outcomes[mode] = _try_mode(
-                        Trial(crew, specimen, folder, make_batch), specimen, MODES[mode]
-                    )
+                    outcomes[mode] = _try_mode(Trial(pool, subject, folder, make_batch), subject, MODES[mode])
                 except Exception:  # one type must not end the sweep
                     outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
         return {"attention_only": mixes_by_attention_alone(model), "modes": outcomes}
 
 
-def _try_mode(trial, specimen, parallel):
+def _try_mode(trial, subject, parallel):
     ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1)
     try:
-        result = trial.run(Arguments.parse(specimen.args, parallel), {"dp": RANKS // ranks_per_batch}, None)
+        result = trial.run(Arguments.parse(subject.args, parallel), {"dp": RANKS // ranks_per_batch}, None)
     except PlanError as error:
         return {"status": "refused", "cause": str(error)}
     return {

@@ -60,7 +60,7 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _miniatures(tmp_path_factory):
+def _tiny_models(tmp_path_factory):
     miniatures.save_all(folder := tmp_path_factory.mktemp("miniatures"))
     return folder
 
@@ -69,7 +69,7 @@ def _miniatures(tmp_path_factory):
 def workplace(request, tmp_path):
     """A folder to run examples in. There the Hub's names mean tiny models, unless `--all` is given."""
     if not request.config.getoption("all"):
-        for owner in request.getfixturevalue("_miniatures").iterdir():
+        for owner in request.getfixturevalue("_tiny_models").iterdir():
             (tmp_path / owner.name).symlink_to(owner)
     return tmp_path
 

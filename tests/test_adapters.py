@@ -13,12 +13,12 @@ from .support.parity import (
     assert_parity,
     create,
     finish_step,
+    full_tensors,
     lean_step,
     plain_model,
     plain_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 
 DRAWN = {"r": 4, "lora_alpha": 6, "init_lora_weights": False}
@@ -150,7 +150,7 @@ def _save_and_load_back(path, parallel, config, out, batch):
     again, into = create(path, peft_config=out / "adapter"), create(path, parallel, peft_config=config)
     into.load_adapter(out / "adapter", "default", is_trainable=True)
     for other in (again, into):
-        assert_identical(whole_tensors(ParallelEngine.of(other)), whole_tensors(engine))
+        assert_identical(full_tensors(ParallelEngine.of(other)), full_tensors(engine))
     with torch.no_grad():
         return without, model(**batch).logits
 

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.training.checkpoint import saving, store
-from fsdp_factory.training.checkpoint.background import current_channel
+from fsdp_factory.training.checkpoint.background import background_saver
 
 from .support import zoo
 from .support.launch import launch
@@ -100,7 +100,7 @@ def _save_steps(path, folder, steps, **options):
     for step in steps:
         loop.step()
         loop.save(folder / f"step-{step}", extra=step, **options)
-    current_channel().finish()
+    background_saver().finish()
 
 
 def _load(path, folder, **model_args):

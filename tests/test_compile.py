@@ -22,10 +22,10 @@ from .support.parity import (
     create,
     finish_reference,
     finish_step,
+    full_tensors,
     reference_step,
     state_of,
     text_batches,
-    whole_tensors,
 )
 
 SWITCHES = dict.fromkeys(
@@ -178,7 +178,7 @@ def _save_and_generate(path, folder):
     resumed = ParallelEngine.of(create(path, {"tp_size": 2}))
     resumed.load_checkpoint(folder / "run", torch.optim.AdamW(resumed.model.parameters()))
     before, tokens = graphs(), engine.model.generate(torch.tensor([[3, 4]]), max_new_tokens=4)
-    return whole_tensors(engine), whole_tensors(resumed), tokens, graphs() - before
+    return full_tensors(engine), full_tensors(resumed), tokens, graphs() - before
 
 
 @pytest.mark.slow

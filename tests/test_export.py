@@ -82,5 +82,6 @@ def test_refusals_write_nothing(ranks, checkpoint, tmp_path):
 
 
 def test_help_imports_no_torch():
-    code = "import sys, fsdp_factory.toolkit.cli as c\ntry: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
+    code = "import sys, fsdp_factory.toolkit.cli as c\n"
+        "try: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
     assert b"export" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
 
-from .support.parity import create, whole_tensors
+from .support.parity import create, full_tensors
 from .support.ranks import Ranks
 
 KILLS = 20
@@ -48,7 +48,7 @@ def _save_until_killed(path, folder, step, moment, pattern, asynchronous):
 def _load(path, folder):
     engine = ParallelEngine.of(create(path))
     step = engine.load_checkpoint(folder)
-    assert all(tensor.eq(step).all() for tensor in whole_tensors(engine).values())
+    assert all(tensor.eq(step).all() for tensor in full_tensors(engine).values())
     return step
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from .parallel import test_fsdp, test_relay
-from .quantization.test_parity import assert_as_one_process
+from .fp8.test_parity import assert_as_one_process
 from .support.loop import resumed, straight
 from .support.low_precision import wide
 from .support.parity import assert_identical, assert_tensors_close

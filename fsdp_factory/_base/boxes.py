@@ -6,7 +6,7 @@ Box = tuple[slice, ...]
 """One `slice(start, stop)` per dimension; indexes a tensor directly."""
 
 
-def whole(shape: Sequence[int]) -> Box:
+def full_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 

@@ -20,16 +20,16 @@ from .fields import (
 from .strict import StrictModel
 
 
-class _Plan(StrictModel):
+class _FrozenPlan(StrictModel):
     model_config = ConfigDict(frozen=True)
 
 
-class ShardOptions(_Plan):
+class ShardOptions(_FrozenPlan):
     reshard_after_forward: bool = True
     shard_placement_fn: ShardPlacement | None = None
 
 
-class FSDPPlanConfig(_Plan):
+class FSDPPlanConfig(_FrozenPlan):
     apply_modules: dict[Pattern, ShardOptions] | None = None
     """Where patterns overlap, the later one's options win."""
     ignored_modules: tuple[Pattern, ...] = ()
@@ -40,7 +40,7 @@ class FSDPPlanConfig(_Plan):
     cpu_offload: bool = False
 
 
-class TPPlanConfig(_Plan):
+class TPPlanConfig(_FrozenPlan):
     colwise_parallel: tuple[Pattern, ...] | None = None
     rowwise_parallel: tuple[Pattern, ...] | None = None
     gathered_parallel: tuple[Pattern, ...] | None = None
@@ -48,19 +48,19 @@ class TPPlanConfig(_Plan):
     sequence_parallel: bool = False
 
 
-class EPPlanConfig(_Plan):
+class EPPlanConfig(_FrozenPlan):
     apply_modules: tuple[Pattern, ...] | None = None
     apply_efsdp_modules: tuple[Pattern, ...] | None = None
     dispatcher: Dispatcher | None = None
     shard_placement_fn: ShardPlacement | None = None
 
 
-class CPPlanConfig(_Plan):
+class CPPlanConfig(_FrozenPlan):
     context_parallel_type: ContextType | None = None
     is_pack: bool = False
 
 
-class QuantizeConfig(_Plan):
+class QuantizeConfig(_FrozenPlan):
     recipe_name: str | None = None
     """None trains in high precision."""
     format: QuantFormat = "E4M3"
@@ -72,7 +72,7 @@ class QuantizeConfig(_Plan):
     fsdp_low_precision_all_gather_mode: GatherMode = "on-demand"
 
 
-class ParallelEngineConfig(_Plan):
+class ParallelEngineConfig(_FrozenPlan):
     version: Literal[1] = 1
     """The format of a stored plan."""
     data_parallel_size: Size | None = None

@@ -16,17 +16,17 @@ class Grid:
 
     replicas: int
     shards: int
-    ways: int = 1
+    degree: int = 1
 
     @property
     def world(self) -> int:
-        return self.replicas * self.shards * self.ways
+        return self.replicas * self.shards * self.degree
 
     def coordinates(self, rank: int) -> tuple[int, int, int]:
-        return rank // (self.shards * self.ways), rank // self.ways % self.shards, rank % self.ways
+        return rank // (self.shards * self.degree), rank // self.degree % self.shards, rank % self.degree
 
     def unsharded(self) -> "Grid":
-        return Grid(self.replicas * self.shards, 1, self.ways)
+        return Grid(self.replicas * self.shards, 1, self.degree)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sizes:
 
     @property
     def tp(self) -> int:
-        return self.dense.ways
+        return self.dense.degree
 
     @property
     def ranks_per_batch(self) -> int:
@@ -61,7 +61,7 @@ def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
     with problems.collect():
         dense = _grid(
             world,
-            ways=("tp_size", plan.tensor_parallel_size),
+            degree=("tp_size", plan.tensor_parallel_size),
             shards=("fsdp_size", plan.fully_shard_parallel_size),
             replicas=("data_parallel_size", plan.data_parallel_size),
         )
@@ -69,7 +69,7 @@ def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
         experts = expert_grid(world, plan)
     with problems.collect():
         tp, cp = ("tp_size", plan.tensor_parallel_size), ("cp_size", plan.context_parallel_size)
-        _grid(world, ways=tp, shards=cp, replicas=("dp_size", None))
+        _grid(world, degree=tp, shards=cp, replicas=("dp_size", None))
     problems.raise_if_any()
     return Sizes(dense, experts, plan.context_parallel_size)
 
@@ -79,7 +79,7 @@ def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:
         return None
     return _grid(
         world,
-        ways=("ep_size", plan.expert_parallel_size),
+        degree=("ep_size", plan.expert_parallel_size),
         shards=("ep_fsdp_size", plan.expert_fully_shard_parallel_size),
         replicas=("expert_data_parallel_size", plan.expert_data_parallel_size),
     )
@@ -94,22 +94,22 @@ def listed(sizes: list[int]) -> str:
 
 
 def _grid(
-    world: int, ways: tuple[str, int], shards: tuple[str, int | None], replicas: tuple[str, int | None]
+    world: int, degree: tuple[str, int], shards: tuple[str, int | None], replicas: tuple[str, int | None]
 ) -> Grid:
-    left, whole = world, f"the world size, {world}"
-    for field, size in (ways, shards, replicas):
+    left, full = world, f"the world size, {world}"
+    for field, size in (degree, shards, replicas):
         if size is not None and left % size:
             raise PlanError(
-                f"{field}={size} does not divide {whole}. Sizes that do: {listed(divisors(left))}."
+                f"{field}={size} does not divide {full}. Sizes that do: {listed(divisors(left))}."
             )
         if size is not None and size > 1:
             left //= size
-            whole = f"{left}, which is what {field}={size} leaves of the world size, {world}"
+            full = f"{left}, which is what {field}={size} leaves of the world size, {world}"
     if shards[1] is None:
-        return Grid(replicas[1] or 1, left, ways[1])
+        return Grid(replicas[1] or 1, left, degree[1])
     if replicas[1] is not None and left > 1:
         raise PlanError(
             f"{replicas[0]}={replicas[1]} leaves some of the {world} ranks unused. "
             f"Use {replicas[0]}={replicas[1] * left}, or leave it out."
         )
-    return Grid(left * (replicas[1] or 1), shards[1], ways[1])
+    return Grid(left * (replicas[1] or 1), shards[1], degree[1])

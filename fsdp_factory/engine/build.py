@@ -11,10 +11,10 @@ from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.parallel.adapters import apply_expert_factors, linear_factors
 from fsdp_factory.parallel.batch_norm import apply_batch_norm
 from fsdp_factory.parallel.compile import apply_compile
-from fsdp_factory.parallel.context.apply import Streams
+from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.expert.dispatch import apply_expert_parallel
 from fsdp_factory.parallel.expert.usage import ExpertUsage
-from fsdp_factory.parallel.fp8.apply import apply_low_precision
+from fsdp_factory.parallel.fp8.apply import apply_fp8
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.recompute import apply_recompute
@@ -32,18 +32,18 @@ class Applied(NamedTuple):
 def apply_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> Applied:
     factors = linear_factors(model)
     with bare(model):
-        streams = Streams(model, layout.context, mesh)
-    objective = Objective(model, layout, mesh, streams)
+        context_parallel = ContextParallel(model, layout.context, mesh)
+    objective = Objective(model, layout, mesh, context_parallel)
     with bare(model):
         features = apply_features(model, layout.config)
-        arithmetic = apply_low_precision(model, layout.low_precision, mesh.device)
+        arithmetic = apply_fp8(model, layout.fp8, mesh.device)
     apply_expert_factors(model)
     with bare(model):
         apply_compile(model, layout)
         usage = ExpertUsage(model, mesh)
         sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
         apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)
-    streams.attach()
+    context_parallel.attach()
     apply_batch_norm(model, layout, mesh)
     with bare(model):
         apply_recompute(model, layout, sequences, mesh.device)

@@ -35,7 +35,7 @@ from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
 from fsdp_factory.parallel.batches import share_batches
 from fsdp_factory.parallel.compile import check_compiler, hide_passes
 from fsdp_factory.parallel.dry_run.proxy import weightless_copy
-from fsdp_factory.parallel.fp8.gather import gather_in_low_precision
+from fsdp_factory.parallel.fp8.gather import apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.generation import generate_in_step
@@ -49,9 +49,9 @@ from fsdp_factory.runtime.ranks import join_ranks, require_agreement, together
 from fsdp_factory.runtime.tracebacks import dump_on_sigusr1
 from fsdp_factory.training import gradients
 from fsdp_factory.training.checkpoint import loading, saving
-from fsdp_factory.training.checkpoint.background import current_channel
+from fsdp_factory.training.checkpoint.background import background_saver
 from fsdp_factory.training.checkpoint.record import Companions, Run
-from fsdp_factory.training.data.loader import Fillers, ShardedDataLoader
+from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.data.packing import PackingCollator
 from fsdp_factory.training.scaler import LossScaler
 from fsdp_factory.training.step import Stepper
@@ -135,7 +135,7 @@ class ParallelEngine:
         drop_parameters(model)
 
         if device.type != "cpu" and layout.sizes.world > 1:
-            current_channel()  # or a wrong network interface would show at the first save, hours into a run
+            background_saver()  # or a wrong network interface would show at the first save, hours into a run
         mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
         with together(device):
             outermost = Outermost(model)
@@ -144,7 +144,7 @@ class ParallelEngine:
             share_batches(model, mesh)
             generate_in_step(model, mesh)
             sharded = FullySharded(model, layout, mesh)
-            gather_in_low_precision(model, layout, mesh, arithmetic)
+            apply_fp8_all_gather(model, layout, mesh, arithmetic)
             apply_modalities(model, layout, mesh)
             hide_passes(model, layout)
             shards = Shards(model, layout, mesh)
@@ -158,7 +158,7 @@ class ParallelEngine:
         self._shards, is_quantized = shards, arithmetic is not None
         self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler, is_quantized)
         self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
-        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.whole, None)
+        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.full_tensor, None)
         outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
         prepare_for_outside(
             outer, outermost, sharded, functools.partial(admit_stock_trainer, self.config, mesh)
@@ -210,7 +210,7 @@ class ParallelEngine:
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
-        return self._shards.whole_gradient(name) if grad else self._shards.whole(name)
+        return self._shards.full_gradient(name) if grad else self._shards.full_tensor(name)
 
     @on_all_ranks("tokens_per_expert")
     def tokens_per_expert(self) -> dict[str, Tensor]:
@@ -289,7 +289,7 @@ class ParallelEngine:
             shuffle=shuffle,
             drop_last=drop_last,
             collate_fn=collate_fn,
-            fillers=Fillers.of(self.model),
+            padding=PaddingSamples.of(self.model),
             loader_options=loader_options,
         )
 

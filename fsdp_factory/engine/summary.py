@@ -63,7 +63,7 @@ def summarize(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
             for name, changed in features.items()
         ),
-        ("8 bits", arithmetic and _low_precision(layout, arithmetic, count)),
+        ("8 bits", arithmetic and _fp8(layout, arithmetic, count)),
         ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),
@@ -76,25 +76,27 @@ def _modules(names: list[str]) -> str:
     return f"{abridge(generalize(names))} ({len(names)})"
 
 
-def _grid(grid: Grid, ways: str) -> str:
-    return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {ways} {grid.ways}" * (grid.ways > 1)
+def _grid(grid: Grid, degree: str) -> str:
+    return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {degree} {grid.degree}" * (
+        grid.degree > 1
+    )
 
 
 def _context(layout: ContextLayout) -> str | None:
-    return "a relay" if layout.backbone and layout.backbone.relaying else layout.plan.context_parallel_type
+    return "a relay" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
 
 
 def _tensor(layout: TensorLayout) -> str:
     kinds = {
         "split": [region.module for region in layout.regions] + [*layout.experts, *layout.embeddings],
         "split and gathered": list(layout.gathered),
-        "sequence split in": [block for stack in layout.stacks for block in stack.blocks],
+        "sequence split in": [block for stack in layout.spans for block in stack.blocks],
     }
     return "; ".join(f"{kind} {_modules(names)}" for kind, names in kinds.items() if names)
 
 
-def _low_precision(layout: Layout, arithmetic: Arithmetic, parameters: int) -> str:
-    own = layout.low_precision
+def _fp8(layout: Layout, arithmetic: Arithmetic, parameters: int) -> str:
+    own = layout.fp8
     share = sum(math.prod(layout.placements[name].shape) for name in own.weights) / parameters
     gather = f", gathered in 8 bits ({own.plan.fsdp_low_precision_all_gather_mode})" * bool(own.gathered)
     modules = f"{share:.0%} of the parameters, in {_modules(list(own.converted))}"

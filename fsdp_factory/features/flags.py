@@ -26,7 +26,7 @@ _TRUTH = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise PlanError(f"{message}.")
 
@@ -69,7 +69,7 @@ def parse(
 
 
 def _parser_for(features: Collection[Feature]) -> argparse.ArgumentParser:
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = _FlagParser(add_help=False, allow_abbrev=False)
     parser.add_argument(
         "--optimization-level", type=int, choices=range(HIGHEST_LEVEL + 1), default=HIGHEST_LEVEL
     )

@@ -25,13 +25,13 @@ def switched_on(args: OptimizationArguments) -> Iterator[str]:
 
 def with_features(config: ParallelEngineConfig) -> ParallelEngineConfig:
     """The plan with all the features that will change the model. Refuses those that cannot."""
-    names = [feature.name for feature in _Choice.of(config).features if _changes_models(feature)]
+    names = [feature.name for feature in _Selection.of(config).features if _changes_models(feature)]
     return config.model_copy(update={"features": tuple(names)})
 
 
 def apply_features(model: Any, config: ParallelEngineConfig) -> dict[str, Sequence[str] | None]:
     """Returns the modules that each feature says it changed."""
-    choice, changed = _Choice.of(config), dict[str, Sequence[str] | None]()
+    choice, changed = _Selection.of(config), dict[str, Sequence[str] | None]()
     for repair in choose(REPAIRS, choice.args):
         repair.patch_model(model, choice.args)
     # A kernel goes by what a module computes, so it comes after the features that may change that.
@@ -53,12 +53,12 @@ def apply_features(model: Any, config: ParallelEngineConfig) -> dict[str, Sequen
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Selection:
     features: list[Feature]
     args: Namespace
 
     @classmethod
-    def of(cls, config: ParallelEngineConfig) -> "_Choice":
+    def of(cls, config: ParallelEngineConfig) -> "_Selection":
         of_process = {feature.name: feature for feature in FeatureAdaptor.features()}
         known = {feature.name: feature for feature in KERNELS} | of_process
         if not known.keys() >= set(config.features):  # only then are other packages imported

@@ -25,7 +25,7 @@ class DataRanksAccelerator(Accelerator):
         accelerator.follow(mesh, stepper)
 
     def follow(self, mesh: Mesh, stepper: Stepper) -> None:
-        self._mesh, self._peers, self._stepper = mesh, mesh.data_peers(), stepper
+        self._mesh, self._group, self._stepper = mesh, mesh.dp_group(), stepper
         if mesh.sizes.ranks_per_batch > 1:  # a dispatcher deals rows to every rank
             self.dataloader_config.dispatch_batches = False
 
@@ -47,14 +47,14 @@ class DataRanksAccelerator(Accelerator):
 
     def gather(self, tensor: Any) -> Any:
         def gather_one(own: Tensor) -> Tensor:
-            return self._peers.gather(torch.atleast_1d(own.detach()), 0)
+            return self._group.all_gather(torch.atleast_1d(own.detach()), 0)
 
         return recursively_apply(gather_one, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_in(input_data)):
             # Lists are joined over all ranks.
-            return super().gather_for_metrics(input_data if self._mesh.batch_peers.rank == 0 else [], True)
+            return super().gather_for_metrics(input_data if self._mesh.batch.rank == 0 else [], True)
         return super().gather_for_metrics(input_data)
 
     def prepare_model(self, model: nn.Module, device_placement: bool | None = None, **options: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
 from fsdp_factory.engine.engine import ParallelEngine, internals_of
 from fsdp_factory.training.checkpoint.record import Run
-from fsdp_factory.training.data.loader import Fillers
+from fsdp_factory.training.data.loader import PaddingSamples
 from fsdp_factory.training.step import Stepper
 
 if TYPE_CHECKING:
@@ -39,13 +39,13 @@ class TrainerPart(_Trainer):
         return self._loss_owner == TRAINER_LOSS and self.label_smoother is None
 
     @property
-    def _fillers(self) -> Fillers | None:
+    def _padding(self) -> PaddingSamples | None:
         """None unless this trainer's loss is known to pass over rows that have no label."""
         is_counted = self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices
         if not (self._uses_models_loss or (is_counted and self._loss_owner in (TRAINER_LOSS, SFT_LOSS))):
             return None
-        fillers = Fillers.of(self.model)
+        padding = PaddingSamples.of(self.model)
         # TRL asks for the routers' logits in each call.
         return (
-            replace(fillers, balances_routers=True) if getattr(self, "aux_loss_enabled", False) else fillers
+            replace(padding, balances_routers=True) if getattr(self, "aux_loss_enabled", False) else padding
         )

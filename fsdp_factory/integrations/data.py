@@ -17,14 +17,14 @@ from transformers.utils import is_datasets_available
 
 from fsdp_factory._base.compat.trainers import SFT_LOSS
 from fsdp_factory.parallel.rng import seeded
-from fsdp_factory.training.data.loader import Fillers, ShardedDataLoader
+from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.loss.targets import count_candidates
 
 from .base import TrainerPart
 
 
 @dataclass(frozen=True)
-class Cut:
+class RankCollator:
     """Collates one data rank's rows of a global batch. Returns them with the number of all real rows."""
 
     dataset: Any
@@ -32,14 +32,14 @@ class Cut:
     dp_rank: int
     dp_size: int
     collate: Callable[[list[Any]], Any]
-    fillers: Fillers | None
+    padding: PaddingSamples | None
 
     def __call__(self, rows: Sequence[Any]) -> tuple[Any, int]:
         own = list(rows[self.dp_rank * self.size :][: self.size])
         if len(own) == self.size or self.dp_size == 1:
             return self._collated(own), len(rows)
         batch = self._collated(own + [(own or rows)[0]] * (self.size - len(own)))
-        if self.fillers and self.fillers.targets(batch) and not self.fillers.fill(batch, len(own), self.size):
+        if self.padding and self.padding.targets(batch) and not self.padding.fill(batch, len(own), self.size):
             batch = self._collated(own)
         return batch, len(rows)
 
@@ -51,13 +51,17 @@ class Cut:
 class InOrderLoader(DataLoaderStateMixin):
     """Tells accelerate how many rows of the last step are real, so that it gathers only those."""
 
-    def __init__(self, cut: Cut, sampler: Any, options: Mapping[str, Any]) -> None:
-        self.dataset, self.gradient_state = cut.dataset, GradientState()
+    def __init__(self, collator: RankCollator, sampler: Any, options: Mapping[str, Any]) -> None:
+        self.dataset, self.gradient_state = collator.dataset, GradientState()
         self._skipped = 0
-        self._rows = cut.size * cut.dp_size
-        source: Any = cut.dataset if isinstance(cut.dataset, IterableDataset) else range(len(cut.dataset))
+        self._rows = collator.size * collator.dp_size
+        source: Any = (
+            collator.dataset
+            if isinstance(collator.dataset, IterableDataset)
+            else range(len(collator.dataset))
+        )
         self._loader: DataLoader[Any] = DataLoader(
-            source, self._rows, sampler=sampler, collate_fn=cut, **options
+            source, self._rows, sampler=sampler, collate_fn=collator, **options
         )
 
     def __len__(self) -> int:
@@ -96,7 +100,7 @@ class TrainerData(TrainerPart):
         **options: Any,
     ) -> Any:
         """accelerate's loaders repeat samples to fill the last step, and know their place in batches only."""
-        args, collate, engine, fillers = self.args, self.data_collator, self._engine, self._fillers
+        args, collate, engine, padding = self.args, self.data_collator, self._engine, self._padding
         if _is_table(dataset):
             dataset = self._remove_unused_columns(dataset, description=description)
         else:
@@ -112,8 +116,8 @@ class TrainerData(TrainerPart):
         if isinstance(sampler, LengthGroupedSampler):
             sampler.batch_size *= engine.dp_size
         if sampler is None or not is_training:
-            cut = Cut(dataset, batch_size, engine.dp_rank, engine.dp_size, collate, fillers)
-            return InOrderLoader(cut, sampler, settings | {"drop_last": args.dataloader_drop_last})
+            collator = RankCollator(dataset, batch_size, engine.dp_rank, engine.dp_size, collate, padding)
+            return InOrderLoader(collator, sampler, settings | {"drop_last": args.dataloader_drop_last})
         seed = args.seed if args.data_seed is None else args.data_seed
         return ShardedDataLoader(
             dataset,
@@ -124,7 +128,7 @@ class TrainerData(TrainerPart):
             shuffle=functools.partial(_order, sampler, seed),
             drop_last=args.dataloader_drop_last,
             collate_fn=collate,
-            fillers=fillers if fillers and len(dataset) and fillers.targets(collate([dataset[0]])) else None,
+            padding=padding if padding and len(dataset) and padding.targets(collate([dataset[0]])) else None,
             loader_options=settings,
         )
 
@@ -143,7 +147,7 @@ class TrainerData(TrainerPart):
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """The loss is that of all ranks' rows."""
-        if not ((fillers := self._fillers) and fillers.targets(inputs)):
+        if not ((padding := self._padding) and padding.targets(inputs)):
             return super().prediction_step(model, inputs, *args, **kwargs)
         # TRL's is a mean over this rank's labels. The Trainer's is already weighted for a mean over ranks.
         weight = count_candidates(inputs)[0] if self._loss_owner == SFT_LOSS else 1

@@ -87,7 +87,7 @@ _BY_ARGUMENTS: dict[int, list[_Convention]] = {1: [_Dense()], 2: [_Sorted()], 3:
 
 
 @dataclass(frozen=True)
-class Bank:
+class CustomExperts:
     count: int
     """Each of its parameters has them one after another in its first dimension."""
     convention: _Convention
@@ -112,24 +112,24 @@ class Bank:
             return self.convention.rows_of(forward(*self.convention.arguments(rows, sizes)), sizes)[:-1]
 
 
-def find_banks(model: nn.Module) -> dict[str, Bank]:
-    banks, by_kind = dict[str, Bank](), dict[object, Bank | None]()
+def find_custom_experts(model: nn.Module) -> dict[str, CustomExperts]:
+    customs, by_kind = dict[str, CustomExperts](), dict[object, CustomExperts | None]()
     for name, module in model.named_modules():
-        if (count := _count_of(module)) and not enclosing(name, banks):
+        if (count := _count_of(module)) and not enclosing(name, customs):
             kind = (type(module), *(parameter.shape for parameter in module.parameters()))
             if kind not in by_kind:
-                by_kind[kind] = _rehearsed(module, count)
-            if bank := by_kind[kind]:
-                banks[name] = bank
-    return banks
+                by_kind[kind] = _checked(module, count)
+            if custom := by_kind[kind]:
+                customs[name] = custom
+    return customs
 
 
-def count_experts(model: nn.Module, banks: Mapping[str, Bank]) -> dict[str, int]:
+def count_experts(model: nn.Module, customs: Mapping[str, CustomExperts]) -> dict[str, int]:
     """By module, of either kind."""
     return {
-        name: banks[name].count if name in banks else len(module.down_proj)
+        name: customs[name].count if name in customs else len(module.down_proj)
         for name, module in model.named_modules()
-        if name in banks or is_experts(module)
+        if name in customs or is_experts(module)
     }
 
 
@@ -146,7 +146,7 @@ def _count_of(module: nn.Module) -> int | None:
     return count if are_stacked and has_matrices else None
 
 
-def _rehearsed(module: nn.Module, count: int) -> Bank | None:
+def _checked(module: nn.Module, count: int) -> CustomExperts | None:
     """None unless single experts give the rows and gradients that the whole module gives."""
     if not (conventions := _BY_ARGUMENTS.get(len(inspect.signature(module.forward).parameters))):
         return None
@@ -160,29 +160,31 @@ def _rehearsed(module: nn.Module, count: int) -> Bank | None:
         twin, factor, widths = _small_twin(module, count)
         for convention, width in itertools.product(conventions, widths):
             try:
-                return Bank(count, convention, factor * _compare(twin, Bank(count, convention, 0), width))
+                return CustomExperts(
+                    count, convention, factor * _compare(twin, CustomExperts(count, convention, 0), width)
+                )
             except Exception:  # mostly another width than that of its input
                 continue
     return None
 
 
-def _compare(twin: nn.Module, bank: Bank, width: int) -> int:
+def _compare(twin: nn.Module, custom: CustomExperts, width: int) -> int:
     """Returns the width of the output."""
-    sizes = [2, *[0] * (bank.count - 2), 3]
-    rows, *routing = bank.convention.arguments(torch.randn(sum(sizes), width), sizes)
+    sizes = [2, *[0] * (custom.count - 2), 3]
+    rows, *routing = custom.convention.arguments(torch.randn(sum(sizes), width), sizes)
     routing = [torch.rand_like(x) if isinstance(x, Tensor) and x.is_floating_point() else x for x in routing]
     rows.requires_grad_()
 
     def expert_by_expert(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         outputs = []
-        for expert, own in zip((0, bank.count - 1), hidden.split([sizes[0], sizes[-1]]), strict=True):
+        for expert, own in zip((0, custom.count - 1), hidden.split([sizes[0], sizes[-1]]), strict=True):
             single = copy.deepcopy(twin)
-            map_parameters(single, functools.partial(_part, bank.count, expert))
-            outputs.append(bank.run(single, single.forward, own, [len(own)]))
+            map_parameters(single, functools.partial(_part, custom.count, expert))
+            outputs.append(custom.run(single, single.forward, own, [len(own)]))
         return torch.cat(outputs) * weights
 
     expected = twin(rows, *routing)
-    actual = bank.convention.call(expert_by_expert, bank.count, rows, *routing)
+    actual = custom.convention.call(expert_by_expert, custom.count, rows, *routing)
     noise = torch.randn_like(expected)
     gradients = (torch.autograd.grad(output, rows, noise)[0] for output in (actual, expected))
     torch.testing.assert_close((actual, next(gradients)), (expected, next(gradients)), rtol=1e-3, atol=1e-4)
@@ -213,10 +215,10 @@ def _part(count: int, expert: int, parameter: Tensor) -> Tensor:
 
 
 @contextmanager
-def _counting(module: nn.Module, whole: int, own: int) -> Iterator[None]:
+def _counting(module: nn.Module, full: int, own: int) -> Iterator[None]:
     with ExitStack() as stack:
         for owner in module.modules():
-            for name in [n for n, value in vars(owner).items() if _counts_experts(n) and value == whole]:
+            for name in [n for n, value in vars(owner).items() if _counts_experts(n) and value == full]:
                 stack.enter_context(overridden(owner, name, own))
         yield
 

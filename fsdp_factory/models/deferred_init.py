@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdp_factory._base.boxes import Box, overlap, relative, shape_of, whole, with_span
+from fsdp_factory._base.boxes import Box, full_box, overlap, relative, shape_of, with_span
 from fsdp_factory._base.compat.torch_dispatch import Operator, StridedWrapper
 from fsdp_factory._base.compat.torch_internals import tensors_in
 
@@ -32,25 +32,25 @@ class NeedsValues(Exception):
     """Something was done to a sketch that cannot be done tile by tile."""
 
 
-class _Stroke(NamedTuple):
+class _InitOp(NamedTuple):
     box: Box
     operator: Operator
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
 
-class Drawing:
+class DeferredInit:
     """Computes any region of one weight."""
 
     def __init__(self, like: Tensor, seed: int) -> None:
         self.shape, self.dtype, self._seed = like.shape, like.dtype, seed
-        self._strokes: list[_Stroke] = []
+        self._ops: list[_InitOp] = []
         self.is_filled = False
 
-    def add(self, stroke: _Stroke) -> None:
-        if stroke.operator.overloadpacket in _FILLS and stroke.box == whole(self.shape):
-            self._strokes, self.is_filled = [], True
-        self._strokes.append(stroke)
+    def add(self, op: _InitOp) -> None:
+        if op.operator.overloadpacket in _FILLS and op.box == full_box(self.shape):
+            self._ops, self.is_filled = [], True
+        self._ops.append(op)
 
     def __getitem__(self, box: Box, /) -> Tensor:
         result = torch.empty(shape_of(box), dtype=self.dtype, device="cpu")
@@ -63,7 +63,7 @@ class Drawing:
         # torch's generator keeps 32 bits of a seed, too few for a million tiles to differ.
         generator = np.random.default_rng([self._seed, *(span.start for span in tile)])
         values = torch.empty(shape_of(tile), dtype=self.dtype, device="cpu")
-        for box, operator, args, kwargs in self._strokes:
+        for box, operator, args, kwargs in self._ops:
             if (common := overlap(box, tile)) is None:
                 continue
             part = values[relative(common, tile)]
@@ -78,20 +78,20 @@ class Drawing:
         return values
 
 
-class Sketch(StridedWrapper):
+class DeferredTensor(StridedWrapper):
     """A weight, or one entry of its first dimension, such as the padding token's row."""
 
-    drawing: Drawing
+    init: DeferredInit
     box: Box
 
     @classmethod
-    def of(cls, drawing: Drawing, row: int | None = None) -> Self:
-        like = torch.empty(drawing.shape[row is not None :], device="meta")
-        sketch = cls(like.shape, like.stride(), 0, drawing.dtype)
-        sketch.drawing, sketch.box = drawing, whole(drawing.shape)
+    def of(cls, init: DeferredInit, row: int | None = None) -> Self:
+        like = torch.empty(init.shape[row is not None :], device="meta")
+        tensor = cls(like.shape, like.stride(), 0, init.dtype)
+        tensor.init, tensor.box = init, full_box(init.shape)
         if row is not None:
-            sketch.box = with_span(sketch.box, 0, row, row + 1)
-        return sketch
+            tensor.box = with_span(tensor.box, 0, row, row + 1)
+        return tensor
 
     @property
     def data(self) -> Tensor:
@@ -105,25 +105,25 @@ class Sketch(StridedWrapper):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Operator, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Tensor:
-        (sketch, *rest), kwargs, packet = args, kwargs or {}, operator.overloadpacket
+        (tensor, *rest), kwargs, packet = args, kwargs or {}, operator.overloadpacket
         if (
-            not isinstance(sketch, cls)
+            not isinstance(tensor, cls)
             or kwargs.get("generator")
             or any(True for _ in tensors_in((rest, kwargs)))
         ):
             raise NeedsValues
-        is_whole = sketch.shape == sketch.drawing.shape
+        is_whole = tensor.shape == tensor.init.shape
         if packet in (*_FILLS, *_POINTWISE):
-            sketch.drawing.add(_Stroke(sketch.box, operator, rest, kwargs))
-            return sketch
+            tensor.init.add(_InitOp(tensor.box, operator, rest, kwargs))
+            return tensor
         if packet is _aten.detach:
-            return cls.of(sketch.drawing, None if is_whole else sketch.box[0].start)
+            return cls.of(tensor.init, None if is_whole else tensor.box[0].start)
         if packet is _aten.select and is_whole and rest[0] == 0:
-            return cls.of(sketch.drawing, range(len(sketch))[rest[1]])
+            return cls.of(tensor.init, range(len(tensor))[rest[1]])
         raise NeedsValues
 
 
-def is_worth_sketching(tensor: Tensor) -> bool:
+def is_worth_deferring(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.numel() > TILE
 
 

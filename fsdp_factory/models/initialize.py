@@ -18,7 +18,7 @@ from fsdp_factory._base.compat.torch_internals import put, writes_to
 from fsdp_factory._base.errors import PlanError, abridge
 
 from .construct import constructor_values
-from .deferred_init import Drawing, NeedsValues, Sketch, is_worth_sketching
+from .deferred_init import DeferredInit, DeferredTensor, NeedsValues, is_worth_deferring
 from .hf_files.files import Stored
 from .structure import ancestors, enclosing, find_blocks, tensor_at
 
@@ -33,7 +33,7 @@ def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) ->
     for scope, members in scopes.items():
         with _seeded(seed, scope):
             try:
-                values = _run_init_weights(model, scope, members, _drawings(model, members, seed))
+                values = _run_init_weights(model, scope, members, _deferred_inits(model, members, seed))
             except Exception:  # reading a sketch's values fails in many ways, and a real fault comes again
                 values = _run_init_weights(model, scope, members, {})
             leftovers = [name for name in members if name not in values]
@@ -58,17 +58,17 @@ def _seeded(seed: int, scope: str) -> Iterator[None]:
         yield
 
 
-def _drawings(model: PreTrainedModel, names: list[str], seed: int) -> dict[str, Drawing]:
+def _deferred_inits(model: PreTrainedModel, names: list[str], seed: int) -> dict[str, DeferredInit]:
     tensors = {name: tensor_at(model, name) for name in names}
-    return {n: Drawing(t, derive_seed(seed, n)) for n, t in tensors.items() if is_worth_sketching(t)}
+    return {n: DeferredInit(t, derive_seed(seed, n)) for n, t in tensors.items() if is_worth_deferring(t)}
 
 
 def _run_init_weights(
-    model: PreTrainedModel, scope: str, names: list[str], drawings: Mapping[str, Drawing]
+    model: PreTrainedModel, scope: str, names: list[str], inits: Mapping[str, DeferredInit]
 ) -> dict[str, Stored]:
     """Returns the tensors that `_init_weights` fills. Writes to all others land on meta and do nothing."""
     originals = {name: tensor_at(model, name) for name in names}
-    blanks = {name: _blank_like(tensor, drawings.get(name)) for name, tensor in originals.items()}
+    blanks = {name: _blank_like(tensor, inits.get(name)) for name, tensor in originals.items()}
     try:
         for name, blank in blanks.items():
             put(model, name, blank)
@@ -80,12 +80,12 @@ def _run_init_weights(
     finally:
         for name, tensor in originals.items():
             put(model, name, tensor)
-    if any(results[name] is not blanks[name] for name in drawings):
+    if any(results[name] is not blanks[name] for name in inits):
         raise NeedsValues
     return {
-        name: drawings.get(name) or tensor.detach()
+        name: inits.get(name) or tensor.detach()
         for name, tensor in results.items()
-        if (drawings[name].is_filled if name in drawings else _is_filled(tensor, blanks[name]))
+        if (inits[name].is_filled if name in inits else _is_filled(tensor, blanks[name]))
     }
 
 
@@ -95,10 +95,10 @@ def _children_first(path: str, module: nn.Module) -> Iterator[str]:
     yield path
 
 
-def _blank_like(tensor: Tensor, drawing: Drawing | None) -> Tensor:
+def _blank_like(tensor: Tensor, init: DeferredInit | None) -> Tensor:
     blank: Tensor
-    if drawing:
-        blank = Sketch.of(drawing)
+    if init:
+        blank = DeferredTensor.of(init)
     elif not tensor.is_floating_point():
         blank = torch.empty(tensor.shape, dtype=tensor.dtype)
     else:

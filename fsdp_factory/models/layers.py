@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-LOW_PRECISION = "_fsdp_factory_low_precision"
+FP8_MATMULS = "_fsdp_factory_low_precision"
 """The attribute under which a converted module finds, by weight, the function that multiplies by it."""
 _EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed")
 
@@ -30,9 +30,9 @@ def widths(linear: Any) -> tuple[int, int]:
     return (rows, columns) if isinstance(linear, Conv1D) else (columns, rows)
 
 
-def product(linear: Any, inputs: Tensor) -> Tensor:
+def matmul(linear: Any, inputs: Tensor) -> Tensor:
     """The layer without its bias."""
-    if multiply := vars(linear).get(LOW_PRECISION, {}).get("weight"):
+    if multiply := vars(linear).get(FP8_MATMULS, {}).get("weight"):
         return multiply(inputs)
     return inputs @ linear.weight if isinstance(linear, Conv1D) else F.linear(inputs, linear.weight)
 

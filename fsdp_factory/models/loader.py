@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.hf_models import extra_files, set_attention
 from fsdp_factory._base.compat.names import CORE, require_names
 from fsdp_factory._base.errors import PlanError
@@ -95,7 +95,7 @@ def obtain_weights(
     path = None if args.train_from_scratch else source.fetch_weights(extra_files(model.config))
     if init_device == "meta":
         return str(path) if path else None
-    _load_whole(model, path)
+    _load_full(model, path)
     return None
 
 
@@ -113,8 +113,8 @@ def _unfreeze(model: PreTrainedModel) -> None:
         parameter.requires_grad_(parameter.is_floating_point())
 
 
-def _load_whole(model: PreTrainedModel, path: Path | None) -> None:
+def _load_full(model: PreTrainedModel, path: Path | None) -> None:
     weights = NewWeights(model, path)
     map_parameters(model, lambda parameter: torch.empty_like(parameter, device="cpu"))
     tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
-    weights.fill({name: [(whole(tensor.shape), tensor)] for name, tensor in tensors.items()})
+    weights.fill({name: [(full_box(tensor.shape), tensor)] for name, tensor in tensors.items()})

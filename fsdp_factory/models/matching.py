@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.boxes import Box, shape_of, whole, with_span
+from fsdp_factory._base.boxes import Box, full_box, shape_of, with_span
 from fsdp_factory._base.compat.hf_models import extra_files, may_be_missing, never_saved
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge
@@ -61,14 +61,14 @@ _MOST_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
-class Match:
+class CheckpointMatch:
     stored: dict[str, Stored]
     keymap: KeyMap
     provided: dict[str, str]
     """For each tensor's first name, the name under which the checkpoint has it; they differ by a tie."""
 
 
-def match_checkpoint(model: PreTrainedModel, path: Path) -> Match:
+def match_checkpoint(model: PreTrainedModel, path: Path) -> CheckpointMatch:
     """Raises unless the checkpoint has every tensor in the right shape, or the tensor is a new head's."""
     origin = origin_of(model)
     tensors = open_weights(path, extra_files(model.config))
@@ -97,7 +97,7 @@ def match_checkpoint(model: PreTrainedModel, path: Path) -> Match:
         origin.notes.append(f"newly initialised: {abridge(new, limit=8)}")
     if keymap.routes.unused:
         origin.notes.append(f"in the checkpoint but unused: {abridge(keymap.routes.unused)}")
-    return Match(stored, keymap, provided)
+    return CheckpointMatch(stored, keymap, provided)
 
 
 def _check(model: PreTrainedModel, keymap: KeyMap, missing: list[str], path: Path) -> None:
@@ -149,7 +149,9 @@ def _untie_if_stored_apart(model: PreTrainedModel, keymap: KeyMap, stored: dict[
         for name in names[1:]:
             a, b = (stored[keymap.routes.renamed[n]] for n in (names[0], name))
             tensor = tensor_at(model, name)
-            if isinstance(tensor, nn.Parameter) and not torch.equal(a[whole(a.shape)], b[whole(b.shape)]):
+            if isinstance(tensor, nn.Parameter) and not torch.equal(
+                a[full_box(a.shape)], b[full_box(b.shape)]
+            ):
                 put(model, name, nn.Parameter(torch.empty_like(tensor), tensor.requires_grad))
                 model.all_tied_weights_keys.pop(name, None)
                 origin_of(model).notes.append(f"{name} is not tied: it differs from {names[0]} in the files")

@@ -21,15 +21,15 @@ _INDEX = re.compile(r"(layer|block)_(idx|index|id|num|number)$")
 class StandIn(nn.Module):
     """Takes a block's place and hands its input on, so that the other blocks keep their numbers."""
 
-    def __init__(self, relay: "_Relay", is_last: bool) -> None:
+    def __init__(self, side_outputs: "_SideOutputs", is_last: bool) -> None:
         super().__init__()
-        self.relay, self.is_last = relay, is_last
+        self.side_outputs, self.is_last = side_outputs, is_last
         self.like: list[nn.Module] = []  # in a list, so that it is no child
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        hidden, others = args[0] if args else kwargs["hidden_states"], self.relay.others
+        hidden, others = args[0] if args else kwargs["hidden_states"], self.side_outputs.others
         if self.is_last:
-            self.relay.others = None
+            self.side_outputs.others = None
         return hidden if others is None else (hidden, *others)
 
     def __getattr__(self, name: str) -> Any:
@@ -38,7 +38,7 @@ class StandIn(nn.Module):
         return getattr(self.like[0], name)  # models read a block's kind of attention from it
 
 
-class _Relay:
+class _SideOutputs:
     """What a block returned beside its hidden states, for the stand-ins that follow it."""
 
     others: tuple[Any, ...] | None = None
@@ -48,7 +48,7 @@ class _Relay:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ReducedDepth:
     model: PreTrainedModel
     prototypes: Mapping[str, str] = field(default_factory=dict)
     """For each block that was left out, the kept one that is like it."""
@@ -61,7 +61,7 @@ class Outline:
         return self.prototypes[block] + name.removeprefix(block) if block else name
 
 
-def outline_of(model: PreTrainedModel, patterns: Iterable[str]) -> Outline:
+def reduce_depth(model: PreTrainedModel, patterns: Iterable[str]) -> ReducedDepth:
     """Keeps two blocks of each kind and the last of each list. Blocks that `patterns` tell apart differ.
 
     The second stands for the others, since a list's first and last blocks may be treated specially.
@@ -81,23 +81,23 @@ def outline_of(model: PreTrainedModel, patterns: Iterable[str]) -> Outline:
             else:
                 prototypes[block] = alike[1]
                 followers[kept] = (*followers.get(kept, ()), block)
-    return Outline(_cut(model, prototypes, followers), prototypes, followers)
+    return ReducedDepth(_cut(model, prototypes, followers), prototypes, followers)
 
 
 def _cut(
     model: PreTrainedModel, prototypes: Mapping[str, str], followers: Mapping[str, tuple[str, ...]]
 ) -> PreTrainedModel:
-    relays = {kept: _Relay() for kept in followers}
+    side_outputs = {kept: _SideOutputs() for kept in followers}
     stand_ins: dict[int, Any] = {
-        id(model.get_submodule(name)): StandIn(relays[kept], is_last=name == names[-1])
+        id(model.get_submodule(name)): StandIn(side_outputs[kept], is_last=name == names[-1])
         for kept, names in followers.items()
         for name in names
     }
     cut = copy.deepcopy(model, stand_ins)
     for name, prototype in prototypes.items():
         cut.get_submodule(name).like.append(cut.get_submodule(prototype))
-    for kept, relay in relays.items():
-        cut.get_submodule(kept).register_forward_hook(relay.keep)
+    for kept, own in side_outputs.items():
+        cut.get_submodule(kept).register_forward_hook(own.keep)
     return cut
 
 

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.hf_models import never_saved
 from fsdp_factory._base.compat.torch_internals import put
 
 from .construct import drop_parameters
 from .hf_files.keymap import KeyMap, default_keymap
-from .hf_files.read import Destination, copy_pieces, read_into
+from .hf_files.read import Destination, copy_chunks, read_into
 from .initialize import initial_values
 from .matching import match_checkpoint
 from .origin import origin_of
@@ -55,7 +55,7 @@ class NewWeights:
             read_into(wanted, match.keymap, match.stored)
         if self._unsharded:
             for name, tensor in initial_values(self._unsharded, self._to_draw, self._seed):
-                copy_pieces(destinations[name], tensor)
+                copy_chunks(destinations[name], tensor)
 
 
 class ExistingWeights:
@@ -78,7 +78,7 @@ def fill_from_first_rank(
     for name in list(tensors):
         tensor = tensors.pop(name).to(device).contiguous()
         dist.broadcast(tensor, src=0)
-        copy_pieces(destinations[name], tensor)
+        copy_chunks(destinations[name], tensor)
 
 
 def _own_keymap(model: PreTrainedModel) -> KeyMap:
@@ -109,7 +109,9 @@ def materialize_buffers(model: PreTrainedModel, provided: Mapping[str, str], see
         # What the checkpoint will fill starts as ones, since planning may run the model before that.
         like = tensor_at(model, name)
         value = (
-            values[name][whole(values[name].shape)] if name in values else torch.ones_like(like, device="cpu")
+            values[name][full_box(values[name].shape)]
+            if name in values
+            else torch.ones_like(like, device="cpu")
         )
         for alias in tied:
             put(model, alias, value)

@@ -19,7 +19,7 @@ OVER_ROWS, OVER_THE_SUM = 0, 2
 """Ascend's `group_type`: which dimension of the product is grouped."""
 
 
-class Groups:
+class GroupSizes:
     """Runs of rows, one for each matrix of a stack."""
 
     def __init__(self, counts: Tensor, sizes: Sequence[int] | None = None) -> None:
@@ -41,10 +41,10 @@ def reference(rows: Tensor, weight: Tensor, sizes: Sequence[int]) -> Tensor:
     return torch.cat([own @ matrix for own, matrix in zip(rows.split(list(sizes)), weight, strict=True)])
 
 
-def fused(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+def fused(rows: Tensor, weight: Tensor, groups: GroupSizes) -> Tensor:
     if ascend.has(rows):
         if suits_ascend(weight.shape):
-            return _OnAscend.apply(rows.contiguous(), weight, groups.ends.long())
+            return _AscendGroupedGEMM.apply(rows.contiguous(), weight, groups.ends.long())
     elif len(rows) and len(weight) <= _MOST_GROUPS and not any(padding(weight, dim) for dim in (1, 2)):
         if weight.requires_grad and torch.is_grad_enabled() and skips_empty_groups(weight.device):
             weight, is_empty = weight.view_as(weight), groups.counts[:, None, None] == 0
@@ -81,7 +81,7 @@ def weight_gradient(rows: Tensor, grad: Tensor, ends: Tensor, like: Tensor) -> T
     return multiply_on_ascend(grad.T, rows, ends, OVER_THE_SUM).mT
 
 
-class _OnAscend(torch.autograd.Function):
+class _AscendGroupedGEMM(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight, ends)
@@ -99,7 +99,7 @@ class _OnAscend(torch.autograd.Function):
 
 
 def multiply_on_ascend(left: Tensor, right: Tensor, ends: Tensor, group_type: int, **scales: Any) -> Tensor:
-    (product,) = ascend.ops().npu_grouped_matmul(
+    (matmul,) = ascend.ops().npu_grouped_matmul(
         [left], [right], group_list=ends, group_list_type=0, group_type=group_type, split_item=3, **scales
     )
-    return product
+    return matmul

@@ -32,7 +32,7 @@ def fused(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Permutation]:
     if not (ascend.has(tokens) and ascend.within_limits("npu_moe_token_permute", limits)):
         return reference(tokens, chosen)
     rows, places = ascend.ops().npu_moe_token_permute(tokens, chosen.int())
-    return rows, _OnAscend(places)
+    return rows, _AscendPermutation(places)
 
 
 class _Permute(torch.autograd.Function):
@@ -62,7 +62,7 @@ class _ByOrder:
         return (rows.view(*weights.shape, rows.shape[1]) * weights.unsqueeze(2)).sum(1).to(rows.dtype)
 
 
-class _OnAscend:
+class _AscendPermutation:
     def __init__(self, places: Tensor) -> None:
         self._places = places
 

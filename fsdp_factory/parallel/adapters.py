@@ -13,11 +13,11 @@ from torch import nn
 from fsdp_factory._base.errors import Problems
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
-from fsdp_factory.models.custom_experts import find_banks
+from fsdp_factory.models.custom_experts import find_custom_experts
 from fsdp_factory.models.layers import is_experts, output_dim, projection_names
 from fsdp_factory.models.structure import contains, find_blocks
 
-from .collectives import Peers
+from .collectives import Group
 from .expert.compute import LOW_RANK
 from .expert.resolve import ExpertLayout
 from .expert.tensor_parallel import apply_split_experts
@@ -29,7 +29,7 @@ def check_adapters(config: ParallelEngineConfig, model: nn.Module) -> None:
     wrappers, problems = find_wrappers(model), Problems()
     with bare(model):
         blocks = find_blocks(model)
-        banks = find_banks(model) if wrappers and config.expert_parallel_size > 1 else {}
+        customs = find_custom_experts(model) if wrappers and config.expert_parallel_size > 1 else {}
     held = {p for wrapper in wrappers.values() for p in wrapper.parameters() if not p.is_meta}
     if len({parameter.data_ptr() for parameter in held}) < len(held):
         problems.append(
@@ -38,7 +38,7 @@ def check_adapters(config: ParallelEngineConfig, model: nn.Module) -> None:
     splits_blocks = config.tensor_parallel_size > 1 or config.expert_parallel_size > 1
     for name, wrapper in wrappers.items():
         layer = layer_in(wrapper)
-        if any(contains(bank, name) for bank in banks):
+        if any(contains(custom, name) for custom in customs):
             problems.append(
                 f"{name} bypasses transformers' experts interface, so it cannot both have an adapter and be "
                 "dealt out. Adapt other layers, or use ep_size=1."
@@ -84,10 +84,10 @@ def factor_splits(model: nn.Module, tensor: TensorLayout) -> dict[str, Split]:
 
     linears = linear_factors(model)
     for region in tensor.regions:
-        for name in linears.keys() & region.columns:
-            follow(f"{name}.lora_B", linears[name].lora_B, region.columns[name], 0)
-        if (row := region.row) in linears:
-            follow(f"{row}.lora_A", linears[row].lora_A, tensor.splits[f"{row}.weight"], 1)
+        for name in linears.keys() & region.colwise:
+            follow(f"{name}.lora_B", linears[name].lora_B, region.colwise[name], 0)
+        if (rowwise := region.rowwise) in linears:
+            follow(f"{rowwise}.lora_A", linears[rowwise].lora_A, tensor.splits[f"{rowwise}.weight"], 1)
     for name, path, link in _on_experts(model):
         split = tensor.splits.get(f"{name}.{link.parameter_name}")
         if link.parameter_name == projection_names(layer_in(link))[0]:
@@ -97,18 +97,20 @@ def factor_splits(model: nn.Module, tensor: TensorLayout) -> dict[str, Split]:
     return splits
 
 
-def dealt_factors(model: nn.Module, experts: ExpertLayout) -> dict[str, Placement]:
+def expert_factor_placements(model: nn.Module, experts: ExpertLayout) -> dict[str, Placement]:
     """PEFT stacks the experts' factors as [expert x rank, inputs] and [outputs, rank x expert]."""
     placements = {}
     for name, path, link in _on_experts(model):
         if grid := experts.grids.get(name):
-            count, own = link.num_experts, link.num_experts // grid.ways
+            count, own = link.num_experts, link.num_experts // grid.degree
             for factor, first in link.lora_A.named_parameters(f"{path}.lora_A"):
-                placements[factor] = Placement(tuple(first.shape), grid, Split.even(0, len(first), grid.ways))
+                placements[factor] = Placement(
+                    tuple(first.shape), grid, Split.even(0, len(first), grid.degree)
+                )
             for factor, second in link.lora_B.named_parameters(f"{path}.lora_B"):
                 runs = tuple(
-                    tuple(range(start, start + own) for start in range(way * own, second.shape[1], count))
-                    for way in range(grid.ways)
+                    tuple(range(start, start + own) for start in range(mp_rank * own, second.shape[1], count))
+                    for mp_rank in range(grid.degree)
                 )
                 placements[factor] = Placement(tuple(second.shape), grid, Split(1, runs))
     return placements
@@ -122,7 +124,7 @@ def apply_expert_factors(model: nn.Module) -> None:
         link.forward = link.base_layer.__call__
     for experts, links in by_experts.items():
         vars(experts)[LOW_RANK] = links
-        apply_split_experts(experts, Peers(None))
+        apply_split_experts(experts, Group(None))
 
 
 def _is_low_rank_linear(wrapper: Any) -> bool:

@@ -9,36 +9,34 @@ from torch import Tensor, nn
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory.models.layers import is_batch_norm
 
-from .collectives import Peers
+from .collectives import Group
 from .layout import Layout
 from .mesh import Mesh
 
 
-def pooled_norms(model: nn.Module, layout: Layout) -> list[str]:
+def synchronized_norms(model: nn.Module, layout: Layout) -> list[str]:
     """An ignored module may run on some ranks only, so it cannot wait for the others."""
     norms = (name for name, module in model.named_modules() if is_batch_norm(module))
     return [name for name in norms if f"{name}.weight" not in layout.replicated]
 
 
 def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-    pooled = set(pooled_norms(model, layout))
+    pooled = set(synchronized_norms(model, layout))
     for name, module in model.named_modules():
         if is_batch_norm(module):
-            peers, copies = (
-                (mesh.all_peers, mesh.sizes.ranks_per_batch) if name in pooled else (Peers(None), 1)
-            )
-            module.forward = functools.partial(_normalize, module, peers, copies)
+            group, copies = (mesh.stage, mesh.sizes.ranks_per_batch) if name in pooled else (Group(None), 1)
+            module.forward = functools.partial(_normalize, module, group, copies)
 
 
-def _normalize(norm: Any, peers: Peers, copies: int, inputs: Tensor) -> Tensor:
+def _normalize(norm: Any, group: Group, copies: int, inputs: Tensor) -> Tensor:
     """`copies` of the peers have each row. Statistics are fp32, as the running ones are."""
     values = inputs.float().movedim(1, -1)
     if norm.training or norm.running_mean is None:
         rows = values.flatten(0, -2)
-        totals = peers.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+        totals = group.all_reduce(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
         count = totals[-1].detach()
         mean = totals[:-1] / count
-        variance = peers.sum((rows - mean).square().sum(0)) / count
+        variance = group.all_reduce((rows - mean).square().sum(0)) / count
         if norm.training and norm.track_running_stats and not is_in_backward():
             _track(norm, mean.detach(), variance.detach() * count / (count - copies).clamp(min=1))
     else:

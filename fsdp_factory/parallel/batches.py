@@ -12,7 +12,7 @@ from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import together
 
-from .collectives import Peers
+from .collectives import Group
 from .mesh import Mesh
 
 CHECKED_CALLS = 8
@@ -20,17 +20,17 @@ CHECKED_CALLS = 8
 
 
 def share_batches(model: nn.Module, mesh: Mesh) -> None:
-    if mesh.batch_peers.size > 1:
-        wrap_forward(model, _with_whole_input_gradients, mesh.batch_peers)
+    if mesh.batch.size > 1:
+        wrap_forward(model, _with_full_input_gradients, mesh.batch)
         _check_first_batches(model, mesh)
 
 
-def _with_whole_input_gradients(peers: Peers, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _with_full_input_gradients(group: Group, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     def averaged(tensor: Tensor) -> Tensor:
         """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
         if tensor.requires_grad and torch.is_grad_enabled():
             tensor = tensor.view_as(tensor)
-            tensor.register_hook(lambda grad: peers.sum(grad) / peers.size)
+            tensor.register_hook(lambda grad: group.all_reduce(grad) / group.size)
         return tensor
 
     args, kwargs = map_tensors(averaged, (args, kwargs))
@@ -38,7 +38,7 @@ def _with_whole_input_gradients(peers: Peers, forward: Forward, /, *args: Any, *
 
 
 def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
-    peers, calls = mesh.batch_peers, Counter[tuple[bool, bool]]()
+    group, calls = mesh.batch, Counter[tuple[bool, bool]]()
 
     def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
@@ -52,12 +52,12 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
         digest = 0
         for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
             digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
-        digests = peers.gather(torch.tensor([digest], device=mesh.device), 0)
+        digests = group.all_gather(torch.tensor([digest], device=mesh.device), 0)
         with together(mesh.device):
             if (digests != digest).any():
-                first = mesh.dp_rank * peers.size
+                first = mesh.dp_rank * group.size
                 raise PlanError(
-                    f"ranks {first} to {first + peers.size - 1} work as one (tp_size={mesh.sizes.tp}, "
+                    f"ranks {first} to {first + group.size - 1} work as one (tp_size={mesh.sizes.tp}, "
                     f"cp_size={mesh.sizes.cp}) but got different batches. Choose rows by engine.dp_rank and "
                     "engine.dp_size, as engine.dataloader does, and seed any randomness in making them by "
                     "engine.dp_rank."

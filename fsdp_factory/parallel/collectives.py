@@ -16,48 +16,48 @@ _CACHED = 2**16
 """Entries that are summed at a time, so that their casts stay in the processor's cache."""
 
 
-class Peers:
+class Group:
     """A process group, or with None, this rank alone."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
+        self.process_group = group
         self.size, self.rank = (group.size(), group.rank()) if group else (1, 0)
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         return self._apply(tensor, self._all_reduce, self._all_reduce)
 
-    def max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         """In place, with no gradient."""
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_group)
         return tensor
 
-    def gather(self, tensor: Tensor, dim: int, total: int | None = None) -> Tensor:
+    def all_gather(self, tensor: Tensor, dim: int, total: int | None = None) -> Tensor:
         """Joins the peers' tensors. With `total`, they are the uneven `chunks` of that many entries."""
         if total is None:
             return self._apply(
                 tensor, lambda t: self._all_gather(t, dim), lambda t: self._reduce_scatter(t, dim)
             )
-        joined = self.gather(padded(tensor, dim, -(-total // self.size)), dim)
+        joined = self.all_gather(padded(tensor, dim, -(-total // self.size)), dim)
         return joined if joined.shape[dim] == total else joined.narrow(dim, 0, total).contiguous()
 
-    def sum_and_scatter(self, tensor: Tensor, dim: int) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         """This peer's equal share of the sum, padded with zeros if need be."""
         tensor = padded(tensor, dim, -(-tensor.shape[dim] // self.size) * self.size)
         return self._apply(tensor, lambda t: self._reduce_scatter(t, dim), lambda t: self._all_gather(t, dim))
 
-    def share(self, tensor: Tensor, dim: int) -> Tensor:
+    def shard(self, tensor: Tensor, dim: int) -> Tensor:
         """This peer's equal share of a tensor that all have, padded with zeros if need be."""
         size = -(-tensor.shape[dim] // self.size)
         return padded(tensor, dim, size * self.size).narrow(dim, self.rank * size, size).clone()
 
-    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends `sent[i]` rows to peer i, and returns the `received[i]` rows that each sent here."""
         return self._apply(
             rows, lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
         )
 
-    def pass_on(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
         """Starts sending to the next peer in a ring, and receiving `count` rows from the one before.
 
         Returns what waits for them. There is no gradient.
@@ -69,9 +69,12 @@ class Peers:
         ends = ((dist.isend, sent, self.rank + 1), (dist.irecv, received, self.rank - 1))
         transfers = [
             dist.P2POp(
-                start, t if t.numel() else t.new_zeros(1), group=self.group, group_peer=peer % self.size
+                start,
+                t if t.numel() else t.new_zeros(1),
+                group=self.process_group,
+                group_peer=rank % self.size,
             )
-            for start, t, peer in ends
+            for start, t, rank in ends
         ]
         requests = dist.batch_isend_irecv(transfers)
 
@@ -84,40 +87,42 @@ class Peers:
         return arrival
 
     def _apply(self, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
-        return tensor if self.size == 1 else _Linear.apply(tensor, forward, adjoint)
+        return tensor if self.size == 1 else _Collective.apply(tensor, forward, adjoint)
 
     @phase("all-reduce")
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, group=self.process_group)
         return total
 
     @phase("all-gather")
     def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
+        all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.process_group)
         return torch.cat(stacked.unbind(), dim)
 
     @phase("reduce-scatter")
     def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         stacked = torch.stack(tensor.chunk(self.size, dim))
         own = tensor.new_empty(stacked.shape[1:])
-        reduce_scatter(own.view(-1), stacked.view(-1), self.group)
+        reduce_scatter(own.view(-1), stacked.view(-1), self.process_group)
         return own
 
     @phase("all-to-all")
     def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.group)
+        dist.all_to_all_single(
+            result, rows.contiguous(), list(received), list(sent), group=self.process_group
+        )
         return result
 
 
-def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
+def reduce_scatter(own: Tensor, unsharded: Tensor, group: dist.ProcessGroup | None) -> None:
     """gloo's own sends twice as much. Both are flat, and on the CPU `own` may have a finer dtype."""
-    if not whole.is_cpu:
-        reduce_scatter_single(own, whole, group)
+    if not unsharded.is_cpu:
+        reduce_scatter_single(own, unsharded, group)
         return
-    dist.all_to_all_single(parts := torch.empty_like(whole), whole, group=group)
+    dist.all_to_all_single(parts := torch.empty_like(unsharded), unsharded, group=group)
     rows = parts.view(dist.get_world_size(group), len(own))
     for start in range(0, len(own), _CACHED):
         torch.sum(rows[:, start : start + _CACHED], 0, dtype=own.dtype, out=own[start : start + _CACHED])
@@ -132,7 +137,7 @@ def padded(tensor: Tensor, dim: int, size: int, start: int = 0) -> Tensor:
     )
 
 
-class _Linear(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
         ctx.adjoint = adjoint

@@ -22,7 +22,7 @@ from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.layers import is_experts
 
-from .context.state import current_passage
+from .context.state import current_cp_state
 from .layout import Layout
 
 RECOMPILE_LIMIT = 32
@@ -54,7 +54,10 @@ def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
         return
     compiled = _compile(_call)
     # Sequence parallelism wraps a block's mixers, which would hide their own code too.
-    for name in (*layout.compiled, *(mixer for stack in layout.tensor.stacks for mixer in stack.mixers)):
+    for name in (
+        *layout.compiled,
+        *(sublayer for stack in layout.tensor.spans for sublayer in stack.sublayers),
+    ):
         if not _is_changed(module := model.get_submodule(name)):
             wrap_forward(module, _in_training, compiled)
         elif name in layout.compiled:
@@ -96,7 +99,7 @@ def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: A
 def _obstacle(inputs: object) -> str | None:
     if any(isinstance(leaf, Cache) for leaf in leaves_in(inputs)):
         return "its blocks pass a cache on, since each block would need graphs of its own"
-    if (passage := current_passage()) and passage.backbone.counting_sites:
+    if (state := current_cp_state()) and state.backbone.counting_sites:
         return "its tokens are packed or split, and the model's attention counts positions itself"
     return None
 

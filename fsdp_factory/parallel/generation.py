@@ -19,7 +19,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import together
 
 from .mesh import Mesh
-from .rng import follow_first_peer
+from .rng import broadcast_rng_state
 
 _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
 """Settings of models in which a lone token would not pass all blocks. They are left to `synced_gpus`."""
@@ -35,7 +35,7 @@ class _AnotherRankFailed(Exception):
 
 
 def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    follow_first_peer(mesh.batch_peers, mesh.device)  # peers must sample the same tokens
+    broadcast_rng_state(mesh.batch, mesh.device)  # peers must sample the same tokens
     text_config = model.config.get_text_config()
     if mesh.dp_size == 1 or any(getattr(text_config, name, None) for name in _SKIPS_BLOCKS_WITHOUT_IMAGES):
         return generate(*args, **kwargs)

@@ -16,12 +16,12 @@ from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import ancestors, enclosing, find_blocks, parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
 
-from .adapters import check_adapters, dealt_factors, factor_splits, unsplittable
+from .adapters import check_adapters, expert_factor_placements, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .dry_run.run import Memo
 from .expert.resolve import ExpertLayout, resolve_expert_layout
-from .fp8.resolve import LowPrecisionLayout, resolve_low_precision
+from .fp8.resolve import FP8Layout, resolve_fp8
 from .fsdp.units import Unit, form_units
 from .modalities.resolve import Modalities, find_modalities
 from .placement import Placement, Split
@@ -43,7 +43,7 @@ class Layout:
     tensor: TensorLayout
     experts: ExpertLayout
     context: ContextLayout
-    low_precision: LowPrecisionLayout
+    fp8: FP8Layout
     modalities: Modalities
     units: dict[str, Unit]
     replicated: tuple[str, ...]
@@ -96,12 +96,10 @@ def resolve_layout(
         matches = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
         unmatched = [f"ignored_modules: {no_match(model, p)}" for p, names in matches.items() if not names]
         ignored = {name for names in matches.values() for name in names}
-        whole, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
+        full, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
         with problems.collect():
-            experts = resolve_expert_layout(
-                config, model, world_size, whole, modalities.optional, device_type
-            )
-        reserved |= {*whole, *experts.common, *experts.placements}
+            experts = resolve_expert_layout(config, model, world_size, full, modalities.optional, device_type)
+        reserved |= {*full, *experts.common, *experts.placements}
         with problems.collect():
             tensor = resolve_tensor_layout(config, model, world_size, reserved, memo)
         with problems.collect():
@@ -112,24 +110,26 @@ def resolve_layout(
         dict.fromkeys((*_replicated(model, ignored), *map(renamed.__getitem__, experts.common)))
     )
     splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
-    dealt = {renamed[name]: own for name, own in experts.placements.items()} | dealt_factors(model, experts)
-    placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | dealt
-    low_precision = resolve_low_precision(config.quantization_plan, model, placements, head.output_layer)
+    distributed = {renamed[name]: own for name, own in experts.placements.items()} | expert_factor_placements(
+        model, experts
+    )
+    placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
+    fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer)
     return Layout(
-        config=_completed(config, sizes, tensor, experts, context, low_precision),
+        config=_completed(config, sizes, tensor, experts, context, fp8),
         sizes=sizes,
         head=head,
         tensor=tensor,
         experts=experts,
         context=context,
-        low_precision=low_precision,
+        fp8=fp8,
         modalities=modalities,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
         placements=placements,
         recomputed=recomputed,
         compiled=compiled,
-        warnings=(*unmatched, *context.warnings, *low_precision.warnings),
+        warnings=(*unmatched, *context.warnings, *fp8.warnings),
     )
 
 
@@ -139,7 +139,7 @@ def _completed(
     tensor: TensorLayout,
     experts: ExpertLayout,
     context: ContextLayout,
-    low_precision: LowPrecisionLayout,
+    fp8: FP8Layout,
 ) -> ParallelEngineConfig:
     return config.model_copy(
         update={
@@ -151,7 +151,7 @@ def _completed(
             "ep_plan": experts.plan,
             "context_parallel_type": context.plan.context_parallel_type,
             "cp_plan": context.plan,
-            "quantization_plan": low_precision.plan,
+            "quantization_plan": fp8.plan,
         }
     )
 

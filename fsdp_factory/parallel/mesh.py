@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.runtime.process_groups import group_of
 
-from .collectives import Peers
+from .collectives import Group
 
 
 class Mesh:
@@ -27,17 +27,17 @@ class Mesh:
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
-        self.all_peers = Peers(dist.group.WORLD)
-        self.batch_peers, self.context_peers = self.peers(sizes.dense), Peers(None)
+        self.stage = Group(dist.group.WORLD)
+        self.batch, self.cp = self.group(sizes.dense), Group(None)
         """The ranks that share this one's batch, and those of them that have other tokens of it."""
         if sizes.cp > 1:
-            self.batch_peers = Peers(group_of(sizes.ranks_per_batch, 1, device))
-            self.context_peers = Peers(group_of(sizes.cp, sizes.tp, device, owner="cp"))
+            self.batch = Group(group_of(sizes.ranks_per_batch, 1, device))
+            self.cp = Group(group_of(sizes.cp, sizes.tp, device, owner="cp"))
 
     def of(self, grid: Grid) -> DeviceMesh:
         """Axes of one rank are left out, but for FSDP's own."""
-        names = ("replica", "fsdp", "tp") if grid.ways == self.sizes.tp else ("replica", "ep_fsdp", "ep")
-        sizes = (grid.replicas, grid.shards, grid.ways)
+        names = ("replica", "fsdp", "tp") if grid.degree == self.sizes.tp else ("replica", "ep_fsdp", "ep")
+        sizes = (grid.replicas, grid.shards, grid.degree)
         axes = tuple(
             (name, size) for name, size in zip(names, sizes, strict=True) if size > 1 or "fsdp" in name
         )
@@ -45,23 +45,23 @@ class Mesh:
 
     def for_fsdp(self, grid: Grid) -> DeviceMesh:
         mesh = self.of(grid)
-        return mesh[_names(mesh)[:-1]] if grid.ways > 1 else mesh
+        return mesh[_names(mesh)[:-1]] if grid.degree > 1 else mesh
 
-    def for_ways(self, grid: Grid) -> DeviceMesh:
+    def for_model_parallel(self, grid: Grid) -> DeviceMesh:
         mesh = self.of(grid)
         return mesh[_names(mesh)[-1]]
 
-    def peers(self, grid: Grid) -> Peers:
+    def group(self, grid: Grid) -> Group:
         """The ranks that hold the other slices of a weight."""
-        return Peers(self.for_ways(grid).get_group() if grid.ways > 1 else None)
+        return Group(self.for_model_parallel(grid).get_group() if grid.degree > 1 else None)
 
-    def shard_peers(self, grid: Grid) -> Peers:
-        return Peers(self.of(grid).get_group(int(grid.replicas > 1)))
+    def shard_group(self, grid: Grid) -> Group:
+        return Group(self.of(grid).get_group(int(grid.replicas > 1)))
 
-    def data_peers(self) -> Peers:
+    def dp_group(self) -> Group:
         """One rank for each batch. All ranks must ask together."""
         size, stride = self.dp_size, self.sizes.ranks_per_batch
-        return Peers(group_of(size, stride, self.device) if size > 1 else None)
+        return Group(group_of(size, stride, self.device) if size > 1 else None)
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         """For values on which the ranks that share a batch agree."""

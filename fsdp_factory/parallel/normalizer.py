@@ -12,7 +12,7 @@ from torch import Tensor
 from .mesh import Mesh
 
 
-class Pool:
+class TokenNormalizer:
     """Serves one forward pass. A loss may have several terms, each with its own number of targets."""
 
     def __init__(

@@ -10,11 +10,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fsdp_factory._base.boxes import Box, overlap, relative, shape_of, whole, with_span
+from fsdp_factory._base.boxes import Box, full_box, overlap, relative, shape_of, with_span
 from fsdp_factory.config.sizes import Grid
 
 
-def chunks(size: int, count: int) -> list[range]:
+def chunk_ranges(size: int, count: int) -> list[range]:
     """As `torch.chunk` cuts: equal chunks first, then a short one, then empty ones."""
     step = -(-size // count)
     return [range(min(index * step, size), min((index + 1) * step, size)) for index in range(count)]
@@ -31,8 +31,8 @@ class Split:
     runs: tuple[tuple[range, ...], ...]
 
     @classmethod
-    def even(cls, dim: int, size: int, ways: int) -> "Split":
-        return cls(dim, tuple((run,) for run in chunks(size, ways)))
+    def even(cls, dim: int, size: int, degree: int) -> "Split":
+        return cls(dim, tuple((run,) for run in chunk_ranges(size, degree)))
 
     @classmethod
     def of(cls, dim: int, runs: Sequence[Sequence[range]]) -> "Split":
@@ -41,21 +41,21 @@ class Split:
         atoms = [range(start, stop) for start, stop in pairwise(ends)]
         return cls(dim, tuple(tuple(a for a in atoms if any(a.start in run for run in own)) for own in runs))
 
-    def size(self, way: int) -> int:
-        return sum(map(len, self.runs[way]))
+    def size(self, mp_rank: int) -> int:
+        return sum(map(len, self.runs[mp_rank]))
 
-    def placed(self, way: int) -> Iterator[tuple[range, int]]:
+    def placed(self, mp_rank: int) -> Iterator[tuple[range, int]]:
         """Each run of a way, with where it starts in the way's slice."""
         offset = 0
-        for run in self.runs[way]:
+        for run in self.runs[mp_rank]:
             yield run, offset
             offset += len(run)
 
-    def take(self, tensor: Tensor, way: int, dim: int) -> Tensor:
-        return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in self.runs[way]], dim)
+    def take(self, tensor: Tensor, mp_rank: int, dim: int) -> Tensor:
+        return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in self.runs[mp_rank]], dim)
 
     def holders(self, run: range) -> list[int]:
-        return [way for way, own in enumerate(self.runs) if run in own]
+        return [mp_rank for mp_rank, own in enumerate(self.runs) if run in own]
 
     @property
     def is_even(self) -> bool:
@@ -64,8 +64,8 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Piece:
-    in_whole: Box
+class Chunk:
+    in_full: Box
     in_local: Box
     is_first_copy: bool = True
     """True on one of the ranks that hold this piece, so that each element can count once."""
@@ -85,49 +85,49 @@ class Placement:
     ) -> "Placement":
         placement = cls(shape, grid, split)
         # FSDP can cut unevenly only on the first dimension.
-        slices = (placement.slice_shape(way) for way in range(grid.ways))
+        slices = (placement.unsharded_shape(mp_rank) for mp_rank in range(grid.degree))
         if prefer_second_dim and len(shape) > 1 and all(own[1] % grid.shards == 0 for own in slices):
             return cls(shape, grid, split, shard_dim=1)
         return placement
 
-    def slice_shape(self, way: int) -> tuple[int, ...]:
+    def unsharded_shape(self, mp_rank: int) -> tuple[int, ...]:
         """What a way computes with, once FSDP has gathered it."""
         if self.split is None:
             return self.shape
-        return shape_of(with_span(whole(self.shape), self.split.dim, 0, self.split.size(way)))
+        return shape_of(with_span(full_box(self.shape), self.split.dim, 0, self.split.size(mp_rank)))
 
-    def slice_pieces(self, way: int) -> list[Piece]:
+    def unsharded_chunks(self, mp_rank: int) -> list[Chunk]:
         """Where a way's slice lies in the whole."""
-        box = whole(self.shape)
+        box = full_box(self.shape)
         if (split := self.split) is None:
-            return [Piece(box, box, way == 0)]
+            return [Chunk(box, box, mp_rank == 0)]
         return [
-            Piece(
+            Chunk(
                 with_span(box, split.dim, run.start, run.stop),
                 with_span(box, split.dim, offset, offset + len(run)),
-                way == split.holders(run)[0],
+                mp_rank == split.holders(run)[0],
             )
-            for run, offset in split.placed(way)
+            for run, offset in split.placed(mp_rank)
         ]
 
-    def shard_box(self, way: int, shard: int) -> Box:
+    def shard_box(self, mp_rank: int, shard: int) -> Box:
         """Where a shard lies in its way's slice."""
-        box = whole(self.slice_shape(way))
+        box = full_box(self.unsharded_shape(mp_rank))
         if self.grid.shards == 1:
             return box
-        run = chunks(box[self.shard_dim].stop, self.grid.shards)[shard]
+        run = chunk_ranges(box[self.shard_dim].stop, self.grid.shards)[shard]
         return with_span(box, self.shard_dim, run.start, run.stop)
 
-    def pieces(self, rank: int) -> list[Piece]:
-        replica, shard, way = self.grid.coordinates(rank)
-        held, pieces = self.shard_box(way, shard), []
-        for piece in self.slice_pieces(way):
-            if (common := overlap(piece.in_local, held)) is not None:
+    def chunks(self, rank: int) -> list[Chunk]:
+        replica, shard, mp_rank = self.grid.coordinates(rank)
+        held, chunks = self.shard_box(mp_rank, shard), []
+        for chunk in self.unsharded_chunks(mp_rank):
+            if (common := overlap(chunk.in_local, held)) is not None:
                 # The corner of the whole, counted from that of the slice.
-                corner = relative(piece.in_local, piece.in_whole)
-                pieces.append(
-                    Piece(
-                        relative(common, corner), relative(common, held), piece.is_first_copy and not replica
+                corner = relative(chunk.in_local, chunk.in_full)
+                chunks.append(
+                    Chunk(
+                        relative(common, corner), relative(common, held), chunk.is_first_copy and not replica
                     )
                 )
-        return pieces
+        return chunks

@@ -18,14 +18,14 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.structure import contains
 
-from .context.kv_cache import RelayCache
-from .context.state import current_passage, within
+from .context.kv_cache import GatheringCache
+from .context.state import current_cp_state, within
 from .layout import Layout
-from .tensor.sequence import SequenceSplit
+from .tensor.sequence import SequenceParallel
 
 
 def apply_recompute(
-    model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceSplit], device: torch.device
+    model: PreTrainedModel, layout: Layout, sequences: Sequence[SequenceParallel], device: torch.device
 ) -> None:
     recomputing = functools.partial(_recomputing, sequences, device)
     for name, module in model.named_modules():
@@ -62,7 +62,7 @@ def _as_transformers_asks(
 
 
 def _recomputing(
-    sequences: Sequence[SequenceSplit],
+    sequences: Sequence[SequenceParallel],
     device: torch.device,
     run_twice: Forward,
     forward: Forward,
@@ -72,19 +72,19 @@ def _recomputing(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if any(isinstance(v, Cache) and not isinstance(v, RelayCache) for v in (*args, *kwargs.values())):
+    if any(isinstance(v, Cache) and not isinstance(v, GatheringCache) for v in (*args, *kwargs.values())):
         log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
         return forward(*args, **kwargs)
-    stream, passages = current_passage(), [sequence.passage for sequence in sequences]
+    flat, passages = current_cp_state(), [sequence.state for sequence in sequences]
 
     def run_as_now(_: torch.Tensor, *args: Any) -> Any:
         with ExitStack() as stack:
             if is_in_backward():
                 stack.enter_context(phase("recompute"))
             # Other sequences may have passed through the model by the time this one is recomputed.
-            stack.enter_context(within(stream))
-            for sequence, passage in zip(sequences, passages, strict=True):
-                stack.enter_context(overridden(sequence, "passage", passage))
+            stack.enter_context(within(flat))
+            for sequence, state in zip(sequences, passages, strict=True):
+                stack.enter_context(overridden(sequence, "passage", state))
             return forward(*args, **kwargs)
 
     # torch restores a device's generator only if a positional argument is on it, and attention gets none.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, wrap_forward
 
-from .collectives import Peers
+from .collectives import Group
 from .mesh import Mesh
 
 
@@ -20,9 +20,9 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not (model.training or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        peers, seed = mesh.batch_peers, draw_seed()
-        if peers.size > 1:
-            seed = int(peers.sum(torch.tensor(seed * (peers.rank == 0), device=mesh.device)))
+        group, seed = mesh.batch, draw_seed()
+        if group.size > 1:
+            seed = int(group.all_reduce(torch.tensor(seed * (group.rank == 0), device=mesh.device)))
         with seeded(seed + mesh.dp_rank, mesh.device):
             return forward(*args, **kwargs)
 
@@ -30,27 +30,27 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
         wrap_forward(model, run)
 
 
-def follow_first_peer(peers: Peers, device: torch.device) -> None:
+def broadcast_rng_state(group: Group, device: torch.device) -> None:
     """All take over its generators' states."""
     owners: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-    for owner in owners if peers.size > 1 else ():
-        owner.set_rng_state(peers.gather(owner.get_rng_state().to(device)[None], 0)[0].cpu().clone())
+    for owner in owners if group.size > 1 else ():
+        owner.set_rng_state(group.all_gather(owner.get_rng_state().to(device)[None], 0)[0].cpu().clone())
 
 
-class LocalRandomness:
+class LocalRNG:
     """For a stretch in which peers compute different things, such as their own heads.
 
     Their masks should differ there, and may differ in size, which must not put the shared stream out of step.
     The methods serve as forward pre-hooks.
     """
 
-    def __init__(self, way: int, device: torch.device) -> None:
-        self._way, self._device = way, device
+    def __init__(self, mp_rank: int, device: torch.device) -> None:
+        self._mp_rank, self._device = mp_rank, device
         self._restore: Callable[[], None] | None = None
 
     def enter(self, module: nn.Module, *_: Any) -> None:
         if module.training and self._restore is None:
-            self._restore = reseed(draw_seed() + self._way, self._device)
+            self._restore = reseed(draw_seed() + self._mp_rank, self._device)
 
     def leave(self, *_: Any) -> None:
         if self._restore:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fsdp_factory._base.errors import PlanError
 
-from .watchdog import current_watch
+from .watchdog import current_watchdog
 
 
 def group_of(size: int, stride: int, device: torch.device, owner: str | None = None) -> dist.ProcessGroup:
@@ -26,10 +26,10 @@ def _group_of(
 ) -> dist.ProcessGroup:
     if size == world.size() and owner is None:
         return world
-    watch = current_watch()
+    watchdog = current_watchdog()
     members = torch.arange(world.size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
-    group, _ = dist.new_subgroups_by_enumeration(members, timeout=watch.timeout, group_desc=owner)
-    watch.cover([group])
+    group, _ = dist.new_subgroups_by_enumeration(members, timeout=watchdog.timeout, group_desc=owner)
+    watchdog.cover([group])
     if size > 1 and device.type != "cpu":
         # Buffers come with a communicator's first use, which must not be when the memory is fullest.
         dist.all_reduce(values := torch.zeros(size, device=device), group=group)

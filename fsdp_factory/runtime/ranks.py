@@ -23,7 +23,7 @@ from .backends import BACKENDS
 from .device import choose_cpu, claim_device
 from .process_groups import new_host_group
 from .rendezvous import start_group
-from .watchdog import current_watch, is_loss_of_peer
+from .watchdog import current_watchdog, is_loss_of_peer
 
 T = TypeVar("T")
 _NOTHING = object()
@@ -44,9 +44,9 @@ def join_ranks(timeout: float | None = None) -> torch.device:
         else:
             dist.init_process_group(BACKENDS[device.type], store=dist.HashStore(), rank=0, world_size=1)
         _leave_at_exit(device)
-    watch = current_watch()
+    watchdog = current_watchdog()
     if limit:
-        watch.set_timeout(limit)
+        watchdog.set_timeout(limit)
     return device
 
 
@@ -116,7 +116,7 @@ def downloading(device: torch.device) -> Iterator[None]:
             yield
     else:
         group = _download_group(dist.group.WORLD)
-        with current_watch().ending_no_wait(), together(torch.device("cpu"), group):
+        with current_watchdog().ending_no_wait(), together(torch.device("cpu"), group):
             yield
 
 

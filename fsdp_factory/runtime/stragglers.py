@@ -15,7 +15,7 @@ from fsdp_factory._base.errors import named
 _PLACES_SHOWN = 4
 
 
-class Sighting(NamedTuple):
+class RankReport(NamedTuple):
     host: str
     call: str | None
     """The call of ours that the rank is in, if any."""
@@ -33,34 +33,34 @@ class Verdict(NamedTuple):
     waiting: Collection[int] = ()
 
 
-def judge(sightings: Mapping[int, Sighting], world_size: int) -> Verdict:
-    silent = set(range(world_size)) - sightings.keys()
-    waiting, late = _by_collectives(sightings)
+def judge(reports: Mapping[int, RankReport], world_size: int) -> Verdict:
+    silent = set(range(world_size)) - reports.keys()
+    waiting, late = _by_collectives(reports)
     if silent:  # whoever is in a call may be waiting for one of them
-        waiting |= {rank for rank, own in sightings.items() if own.call}
+        waiting |= {rank for rank, own in reports.items() if own.call}
     elif not waiting:
-        waiting, late = _by_calls(sightings)
-    if not (silent or late) or not any(sightings[rank].is_overdue for rank in waiting):
+        waiting, late = _by_calls(reports)
+    if not (silent or late) or not any(reports[rank].is_overdue for rank in waiting):
         return Verdict()
     # Those who are late only because they wait themselves are not the cause, unless they form a circle.
     missing = late - waiting or (set() if silent else late)
     witnesses = waiting - missing or waiting
-    call, line = Counter((sightings[r].call, sightings[r].lines[0]) for r in witnesses).most_common(1)[0][0]
+    call, line = Counter((reports[r].call, reports[r].lines[0]) for r in witnesses).most_common(1)[0][0]
     lines = [f"The job is held up: {_is(silent | missing)} missing from {call or 'a collective'}."]
     if silent:
         lines.append(f"No answer from {named(silent)}: dead, frozen, cut off, or not yet in create.")
-    if call and any(sightings[rank].call not in (None, call) for rank in missing):
+    if call and any(reports[rank].call not in (None, call) for rank in missing):
         lines.append("They wait in different calls, so either side may have left one out.")
-    lines += _places({rank: sightings[rank] for rank in missing})
+    lines += _places({rank: reports[rank] for rank in missing})
     if waiting - missing:
         lines.append(f"Meanwhile {_is(witnesses)} waiting at {line}.")
     return Verdict("\n  ".join(lines), sorted(waiting))
 
 
-def _by_collectives(sightings: Mapping[int, Sighting]) -> tuple[set[int], set[int]]:
+def _by_collectives(reports: Mapping[int, RankReport]) -> tuple[set[int], set[int]]:
     """A rank that has begun more of a group's collectives than another member waits for that one."""
     counts: dict[str, dict[int, int]] = defaultdict(dict)
-    for rank, own in sightings.items():
+    for rank, own in reports.items():
         for group, count in own.collectives.items():
             counts[group][rank] = count
     waiting, late = set[int](), set[int]()
@@ -72,16 +72,16 @@ def _by_collectives(sightings: Mapping[int, Sighting]) -> tuple[set[int], set[in
     return waiting, late
 
 
-def _by_calls(sightings: Mapping[int, Sighting]) -> tuple[set[int], set[int]]:
+def _by_calls(reports: Mapping[int, RankReport]) -> tuple[set[int], set[int]]:
     """For what is not counted, such as making a group, and for ranks that began different collectives."""
-    calls = Counter(own.call for own in sightings.values() if own.call)
-    waiting = {rank for rank, own in sightings.items() if calls and own.call == calls.most_common(1)[0][0]}
-    return waiting, sightings.keys() - waiting
+    calls = Counter(own.call for own in reports.values() if own.call)
+    waiting = {rank for rank, own in reports.items() if calls and own.call == calls.most_common(1)[0][0]}
+    return waiting, reports.keys() - waiting
 
 
-def _places(sightings: Mapping[int, Sighting]) -> list[str]:
+def _places(reports: Mapping[int, RankReport]) -> list[str]:
     ranks_at = defaultdict(list)
-    for rank, own in sorted(sightings.items()):
+    for rank, own in sorted(reports.items()):
         ranks_at[own.host, own.call, ", inside ".join(own.lines)].append(rank)
     return [
         f"On {host}, {_is(ranks)} {f'in {call}, ' if call else ''}at {line}."
@@ -93,7 +93,7 @@ def _is(ranks: Collection[int]) -> str:
     return f"{named(ranks)} {'are' if len(ranks) > 1 else 'is'}"
 
 
-class RollCall:
+class StragglerQuery:
     """Any rank may start one. The first to come collects the answers, and all get its verdict."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class RollCall:
         """Writes nothing, since a store in a file grows with each write."""
         return self._store.check([f"{self._number}/present"])
 
-    def attend(self, own: Sighting, seconds: float) -> tuple[Verdict, bool]:
+    def answer(self, own: RankReport, seconds: float) -> tuple[Verdict, bool]:
         """Ranks have `seconds` to answer. Also returns whether this one collected the answers."""
         number, self._number = self._number, self._number + 1
         self._store.set(f"{number}/{self._rank}", json.dumps(own))
@@ -117,10 +117,10 @@ class RollCall:
         self._store.wait([f"{number}/verdict"], timedelta(seconds=10 * seconds))
         return Verdict(*json.loads(self._store.get(f"{number}/verdict"))), is_first
 
-    def _answers(self, number: int, seconds: float) -> dict[int, Sighting]:
+    def _answers(self, number: int, seconds: float) -> dict[int, RankReport]:
         keys = {rank: f"{number}/{rank}" for rank in range(self._world_size)}
         deadline = time.monotonic() + seconds
         while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
             time.sleep(seconds / 30)
         present = (rank for rank, key in keys.items() if self._store.check([key]))
-        return {rank: Sighting(*json.loads(self._store.get(keys[rank]))) for rank in present}
+        return {rank: RankReport(*json.loads(self._store.get(keys[rank]))) for rank in present}

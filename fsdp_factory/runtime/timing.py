@@ -19,11 +19,11 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, size: int = 2**26) ->
     side, best = _TILE, 0.0
     while True:  # grows, since a processor without bf16 units takes minutes over a large product
         matrix = tile.repeat(side // _TILE, side // _TILE)
-        product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-        seconds = min(_time(product, 1, device) for _ in range(_ROUNDS))
+        matmul = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+        seconds = min(_time(matmul, 1, device) for _ in range(_ROUNDS))
         is_last = 4 * matrix.nbytes > size or seconds > _ROUND_SECONDS
         if is_last and seconds < _ROUND_SECONDS:  # one call would mostly time the launch and the wait
-            seconds = seconds_each(product, device)
+            seconds = seconds_each(matmul, device)
         best = max(best, 2 * side**3 / seconds)
         if is_last:
             return best

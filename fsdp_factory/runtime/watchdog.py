@@ -25,7 +25,7 @@ from fsdp_factory._base.compat.torch_internals import collectives_issued, timeou
 from fsdp_factory._base.scoped import overridden
 
 from . import hccl
-from .stragglers import RollCall, Sighting, Verdict
+from .stragglers import RankReport, StragglerQuery, Verdict
 from .tracebacks import lines_of
 
 _LOST_PEER = re.compile("gloo/transport|pair closure|^Wait timeout")
@@ -44,16 +44,16 @@ class _Process:
     calls_made: int = 0
     thread: int | None = None
     """The one that made the last call."""
-    watch: "Watch | None" = None
+    watchdog: "Watchdog | None" = None
 
 
 _process = _Process()
 
 
-def current_watch() -> "Watch":
-    if _process.watch is None or _process.watch.world is not dist.group.WORLD:
-        _process.watch = Watch()
-    return _process.watch
+def current_watchdog() -> "Watchdog":
+    if _process.watchdog is None or _process.watchdog.world is not dist.group.WORLD:
+        _process.watchdog = Watchdog()
+    return _process.watchdog
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def inside(call: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if is_loss_of_peer(error) and _process.watch and (cause := _process.watch.explain()):
+        if is_loss_of_peer(error) and _process.watchdog and (cause := _process.watchdog.explain()):
             raise dist.DistBackendError(cause) from error
         raise
     finally:
@@ -78,7 +78,7 @@ def is_loss_of_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
 
 
-class Watch:
+class Watchdog:
     def __init__(self) -> None:
         self.world: Any = dist.group.WORLD
         self.timeout = timeout_of(self.world)
@@ -92,7 +92,7 @@ class Watch:
         self._thread = threading.Thread(target=self._run, name="fsdp-factory watch", daemon=True)
         if self._world_size > 1:
             with suppress(RuntimeError):  # a store of the user's own may have no `clone`
-                self._roll_call = RollCall()
+                self._query = StragglerQuery()
                 self._thread.start()
                 atexit.register(self._stop)
 
@@ -135,11 +135,11 @@ class Watch:
 
     def _run(self) -> None:
         try:
-            self._keep_watch()
+            self._watch()
         except RuntimeError:
             self._settle(Verdict(_STORE_LOST))
 
-    def _keep_watch(self) -> None:
+    def _watch(self) -> None:
         progress, since, last_asked = None, 0.0, 0.0
         while not self._stopped and dist.group.WORLD is self.world:
             if (now := (_process.calls_made, _collectives())) != progress:
@@ -148,20 +148,20 @@ class Watch:
             overdue, over = limit / 2, limit + _GRACE_SECONDS
             # Ranks see the job stop up to a tick apart. The first waits, so that one roll call serves all.
             is_due = any(last_asked < mark < still - 2 * self._tick for mark in (overdue, over))
-            if is_due or self._explanation or self._roll_call.has_begun():
+            if is_due or self._explanation or self._query.has_begun():
                 last_asked = still
                 with suppress(dist.DistStoreError):  # the rank that took the answers is gone as well
-                    self._attend(
+                    self._answer(
                         is_overdue=still > overdue, is_past_timeout=still > over and self._ends_waits
                     )
             self._wake.wait(self._tick)
             self._wake.clear()
 
-    def _attend(self, is_overdue: bool, is_past_timeout: bool) -> None:
+    def _answer(self, is_overdue: bool, is_past_timeout: bool) -> None:
         call, calls_made, has_failed = _process.call, _process.calls_made, bool(self._explanation)
         lines, collectives = lines_of(_process.thread), _collectives()
-        own = Sighting(socket.gethostname(), call, lines, collectives, is_overdue or has_failed)
-        verdict, is_first = self._roll_call.attend(own, _ANSWER_SECONDS + self._tick)
+        own = RankReport(socket.gethostname(), call, lines, collectives, is_overdue or has_failed)
+        verdict, is_first = self._query.answer(own, _ANSWER_SECONDS + self._tick)
         is_stuck = call and (call, calls_made, collectives) == (
             _process.call,
             _process.calls_made,

@@ -12,7 +12,7 @@ from fsdp_factory.parallel.fsdp.shards import Shards
 
 
 def global_norm(shards: Shards, device: torch.device) -> Tensor:
-    counted, copies = shards.gradient_pieces()
+    counted, copies = shards.gradient_chunks()
     squared = _norm(counted, device).square()
     if copies:  # they add nothing, unless one has gone bad on this rank alone
         own = _norm(copies, device)
@@ -21,9 +21,9 @@ def global_norm(shards: Shards, device: torch.device) -> Tensor:
     return squared.sqrt()
 
 
-def _norm(pieces: list[Tensor], device: torch.device) -> Tensor:
+def _norm(chunks: list[Tensor], device: torch.device) -> Tensor:
     # On the CPU torch sums a tensor's squares one after another, which loses digits on large ones.
-    rows = [torch.linalg.vector_norm(p, dim=-1) if p.is_cpu and p.ndim > 1 else p for p in pieces]
+    rows = [torch.linalg.vector_norm(p, dim=-1) if p.is_cpu and p.ndim > 1 else p for p in chunks]
     return get_total_norm(rows).to(device, torch.float32)
 
 

@@ -16,7 +16,7 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.normalizer import TokenNormalizer
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
 
@@ -137,10 +137,10 @@ class Stepper:
         scale = self.loss_scale / (len(batches) * self._odd_factor)
         records = []
         for turn, batch in enumerate(batches, 1):
-            pool = Pool(self._mesh, total_of_term, len(batches))
+            normalizer = TokenNormalizer(self._mesh, total_of_term, len(batches))
             inputs = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
             accumulating = self._sharded.micro_batch_follows() if turn < len(batches) else nullcontext()
-            with self._objective.lean(pool, scale), accumulating:
+            with self._objective.lean(normalizer, scale), accumulating:
                 loss = loss_of(self._model(**without_cache(self._model, inputs)))
                 if loss is None:
                     raise PlanError(
@@ -148,7 +148,7 @@ class Stepper:
                     )
                 with phase("backward"):
                     (loss * scale).backward()
-            records.append(torch.stack([loss.detach().float() / pool.parts, *pool.counts]))
+            records.append(torch.stack([loss.detach().float() / normalizer.parts, *normalizer.counts]))
         totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
         return totals[0], totals[1:]
 

@@ -23,7 +23,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
         "_stepper",
         "_loss_owner",
         "_uses_models_loss",
-        "_fillers",
+        "_padding",
         "_batching",
         "_in_our_checkpoint",
     }

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine, StepMeter
-from fsdp_factory.runtime.stragglers import Sighting, judge
-from fsdp_factory.runtime.watchdog import current_watch
+from fsdp_factory.runtime.stragglers import RankReport, judge
+from fsdp_factory.runtime.watchdog import current_watchdog
 
 from ..support.parity import create, text_batches
 from ..support.ranks import Ranks
@@ -131,7 +131,7 @@ def test_a_late_rank_is_one_warning_and_a_pause_of_all_is_none(checkpoint, tmp_p
 def _timeouts(path):
     create(path, {"tp_size": 2})
     engine = ParallelEngine.of(create(path, {"fsdp_size": 2, "timeout": 123}))
-    groups = {*current_watch()._groups, *engine.mesh.get_all_groups()}
+    groups = {*current_watchdog()._groups, *engine.mesh.get_all_groups()}
     seconds = {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
     create(path, {"timeout": 1800})
     return (
@@ -146,7 +146,7 @@ def test_the_timeout_reaches_every_group_of_ours(ranks, checkpoint):
 
 
 def seen(call=None, is_overdue=True, **collectives):
-    return Sighting("host", call, ["train.py:1 (main)"], collectives, is_overdue)
+    return RankReport("host", call, ["train.py:1 (main)"], collectives, is_overdue)
 
 
 @pytest.mark.parametrize(

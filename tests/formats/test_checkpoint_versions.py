@@ -14,7 +14,7 @@ from fsdp_factory.toolkit.cli import main
 
 from ..support import zoo
 from ..support.loop import Loop
-from ..support.parity import assert_identical, whole_tensors
+from ..support.parity import assert_identical, full_tensors
 
 VERSION_1 = Path(__file__).with_name("checkpoint-1")
 """A `Loop` on two ranks after two steps, with its `state()` as `extra`."""
@@ -30,7 +30,7 @@ def _load(path, parallel, stored):
     for parameter, own in loop.optimizer.state.items():
         parameter.grad = own["exp_avg_sq"]
     squares = {name: stored[f"{name}/exp_avg_sq"] for name in expected["weights"]}
-    assert_identical(whole_tensors(loop.engine, grad=True), squares)
+    assert_identical(full_tensors(loop.engine, grad=True), squares)
     return expected["weights"]
 
 

@@ -18,10 +18,10 @@ from fsdp_factory import QuantizeConfig
 from fsdp_factory.ops.fp8 import cuda
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.formats import E4M3, E5M2
-from fsdp_factory.ops.fp8.matmul import product
+from fsdp_factory.ops.fp8.matmul import matmul
 from fsdp_factory.ops.fp8.recipes import Scheme
 from fsdp_factory.ops.fp8.scaling import Scaling
-from fsdp_factory.ops.grouped import Groups
+from fsdp_factory.ops.grouped import GroupSizes
 
 from ..support.low_precision import RECIPES
 from ..support.parity import assert_identical
@@ -110,7 +110,7 @@ def test_all_three_products_are_torchaos(recipe):
     layers[0].weight = nn.Parameter(weight)
     output = torchaos(recipe, layers)(leaf := inputs.clone().requires_grad_())
     output.backward(noise(*output.shape, seed=9).bfloat16())
-    ours = both_passes(lambda x, w: product(Arithmetic(scheme(recipe)), x, w, -1), inputs, weight)
+    ours = both_passes(lambda x, w: matmul(Arithmetic(scheme(recipe)), x, w, -1), inputs, weight)
     assert_identical(ours, (output, leaf.grad, layers[0].weight.grad))
 
 
@@ -130,9 +130,9 @@ def test_stacks_and_turned_weights_are_as_single_layers(recipe, format):
     def one_by_one(multiply):
         return lambda rows, stack: torch.cat(list(map(multiply, rows.split(sizes), stack)))
 
-    expected = both_passes(one_by_one(lambda x, w: product(arithmetic, x, w, -1)), *tensors)
+    expected = both_passes(one_by_one(lambda x, w: matmul(arithmetic, x, w, -1)), *tensors)
     stacked = both_passes(
-        lambda x, w: product(arithmetic, x, w.mT, -2, Groups(torch.tensor(sizes))), *tensors
+        lambda x, w: matmul(arithmetic, x, w.mT, -2, GroupSizes(torch.tensor(sizes))), *tensors
     )
     torch.testing.assert_close(stacked, expected, rtol=1e-4, atol=1e-4)
     least, most = (0.02, 0.07) if format == "E4M3" else (0.05, 0.1)
@@ -144,15 +144,13 @@ def test_stacks_and_turned_weights_are_as_single_layers(recipe, format):
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_an_overflow_is_not_hidden(recipe, value):
     (inputs := noise(4, 32))[1, 2] = value
-    assert not product(Arithmetic(scheme(recipe)), inputs, noise(32, 32), -1)[1].isfinite().any()
+    assert not matmul(Arithmetic(scheme(recipe)), inputs, noise(32, 32), -1)[1].isfinite().any()
 
 
 @pytest.mark.parametrize("recipe", ["float8", "float8-rowwise"])
 def test_the_calls_for_cuda_give_the_emulations_numbers_on_the_host(recipe):
     actual, expected = (
-        both_passes(
-            lambda x, w, own=own: product(own(scheme(recipe)), x, w, -1), noise(37, 64), noise(96, 64)
-        )
+        both_passes(lambda x, w, own=own: matmul(own(scheme(recipe)), x, w, -1), noise(37, 64), noise(96, 64))
         for own in (cuda.OnCuda, Arithmetic)
     )
     assert all((a - b).norm() / b.norm() < 2**-8 for a, b in zip(actual, expected, strict=True))

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_factory import PlanError
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
-from fsdp_factory.ops.fp8.matmul import product
+from fsdp_factory.ops.fp8.matmul import matmul
 
 from ..support import zoo
 from ..support.low_precision import GATHERS, RECIPES, distance, steps, wide
@@ -54,7 +54,7 @@ def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
 
 def _products_on(device, recipe):
     arithmetic, tensors = Arithmetic(scheme(recipe)), (noise(37, 64), noise(96, 64, seed=1))
-    return both_passes(lambda x, w: product(arithmetic, x, w, -1), *(own.to(device) for own in tensors))
+    return both_passes(lambda x, w: matmul(arithmetic, x, w, -1), *(own.to(device) for own in tensors))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -17,10 +17,10 @@ from ..support.parity import (
     assert_parity,
     create,
     finish_step,
+    full_tensors,
     plain_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 from ..support.releases import needs_trainers, trainers
 from ..support.switches import ALL_ON, observed
@@ -213,7 +213,7 @@ def _export(path, folder):
     engine = ParallelEngine.of(model := create(path, {"reshard_after_forward": False}, **MX))
     model(torch.arange(9)[None])
     model.save_pretrained(folder)
-    return whole_tensors(engine)
+    return full_tensors(engine)
 
 
 def test_the_export_is_plain_even_while_weights_are_gathered(ranks, checkpoint, tmp_path):

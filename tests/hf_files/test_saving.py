@@ -9,7 +9,7 @@ from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.models.hf_files.writer import MODEL, STAGING, WeightWriter, staged
 
 from ..support import zoo
-from ..support.parity import assert_identical, create, state_of, text_batches, whole_tensors
+from ..support.parity import assert_identical, create, full_tensors, state_of, text_batches
 
 
 def tensors_in(folder):
@@ -75,7 +75,7 @@ def _train_and_save(path, out, model_args):
     engine.forward_backward(text_batches(2)[engine.dp_rank])
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     model.save_pretrained(out, max_shard_size="20KB")
-    return whole_tensors(engine) | dict(model.named_buffers())
+    return full_tensors(engine) | dict(model.named_buffers())
 
 
 @pytest.mark.parametrize("model_args", [{}, {"train_from_scratch": True}, {"vocab_size": 70}])

@@ -24,7 +24,7 @@ def small_tiles(monkeypatch):
 
 def _state_and_drawn(path, parallel):
     draw = mock.patch.object(
-        deferred_init.Drawing, "_draw", autospec=True, side_effect=deferred_init.Drawing._draw
+        deferred_init.DeferredInit, "_draw", autospec=True, side_effect=deferred_init.DeferredInit._draw
     )
     with mock.patch.object(deferred_init, "TILE", SMALL_TILE), draw as spy:
         return loaded_state(path, parallel, train_from_scratch=True), spy.call_count
@@ -87,5 +87,5 @@ def test_what_a_sketch_cannot_follow_is_drawn_whole(initialize, is_sketched, hol
 
     model = construct_on_meta(Model, zoo.config_of(Model, **zoo.CAUSAL["qwen3"][1]))
     ((_, values),) = initial_values(model, ["lm_head.weight"], seed=0)
-    assert isinstance(values, deferred_init.Drawing) == is_sketched
+    assert isinstance(values, deferred_init.DeferredInit) == is_sketched
     assert holds(values[slice(0, 67), slice(0, 32)])

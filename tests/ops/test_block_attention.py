@@ -37,9 +37,9 @@ def textbook(block, grad):
 
 
 def both_passes(kernel, block):
-    output, log_total = kernel.forward(block)
+    output, lse = kernel.forward(block)
     grad = torch.linspace(-1, 1, output.numel()).view(output.shape).to(output)
-    return grad, (output, log_total, *kernel.backward(block, output, log_total.contiguous(), grad))
+    return grad, (output, lse, *kernel.backward(block, output, lse.contiguous(), grad))
 
 
 def assert_exact(kernel, block, **tolerance):
@@ -101,14 +101,14 @@ def test_the_efficient_kernels_layout_on_a_stand_in(monkeypatch, kind):
     """The CPU's kernel plays CUDA's, with its log-sum-exp padded to 32 queries."""
 
     def forward(query, key, value, bias, _, dropout, is_causal, scale):
-        output, log_total = torch_attention.cpu_flash(
+        output, lse = torch_attention.cpu_flash(
             query, key, value, dropout, is_causal, attn_mask=bias, scale=scale
         )
-        return output, torch.nn.functional.pad(log_total, (0, 27))
+        return output, torch.nn.functional.pad(lse, (0, 27))
 
-    def backward(grad, query, key, value, bias, output, log_total, *rest, scale):
-        assert log_total.shape[-1] == 64
-        inputs = (grad, query, key, value, output, log_total[..., :37], 0.0, rest[-1])
+    def backward(grad, query, key, value, bias, output, lse, *rest, scale):
+        assert lse.shape[-1] == 64
+        inputs = (grad, query, key, value, output, lse[..., :37], 0.0, rest[-1])
         return *torch_attention.cpu_flash_backward(*inputs, attn_mask=bias, scale=scale), None
 
     monkeypatch.setattr(torch_attention, "cuda_efficient", forward)

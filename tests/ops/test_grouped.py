@@ -9,7 +9,7 @@ from fsdp_factory.ops import grouped, permutation
 
 def _gradient(sizes):
     weight = torch.ones(len(sizes), 4, 4, requires_grad=True)
-    grouped.fused(torch.ones(sum(sizes), 4), weight, grouped.Groups(torch.tensor(sizes))).sum().backward()
+    grouped.fused(torch.ones(sum(sizes), 4), weight, grouped.GroupSizes(torch.tensor(sizes))).sum().backward()
     return weight.grad
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fsdp_factory import PlanError
 from fsdp_factory.models.construct import construct_on_meta
-from fsdp_factory.models.custom_experts import find_banks
+from fsdp_factory.models.custom_experts import find_custom_experts
 
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
@@ -44,9 +44,9 @@ def test_a_full_size_bank_is_rehearsed_in_small():
     model = construct_on_meta(
         transformers.Llama4ForCausalLM, transformers.Llama4TextConfig(num_hidden_layers=2)
     )
-    banks = find_banks(model)
-    assert list(banks) == [f"model.layers.{index}.feed_forward.experts" for index in (0, 1)]
-    assert {(bank.count, bank.output_width) for bank in banks.values()} == {(16, 5120)}
+    customs = find_custom_experts(model)
+    assert list(customs) == [f"model.layers.{index}.feed_forward.experts" for index in (0, 1)]
+    assert {(custom.count, custom.output_width) for custom in customs.values()} == {(16, 5120)}
 
 
 class Stacked(nn.Module):
@@ -60,7 +60,7 @@ class Stacked(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("after", "is_bank"),
+    ("after", "is_custom"),
     [
         (torch.tanh, True),
         (lambda rows: rows + 1, False),
@@ -69,8 +69,8 @@ class Stacked(nn.Module):
     ],
     ids=["plain", "answers to zeros", "mixes experts", "mixes rows"],
 )
-def test_only_what_passes_the_rehearsal_is_a_bank(after, is_bank):
-    assert bool(find_banks(nn.Sequential(Stacked(after)))) == is_bank
+def test_only_what_passes_the_rehearsal_is_a_bank(after, is_custom):
+    assert bool(find_custom_experts(nn.Sequential(Stacked(after)))) == is_custom
 
 
 def test_an_adapter_on_a_bank_is_refused(ranks, checkpoint):

@@ -19,12 +19,12 @@ from ..support.parity import (
     assert_tensors_close,
     create,
     finish_step,
+    full_tensors,
     joined,
     lean_step,
     plain_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 
 LISTED_APART = ["model.layers.{*}", "model.embed_tokens", "lm_head"]
@@ -140,7 +140,7 @@ def train(path, batches, parallel, evaluation, optimizer_options):
         engine.forward_backward([batch])
         optimizer.step()
         optimizer.zero_grad()
-    return whole_tensors(engine)
+    return full_tensors(engine)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def _edit_logits_in_place(model, batch):
 def _gradients_after_editing(path):
     engine = ParallelEngine.of(create(path))
     _edit_logits_in_place(engine.model, text_batches(1)[0][0])
-    return whole_tensors(engine, grad=True)
+    return full_tensors(engine, grad=True)
 
 
 @pytest.mark.parametrize("family", ["phi", "bert"])

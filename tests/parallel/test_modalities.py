@@ -13,10 +13,10 @@ from ..support.parity import (
     assert_tensors_close,
     create,
     finish_reference,
+    full_tensors,
     lean_step,
     plain_step,
     text_batches,
-    whole_tensors,
 )
 
 IMAGE_TOKEN = 2
@@ -88,7 +88,7 @@ def _fine_tune(path, steps):
         engine.forward_backward(batches[engine.dp_rank])
         optimizer.step()
         optimizer.zero_grad()
-    return whole_tensors(engine)
+    return full_tensors(engine)
 
 
 @pytest.mark.parametrize("family", ["gemma3_vision", "llava"])

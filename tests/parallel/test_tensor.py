@@ -11,11 +11,11 @@ from ..support.parity import (
     assert_tensors_close,
     create,
     finish_step,
+    full_tensors,
     joined,
     lean_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 from ..training.test_loss import largest_logits
 from .test_fsdp import OPTIONS, train
@@ -69,7 +69,7 @@ def _gradients_of_unequal_lengths(path):
         lambda _, args: lengths.append(args[0].shape[1])
     )
     _unequal_lengths(model)
-    return lengths[:3], whole_tensors(ParallelEngine.of(model), grad=True)
+    return lengths[:3], full_tensors(ParallelEngine.of(model), grad=True)
 
 
 def test_sequences_of_any_length_are_split_and_recomputed_as_they_were(ranks, checkpoint):

@@ -52,10 +52,10 @@ def leaves(patterns):
         ),  # its norm spans the heads
     ],
 )
-def test_the_plan_that_is_found(layout, family, columns, rows, gathered):
+def test_the_plan_that_is_found(layout, family, colwise, rows, gathered):
     tensor = layout(family, tp_size=4).tensor
     found = (tensor.plan.colwise_parallel, tensor.plan.rowwise_parallel, tensor.plan.gathered_parallel)
-    assert tuple(map(leaves, found)) == (columns, rows, gathered)
+    assert tuple(map(leaves, found)) == (colwise, rows, gathered)
     assert tensor.embeddings
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fsdp_factory.parallel.context.documents import Documents
-from fsdp_factory.parallel.context.sharding import deal_by_work
+from fsdp_factory.parallel.context.sharding import shard_by_work
 from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover, cover_with_bands
 
 from ..support.tiles import coverage
@@ -44,10 +44,10 @@ def test_tiles_cover_each_visible_pair_once(seed):
         (documents.bidirectional(size), distance.abs() <= size),
     ][seed % 4]
     expected &= document[:, None] == document
-    shares = deal_by_work(documents, draw.randint(1, 4))
-    assert torch.equal(torch.cat(shares).sort().values, documents.tokens)
-    for queries in shares:
-        for keys in (share[is_real[share]] for share in shares):
+    sharding = shard_by_work(documents, draw.randint(1, 4))
+    assert torch.equal(torch.cat(sharding).sort().values, documents.tokens)
+    for queries in sharding:
+        for keys in (shard[is_real[shard]] for shard in sharding):
             tiles = list(cover_with_bands(spans.among(queries, keys), torch.device("cpu")))
             for in_parts in (False, True):
                 covered = coverage(tiles, len(queries), len(keys), in_parts)
@@ -79,7 +79,9 @@ def test_a_window_costs_its_band_and_small_masks():
 @pytest.mark.parametrize("lengths", [[8191], [6000, 100, 1500, 591], [50] * 40 + [6000]])
 def test_peers_get_even_work(lengths, peers):
     documents = packed(lengths)
-    shares, spans = deal_by_work(documents, peers), documents.causal()
-    work = [sum(pairs_in(tile) for keys in shares for tile in tiles_of(spans, own, keys)) for own in shares]
+    sharding, spans = shard_by_work(documents, peers), documents.causal()
+    work = [
+        sum(pairs_in(tile) for keys in sharding for tile in tiles_of(spans, own, keys)) for own in sharding
+    ]
     assert max(work) <= 1.1 * sum(work) / peers
-    assert max(map(len, shares)) <= 1.02 * len(documents) / peers
+    assert max(map(len, sharding)) <= 1.02 * len(documents) / peers

@@ -15,7 +15,7 @@ from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import divisors
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.dry_run.run import Memo
 from fsdp_factory.parallel.layout import resolve_layout
@@ -104,12 +104,14 @@ def test_every_layout_offered_trains_on_real_ranks(ranks, checkpoint):
     ],
 )
 def test_leaving_out_blocks_changes_nothing(checkpoint, monkeypatch, family, changes, parallel):
-    path, outlines, outline_of = checkpoint(family, **changes), [], api.outline_of
-    monkeypatch.setattr(api, "outline_of", lambda *args: outlines.append(outline_of(*args)) or outlines[0])
+    path, reductions, reduce_depth = checkpoint(family, **changes), [], api.reduce_depth
+    monkeypatch.setattr(
+        api, "reduce_depth", lambda *args: reductions.append(reduce_depth(*args)) or reductions[0]
+    )
     cut = plan(path, parallel, world_size=2)
-    monkeypatch.setattr(api, "outline_of", lambda model, _: Outline(model))
+    monkeypatch.setattr(api, "reduce_depth", lambda model, _: ReducedDepth(model))
     whole = plan(path, parallel, world_size=2)
-    assert outlines[0].prototypes
+    assert reductions[0].prototypes
     expected = {layout.choice: layout for layout in whole.layouts}
     assert {layout.choice for layout in cut.layouts} == expected.keys()
     for layout in cut.layouts:

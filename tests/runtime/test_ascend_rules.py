@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 import fsdp_factory
 from fsdp_factory import ParallelEngine
 from fsdp_factory.runtime import hccl, rendezvous
-from fsdp_factory.runtime.watchdog import Watch
+from fsdp_factory.runtime.watchdog import Watchdog
 from fsdp_factory.runtime.workers import worker as verifying_rank
 from fsdp_factory.runtime.workers.launch import LocalRanks
 from fsdp_factory.toolkit.plan.hardware import nearest
@@ -170,7 +170,7 @@ def test_hccls_limits_follow_the_timeout(given, timeout, connect, execute):
 
 def _the_watchs_limit():
     with mock.patch.dict(os.environ, HCCL_EXEC_TIMEOUT="200"), mock.patch("threading.Thread"):
-        return Watch()._limit
+        return Watchdog()._limit
 
 
 def test_the_watch_speaks_before_hccl_ends_the_job(npus):

@@ -13,8 +13,8 @@ from ..support.parity import create
 def _groups(path, parallel):
     mesh = ParallelEngine.of(create(path, parallel))._stepper._mesh
     dense, experts = mesh.sizes.dense, mesh.sizes.experts
-    peers = {"fsdp": mesh.shard_peers(dense), "cp": mesh.context_peers, "ep": mesh.peers(experts)}
-    peers |= {"ep_fsdp": mesh.shard_peers(experts), "data": mesh.data_peers()}
+    peers = {"fsdp": mesh.shard_group(dense), "cp": mesh.cp, "ep": mesh.peers(experts)}
+    peers |= {"ep_fsdp": mesh.shard_group(experts), "data": mesh.dp_group()}
     return {axis: own.group and own.group.group_name for axis, own in peers.items()}
 
 

@@ -46,7 +46,7 @@ def accelerator(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
         monkeypatch.setattr(ranks_module, "start_group", lambda backend, timeout: calls.append(backend))
-        monkeypatch.setattr(ranks_module, "current_watch", lambda: None)
+        monkeypatch.setattr(ranks_module, "current_watchdog", lambda: None)
         monkeypatch.setattr(ranks_module, "_leave_at_exit", lambda _: None)
         return calls
 

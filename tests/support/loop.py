@@ -5,7 +5,7 @@ import torch
 from fsdp_factory import ParallelEngine
 
 from . import zoo
-from .parity import create, whole_tensors
+from .parity import create, full_tensors
 
 
 class Loop:
@@ -39,11 +39,11 @@ class Loop:
 
     def state(self):
         engine, state = self.engine, self.optimizer.state
-        whole = {"weights": whole_tensors(engine)}
+        whole = {"weights": full_tensors(engine)}
         for moment in ("exp_avg", "root of exp_avg_sq"):  # both in the units of a gradient
             for parameter, own in state.items():
                 parameter.grad = own[moment] if moment in own else own["exp_avg_sq"].sqrt()
-            whole[moment] = whole_tensors(engine, grad=True)
+            whole[moment] = full_tensors(engine, grad=True)
         engine.model.zero_grad()
         steps = sorted(int(own["step"]) for own in state.values())
         rates = [group["lr"] for group in self.optimizer.param_groups]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from fsdp_factory import ParallelEngine
 from fsdp_factory._base.compat.torch_backports import ALL_GATHER
 
-from .parity import create, finish_step, whole_tensors
+from .parity import create, finish_step, full_tensors
 
 RECIPES = ["mxfp8", "mxfp8-32x32", "float8", "float8-rowwise"]
 GATHERS = {
@@ -43,7 +43,7 @@ def steps(path, batches, parallel=None, weights=None, count=3, **model_args):
     for index in range(count):
         if weights:
             engine.model.load_state_dict(weights[index], strict=False)
-        results.append((whole_tensors(engine), finish_step(engine, engine.forward_backward(own))))
+        results.append((full_tensors(engine), finish_step(engine, engine.forward_backward(own))))
         optimizer.step()
         optimizer.zero_grad()
     return tuple(zip(*results, strict=True))

@@ -76,10 +76,10 @@ def create(path, parallel=None, optimization=None, **model_args):
 
 def finish_step(engine, loss, max_norm=0.05):
     norm = engine.clip_grad_norm_(max_norm)
-    return Step(loss.detach(), norm, whole_tensors(engine, grad=True))
+    return Step(loss.detach(), norm, full_tensors(engine, grad=True))
 
 
-def whole_tensors(engine, grad=False):
+def full_tensors(engine, grad=False):
     return {name: engine.full_tensor(name, grad=grad) for name, _ in engine.model.named_parameters()}
 
 
@@ -99,7 +99,7 @@ def plain_step(path, batches, parallel=None, **model_args):
 
 def loaded_state(path, parallel=None, **model_args):
     model = create(path, parallel, **model_args)
-    return whole_tensors(ParallelEngine.of(model)) | dict(model.named_buffers())
+    return full_tensors(ParallelEngine.of(model)) | dict(model.named_buffers())
 
 
 def state_of(model):

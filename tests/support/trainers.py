@@ -12,7 +12,7 @@ from fsdp_factory import ParallelEngine
 from fsdp_factory.integrations import ParallelTrainer, ParallelTrainerMixin
 
 from . import zoo
-from .parity import create, plain_model, whole_tensors
+from .parity import create, full_tensors, plain_model
 
 
 class ParallelSFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
@@ -108,7 +108,7 @@ def history(trainer, keys=("loss", "grad_norm", "eval_loss", "num_tokens")):
 
 def weights(model):
     if hasattr(model, "_fsdp_factory_engine"):
-        return whole_tensors(ParallelEngine.of(model))
+        return full_tensors(ParallelEngine.of(model))
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 

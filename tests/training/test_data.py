@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.training.data.loader import Fillers, ShardedDataLoader
+from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step
@@ -23,7 +23,7 @@ def loaders(dataset, batch_size, ranks, loader_options=None, **changes):
         "shuffle": True,
         "drop_last": False,
         "collate_fn": None,
-        "fillers": Fillers(classifies=True),
+        "fillers": PaddingSamples(classifies=True),
     }
     options |= changes | {"dp_size": ranks, "loader_options": loader_options or {}}
     return [ShardedDataLoader(dataset, batch_size, dp_rank=rank, **options) for rank in range(ranks)]

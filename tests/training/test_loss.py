@@ -12,12 +12,12 @@ from ..support.parity import (
     assert_tensors_close,
     create,
     finish_step,
+    full_tensors,
     joined,
     lean_step,
     plain_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 
 BOTH_PATHS = pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 3), (plain_step, 1)])
@@ -124,7 +124,7 @@ def _own_loss_gradients(path, batches):
     model = create(path, {"ignored_modules": ["*norm"], "fsdp_size": 2})
     engine = ParallelEngine.of(model)
     sum(_own_loss(model, batch) for batch in batches[engine.dp_rank]).backward()
-    return whole_tensors(engine, grad=True)
+    return full_tensors(engine, grad=True)
 
 
 def test_a_users_own_loss_gets_the_mean_over_data_ranks(ranks, checkpoint):
@@ -143,7 +143,7 @@ def _as_a_trainer(path, batches, items):
         loss = model(**batch, num_items_in_batch=items).loss
         (loss * engine.dp_size).backward()
         total += loss.detach()
-    return total, whole_tensors(engine, grad=True)
+    return total, full_tensors(engine, grad=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -14,11 +14,11 @@ from ..support.parity import (
     assert_tensors_close,
     create,
     finish_step,
+    full_tensors,
     lean_step,
     plain_step,
     reference_step,
     text_batches,
-    whole_tensors,
 )
 
 
@@ -45,7 +45,7 @@ def _once_and_twice(path, parallel):
     results = []
     for _ in range(2):
         engine.forward_backward(text_batches(2)[engine.dp_rank])
-        results.append(whole_tensors(engine, grad=True))
+        results.append(full_tensors(engine, grad=True))
     return results
 
 
@@ -86,7 +86,7 @@ def test_low_precision_is_near_but_not_equal(
 def _tiny_updates(path):
     model = create(path, {"param_dtype": "bf16"})
     engine = ParallelEngine.of(model)
-    optimizer, before = torch.optim.AdamW(model.parameters(), lr=1e-5), whole_tensors(engine)
+    optimizer, before = torch.optim.AdamW(model.parameters(), lr=1e-5), full_tensors(engine)
     engine.forward_backward(text_batches(2)[engine.dp_rank])
     optimizer.step()
     tensors = [t for p in model.parameters() for t in (p, p.grad, optimizer.state[p]["exp_avg"])]

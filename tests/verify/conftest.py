@@ -1,9 +1,9 @@
 import pytest
 
-from fsdp_factory.runtime.workers.pool import Crew
+from fsdp_factory.runtime.workers.pool import WorkerPool
 
 
 @pytest.fixture(scope="package")
-def crew():
-    with Crew(2, timeout=240) as crew:
-        yield crew
+def pool():
+    with WorkerPool(2, timeout=240) as pool:
+        yield pool

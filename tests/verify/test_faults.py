@@ -20,7 +20,7 @@ from fsdp_factory.models.hf_files.writer import WeightWriter
 from fsdp_factory.parallel.context import kv_cache
 from fsdp_factory.parallel.fsdp import apply as fsdp_apply
 from fsdp_factory.toolkit.verify.api import undisturbed
-from fsdp_factory.toolkit.verify.model_under_test import Specimen
+from fsdp_factory.toolkit.verify.model_under_test import ModelUnderTest
 from fsdp_factory.toolkit.verify.reference import Reference
 from fsdp_factory.toolkit.verify.trial import Trial
 from fsdp_factory.training import gradients
@@ -34,8 +34,8 @@ def around(owner, name, wrapper):
 
 
 def drop_a_reduction():
-    def but_one(original, model, unit, splits, peers):
-        original(model, unit, {n: s for n, s in splits.items() if "0.self_attn.k_norm" not in n}, peers)
+    def but_one(original, model, unit, splits, group):
+        original(model, unit, {n: s for n, s in splits.items() if "0.self_attn.k_norm" not in n}, group)
 
     around(fsdp_apply, "sum_shared_gradients", but_one)
 
@@ -66,7 +66,7 @@ def scale_an_output(later=1.01):
 
 
 def reverse_earlier_keys():
-    around(kv_cache.Relay, "_gather_earlier", lambda original, *args: original(*args)[::-1])
+    around(kv_cache.KVCacheSharding, "_gather_earlier", lambda original, *args: original(*args)[::-1])
 
 
 def ignore_padding():
@@ -94,16 +94,16 @@ def on_rank_one(action):
 
 
 @pytest.fixture
-def trial(crew, checkpoint, tmp_path):
+def trial(pool, checkpoint, tmp_path):
     def run(setup, parallel=None, family="qwen3"):
         args = Arguments.parse(checkpoint(family), parallel)
         layout = {"ranks": 2, "dp": 1 if parallel else 2}
         with undisturbed():
-            specimen = Specimen(args.model, ModelLoader(args.model, "meta").create_model()[0])
-            return Trial(crew, specimen, tmp_path).run(args, layout, setup)
+            subject = ModelUnderTest(args.model, ModelLoader(args.model, "meta").create_model()[0])
+            return Trial(pool, subject, tmp_path).run(args, layout, setup)
 
     yield run
-    crew.run(lambda: mock.patch.stopall())
+    pool.run(lambda: mock.patch.stopall())
 
 
 @pytest.mark.slow
@@ -187,12 +187,12 @@ def test_a_crash_on_one_rank_shows_its_own_cause(trial, action, words):
 
 
 @pytest.mark.slow
-def test_a_hang_shows_where_each_rank_is(trial, crew):
+def test_a_hang_shows_where_each_rank_is(trial, pool):
     def dawdle():
         time.sleep(600)
 
-    crew.run(int)  # the ranks have started
-    with mock.patch.object(crew, "timeout", 15):
+    pool.run(int)  # the ranks have started
+    with mock.patch.object(pool, "timeout", 15):
         result = trial(on_rank_one(dawdle))
     assert result.status == "hangs"
     assert "dawdle" in result.cause.partition("Rank 1")[2]

@@ -9,18 +9,18 @@ from fsdp_factory.config.sizes import Grid, Sizes, divisors
 from fsdp_factory.models.construct import construct_on_meta
 from fsdp_factory.toolkit.verify.adjusting import axes_of, scaled_down
 from fsdp_factory.toolkit.verify.errors import gradient_errors, value_errors
-from fsdp_factory.toolkit.verify.model_under_test import build_miniature
-from fsdp_factory.toolkit.verify.shrinking import Cut, shrink
+from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
+from fsdp_factory.toolkit.verify.shrinking import ShrinkTarget, shrink
 from sweep.starters import starter
 
 
-def miniature(model_type, tp=2, ep=2):
+def tiny(model_type, tp=2, ep=2):
     real = construct_on_meta(*starter(model_type))
-    return real.config, build_miniature(real, tp, ep)
+    return real.config, build_tiny_model(real, tp, ep)
 
 
 def test_layer_kinds_windows_heads_and_tying_are_kept():
-    real, model = miniature("gemma3_text")
+    real, model = tiny("gemma3_text")
     small = model.config
     assert set(small.layer_types) == set(real.layer_types) == {"sliding_attention", "full_attention"}
     assert small.num_hidden_layers < real.num_hidden_layers
@@ -30,7 +30,7 @@ def test_layer_kinds_windows_heads_and_tying_are_kept():
 
 
 def test_dense_layers_before_experts_are_kept_and_no_tensor_is_constant():
-    _, model = miniature("deepseek_v3", ep=8)
+    _, model = tiny("deepseek_v3", ep=8)
     assert [hasattr(layer.mlp, "experts") for layer in model.model.layers] == [False, False, False, True]
     assert model.config.n_routed_experts % 8 == 0
     assert model.num_parameters() < 1e6
@@ -42,7 +42,7 @@ def test_dense_layers_before_experts_are_kept_and_no_tensor_is_constant():
 def test_head_ratios_and_what_divides_them_are_kept(key_heads, group, width, tp):
     heads = key_heads * group
     real = {"hidden_size": heads * width, "num_attention_heads": heads, "num_key_value_heads": key_heads}
-    small = shrink(real | {"head_dim": width}, Cut(2, tp))
+    small = shrink(real | {"head_dim": width}, ShrinkTarget(2, tp))
     assert small["hidden_size"] == small["num_attention_heads"] * small["head_dim"]
     assert key_heads == 1 or small["num_attention_heads"] == group * small["num_key_value_heads"]
     assert (small["num_key_value_heads"] == 1) == (key_heads == 1)

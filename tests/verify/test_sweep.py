@@ -36,10 +36,10 @@ SLICE = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLICE.values(), ids=SLICE)
-def test_the_table_holds(crew, name):
+def test_the_table_holds(pool, name):
     if name.partition("+")[0] not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
-    record = try_type(crew, name)
+    record = try_type(pool, name)
     assert not table.faults({name: record})
     if Version(transformers.__version__) >= Version(re.search(r"transformers (\d\S+)", PAGE)[1]):
         assert table.row(name, record) in PAGE.splitlines()  # an older release has other model code

@@ -15,7 +15,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from .torch_internals import fsdp_parameters, parameter_groups
 
 
-class Courier(Protocol):
+class AllGatherExtension(Protocol):
     gathered: nn.Parameter
     """Takes the shard's place during a pass."""
 
@@ -50,12 +50,12 @@ class ShardHandle:
         (group,) = parameter_groups(self._unit)
         return not (group._reshard_after_forward and group.reshard_after_backward)
 
-    def send_with(self, courier: Courier) -> None:
-        self._parameter.__class__, self._parameter.courier = _WithCourier, courier
+    def send_with(self, extension: AllGatherExtension) -> None:
+        self._parameter.__class__, self._parameter.extension = _WithExtension, extension
 
 
-class _WithCourier(FSDPParam):
-    courier: Courier
+class _WithExtension(FSDPParam):
+    extension: AllGatherExtension
 
     def init_dtype_attrs(self, mp_policy: MixedPrecisionPolicy) -> None:
         super().init_dtype_attrs(mp_policy)
@@ -63,7 +63,7 @@ class _WithCourier(FSDPParam):
 
     @property
     def all_gather_inputs(self) -> list[Tensor]:
-        return [part.contiguous().view(-1) for part in self.courier.pack()]
+        return [part.contiguous().view(-1) for part in self.extension.pack()]
 
     @property
     def all_gather_output_layouts(self) -> Any:
@@ -76,9 +76,9 @@ class _WithCourier(FSDPParam):
             super().init_all_gather_outputs(*sizes, **options)
 
     def init_unsharded_param(self) -> None:
-        self.courier.unpack(self.all_gather_outputs)
-        self._unsharded_param = self.courier.gathered
+        self.extension.unpack(self.all_gather_outputs)
+        self._unsharded_param = self.extension.gathered
 
     def free_unsharded_param(self) -> None:
-        self.courier.release()
+        self.extension.release()
         self.all_gather_outputs = []

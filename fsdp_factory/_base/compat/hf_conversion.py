@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 Join = tuple[Literal["stack", "cat"], int]
 
 
-class Outline:
+class MetaSource:
     """All that conversions ask of a model. It keeps the whole shapes, which a split model loses."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -32,10 +32,10 @@ class Outline:
 
 
 @dataclass
-class Conversion:
+class KeyConversion:
     """Checkpoint tensors that only become model tensors through tensor operations."""
 
-    model: Outline
+    model: MetaSource
     converter: Any
     first_target: str
     keys_by_pattern: dict[str, list[str]] = field(default_factory=dict)
@@ -70,10 +70,10 @@ class Conversion:
 class Routes:
     """Where each checkpoint key leads."""
 
-    model: Outline
+    model: MetaSource
     renamed: dict[str, str] = field(default_factory=dict)
     """Model name to checkpoint key."""
-    conversions: dict[str, Conversion] = field(default_factory=dict)
+    conversions: dict[str, KeyConversion] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
 
     def revert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -86,7 +86,7 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    routes = Routes(outline := Outline(model))
+    routes = Routes(outline := MetaSource(model))
     state, prefix = outline.tensors, model.base_model_prefix
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
@@ -97,7 +97,9 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
         elif pattern is None:
             routes.renamed[name] = key
         else:
-            conversion = routes.conversions.setdefault(name, Conversion(outline, by_pattern[pattern], name))
+            conversion = routes.conversions.setdefault(
+                name, KeyConversion(outline, by_pattern[pattern], name)
+            )
             conversion.keys_by_pattern.setdefault(pattern, []).append(key)
     outline._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return routes

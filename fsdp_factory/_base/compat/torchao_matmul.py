@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def float8_product(
+def float8_matmul(
     left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
     from torchao.float8.float8_ops import addmm_float8_unwrapped
@@ -12,7 +12,7 @@ def float8_product(
     return addmm_float8_unwrapped(left, left_scales, right, right_scales, dtype)
 
 
-def mx_product(left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:
+def mx_matmul(left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:
     from torchao.prototype.mx_formats.utils import to_blocked
 
     first, second = (to_blocked(own).view(torch.float8_e8m0fnu) for own in (left_scales, right_scales))

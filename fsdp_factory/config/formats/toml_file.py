@@ -80,9 +80,9 @@ def _statements(text: str, document: Document) -> Iterator[_Statement]:
         if mark == "=" and not head:
             head = f"{text[start : token.end()]} 0"
         elif mark == "\n" and depth <= 0:
-            whole = text[start : token.end()]
-            yield _Statement(line, whole, (head or whole).strip())
-            start, line, depth, head = token.end(), line + whole.count("\n"), 0, ""
+            full = text[start : token.end()]
+            yield _Statement(line, full, (head or full).strip())
+            start, line, depth, head = token.end(), line + full.count("\n"), 0, ""
     yield _Statement(line, text[start:], "")
 
 

@@ -28,23 +28,23 @@ _HINTS = {
 _AMBIGUOUS = re.compile(r"[-+]?(?!0+[0-7]$)0[0-9_]+$|.*:")
 
 
-class _Resolver(yaml.resolver.Resolver):
+class _ScalarResolver(yaml.resolver.Resolver):
     """Also reads 1e-5, -.5 and None, which would otherwise reach a model's config as text."""
 
 
-_Resolver.add_implicit_resolver(
+_ScalarResolver.add_implicit_resolver(
     f"{_TAG}float",
     re.compile(r"[-+]?(?:[0-9]++(?:\.[0-9]*)?[eE][-+]?[0-9]{1,3}|\.[0-9]+(?:[eE][-+]?[0-9]{1,3})?)$"),
     list("-+.0123456789"),
 )
-_Resolver.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), ["N"])
-_Resolver.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
+_ScalarResolver.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), ["N"])
+_ScalarResolver.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that would be read as something else."""
 
-    yaml_implicit_resolvers = _Resolver.yaml_implicit_resolvers
+    yaml_implicit_resolvers = _ScalarResolver.yaml_implicit_resolvers
 
 
 def as_yaml(values: Any) -> str:
@@ -72,12 +72,12 @@ def read_yaml_text(text: str, document: Document) -> Any:
     return None if root is None else _Builder(document).value(root, (), ())
 
 
-class _Composer(yaml.composer.Composer, _Resolver):
+class _Composer(yaml.composer.Composer, _ScalarResolver):
     """Composes in Python, where depth can be limited, the events of the fastest parser that there is."""
 
     def __init__(self, text: str, document: Document) -> None:
         yaml.composer.Composer.__init__(self)
-        _Resolver.__init__(self)
+        _ScalarResolver.__init__(self)
         parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
         self.check_event, self.peek_event = parser.check_event, parser.peek_event
         self.get_event = parser.get_event

@@ -47,7 +47,7 @@ def meshes(sizes: Sizes, per_node: int) -> Iterator[Element]:
     ]
     for title, axes, grid in views:
         if grid:
-            lengths = zip(axes, (grid.replicas, grid.shards, grid.ways), strict=True)
+            lengths = zip(axes, (grid.replicas, grid.shards, grid.degree), strict=True)
             yield tag("h3", f"{title}: " + " x ".join(f"{axis} {length}" for axis, length in lengths))
             yield _nodes(grid, axes, per_node)
     drawn = f" The first {_MOST_RANKS_DRAWN} ranks are drawn." if sizes.world > _MOST_RANKS_DRAWN else ""
@@ -89,6 +89,7 @@ class Place(NamedTuple):
     split_by: str | None
     split_dim: int | None
     ways: int
+    """The TP or EP degree, under its name in a plan's JSON."""
     shard_dim: int | None
     shards: int
     copies: int
@@ -98,18 +99,18 @@ class Place(NamedTuple):
 def place_of(name: str, kept_name: str, layout: Layout) -> Place:
     placement = layout.placements[kept_name]
     grid, split = placement.grid, placement.split
-    ways = grid.ways if split else 1
-    is_dealt = any(kept_name.startswith(f"{experts}.") for experts in layout.experts.grids)
+    degree = grid.degree if split else 1
+    is_distributed = any(kept_name.startswith(f"{experts}.") for experts in layout.experts.grids)
     return Place(
         name,
         placement.shape,
         shape_of(placement.shard_box(0, 0)),
-        split_by=("ep" if is_dealt else "tp") if split else None,
+        split_by=("ep" if is_distributed else "tp") if split else None,
         split_dim=split.dim if split else None,
-        ways=ways,
+        ways=degree,
         shard_dim=placement.shard_dim if grid.shards > 1 else None,
         shards=grid.shards,
-        copies=grid.world // (ways * grid.shards),
+        copies=grid.world // (degree * grid.shards),
     )
 
 
@@ -141,9 +142,7 @@ def _grouped(places: Iterable[Place]) -> list[tuple[Place, int]]:
 
 def _picture(place: Place) -> Element:
     """The first dimension runs down, and all others across."""
-    shares = [
-        held / whole if whole else 1 for held, whole in zip(place.local_shape, place.shape, strict=True)
-    ]
+    shares = [held / full if full else 1 for held, full in zip(place.local_shape, place.shape, strict=True)]
     down, across = math.prod(shares[:1]), math.prod(shares[1:])
     rows, columns = (share if share >= 1 / _MOST_LINES else 1 for share in (down, across))
     own = tag("div", kind="weights", style=f"width: {across:.1%}; height: {down:.1%}")

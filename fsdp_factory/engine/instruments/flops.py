@@ -18,7 +18,7 @@ _PASSES = 3
 
 
 @dataclass(frozen=True)
-class Work:
+class FlopCount:
     """In floating-point operations."""
 
     per_token: float
@@ -38,7 +38,7 @@ class Work:
         return total
 
 
-def work_of(model: PreTrainedModel, layout: Layout) -> Work | None:
+def count_flops(model: PreTrainedModel, layout: Layout) -> FlopCount | None:
     """None unless one sequence of tokens passes through all layers. Towers for images are left out."""
     config = model.config.get_text_config()
     if (
@@ -57,7 +57,7 @@ def work_of(model: PreTrainedModel, layout: Layout) -> Work | None:
                 return None
             per_token += 2 * math.prod(shape) * share * (_PASSES - (not parameter.requires_grad))
     is_causal = model.can_generate() or any(getattr(m, "is_causal", False) is True for m in model.modules())
-    return Work(per_token, _attention(config), is_causal)
+    return FlopCount(per_token, _attention(config), is_causal)
 
 
 def _share_used(model: nn.Module, path: str, leaf: str, shape: tuple[int, ...], config: Any) -> float | None:

@@ -17,7 +17,7 @@ from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.timing import matmul_flops
 
 from ..engine import ParallelEngine, internals_of
-from .flops import Work, work_of
+from .flops import FlopCount, count_flops
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class StepMeter:
         self.model, internals = model, internals_of(ParallelEngine.of(model))
         self._mesh, layout, model = internals.run.mesh, internals.layout, inner_model(model)
         self._peak_tflops = peak_tflops or matmul_flops(self._mesh.device, layout.compute_dtype) / 1e12
-        self._tally = _Tally(work_of(model, layout), self._mesh.device)
+        self._tally = _Tally(count_flops(model, layout), self._mesh.device)
         hook = model.register_forward_pre_hook(self._tally.add, with_kwargs=True)
         weakref.finalize(self, hook.remove)
 
@@ -65,7 +65,7 @@ class StepMeter:
         own = [*tally.take(), self._peak_tflops, _peak_memory(mesh.device)]
         # As integers, since an NPU has no float64.
         bits = torch.tensor([own], dtype=torch.float64).view(torch.int64).to(mesh.device)
-        seconds, tokens, flops, peaks, memory = mesh.all_peers.gather(bits, 0).cpu().view(torch.float64).T
+        seconds, tokens, flops, peaks, memory = mesh.stage.all_gather(bits, 0).cpu().view(torch.float64).T
         span, copies = seconds.max().item(), mesh.sizes.ranks_per_batch
         count, per_second = round(tokens.sum().item() / copies), 1 / span if span else 0.0
         tflops = flops.mean().item() / copies * per_second / 1e12 if tally.work else None
@@ -76,7 +76,7 @@ class StepMeter:
 class _Tally:
     """Apart from the meter, so that the model's hook does not keep that alive."""
 
-    def __init__(self, work: Work | None, device: torch.device) -> None:
+    def __init__(self, work: FlopCount | None, device: torch.device) -> None:
         self.work, self._device = work, device
         self._tokens, self._flops = torch.tensor(0, device=device), torch.tensor(0.0, device=device)
         self._start: float | None = None

@@ -109,7 +109,7 @@ def _is_sharded(optimizer: Optimizer) -> bool:
 _ATTRIBUTE = "_fsdp_factory_watch"
 
 
-class Watch:
+class CellHooks:
     """With `is_alone` false, someone who knows how all ranks fared cleans up after a failed cell."""
 
     def __init__(self, shell: Any, is_alone: bool = True) -> None:
@@ -162,11 +162,11 @@ class Watch:
 def watch_cells() -> None:
     """Does nothing in a script."""
     if (shell := current_shell()) and not hasattr(shell, _ATTRIBUTE):
-        Watch(shell)
+        CellHooks(shell)
 
 
 def make_room() -> None:
     """Before a model is built, frees those that were dropped."""
-    if watch := getattr(current_shell(), _ATTRIBUTE, None):
-        watch.names.release()
+    if hooks := getattr(current_shell(), _ATTRIBUTE, None):
+        hooks.names.release()
     collect_if_worthwhile()

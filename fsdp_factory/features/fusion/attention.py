@@ -15,9 +15,9 @@ from fsdp_factory._base.compat.names import require_names
 from fsdp_factory.models.structure import enclosing
 from fsdp_factory.ops.attention import attend, plain
 from fsdp_factory.ops.attention.block import Block, Scoring
-from fsdp_factory.parallel.collectives import Peers
-from fsdp_factory.parallel.context.attention import Visibility, as_streams, further_operand, scale_of
-from fsdp_factory.parallel.context.blockwise import Operands, Visit, attend_at_once, attend_blockwise
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.context.attention import SpanMask, as_varlen, further_operand, scale_of
+from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_at_once, attend_blockwise
 
 from .masks import MaskReader, Schedule, unmasked
 from .rebinding import Call, intercept_attention
@@ -41,7 +41,7 @@ def fuse_attention(model: nn.Module) -> list[str]:
 
 
 def _intercept(reader: MaskReader, trials: dict[object, bool], call: Call) -> Any:
-    if isinstance(call.mask, Visibility):
+    if isinstance(call.mask, SpanMask):
         return call.run(on_ascend=True)
     device, is_decoding = call.query.device.type, call.query.shape[-2] == 1
     is_fused = call.implementation == "sdpa" and device != "npu"
@@ -85,7 +85,7 @@ def is_softmax_attention(call: Call) -> bool:
     with torch.autocast(device.type, enabled=False):
         try:
             actual, _ = replace(call, query=query, key=key, value=value, mask=mask).run()
-            query, key, value = as_streams(query, key, value)
+            query, key, value = as_varlen(query, key, value)
             expected = attend(
                 plain, Block(query, key, value, _scoring(call), True), call.options.get("s_aux")
             )
@@ -115,13 +115,13 @@ def _scoring(call: Call) -> Scoring:
 
 def _attend(call: Call, schedule: Schedule) -> Tensor:
     scoring, sinks = _scoring(call), call.options.get("s_aux")
-    query, key, value = as_streams(call.query, call.key, call.value)
+    query, key, value = as_varlen(call.query, call.key, call.value)
     if schedule.keys is not None:
         key, value = (tensor.index_select(0, schedule.keys) for tensor in (key, value))
     with torch.autocast(query.device.type, enabled=False):
         if (output := attend_at_once(query, key, value, sinks, scoring, schedule.tiles)) is None:
             operands = Operands(query, torch.cat([key, value], -1), sinks, scoring)
-            output = attend_blockwise(operands, [Visit(len(key), schedule.tiles)], Peers(None))
+            output = attend_blockwise(operands, [RingStep(len(key), schedule.tiles)], Group(None))
     output = output.unflatten(0, (len(call.query), -1)).contiguous()
     if schedule.blind is None or sinks is not None or not call.mask.is_floating_point():
         return output

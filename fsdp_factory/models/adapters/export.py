@@ -71,12 +71,12 @@ def _merged(model: Any, twin: Any, keymap: KeyMap, gather: Gather, dtype: torch.
     def merged_layer(path: str) -> nn.Module:
         """PEFT's own arithmetic, on a whole copy of one wrapper."""
         wrapper = wrappers[path]
-        whole = {
+        full = {
             id(tensor): gather(f"{path}.{name}", None)
             for name, tensor in wrapper.state_dict(keep_vars=True).items()
         }
-        whole |= {id(p): nn.Parameter(whole[id(p)].float(), False) for p in wrapper.parameters()}
-        wrapper = copy.deepcopy(wrapper, whole)
+        full |= {id(p): nn.Parameter(full[id(p)].float(), False) for p in wrapper.parameters()}
+        wrapper = copy.deepcopy(wrapper, full)
         if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
             return wrapper.unload_and_optionally_merge_module(
                 merge=True, safe_merge=False, adapter_names=None

@@ -45,7 +45,7 @@ def adapt(model: PreTrainedModel, args: ModelArguments) -> Any:
     return outer
 
 
-def outline_adapter(model: PreTrainedModel, folder: Path) -> Any:
+def adapter_on_meta(model: PreTrainedModel, folder: Path) -> Any:
     """The `PeftModel` of a saved config, on meta, for its structure alone."""
     settings = _saved_settings(folder)
     kept = {

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.errors import PlanError, abridge
 
-from ..hf_files.read import Destination, copy_pieces
+from ..hf_files.read import Destination, copy_chunks
 from ..origin import origin_of
 from ..structure import first_names, state_aliases, tensor_at
 from ..weights import NewWeights, Weights, fill_from_first_rank
@@ -39,4 +39,4 @@ class AdaptedWeights:
         self._base.fill(of_base)
         fill_from_first_rank(self._own, destinations, self._device)
         for name, tensor in self._saved.items():
-            copy_pieces(destinations[name], tensor)
+            copy_chunks(destinations[name], tensor)

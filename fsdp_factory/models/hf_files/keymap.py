@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.boxes import Box, shape_of, whole, with_span
-from fsdp_factory._base.compat.hf_conversion import Conversion, Join, Routes, route_keys, usual_form
+from fsdp_factory._base.boxes import Box, full_box, shape_of, with_span
+from fsdp_factory._base.compat.hf_conversion import Join, KeyConversion, Routes, route_keys, usual_form
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 
 from .files import Stored
@@ -19,7 +19,7 @@ _LAST_INDEX = re.compile(r"(.*\.)([0-9]+)(\..*)")
 
 
 @dataclass(frozen=True)
-class Part:
+class StoredPart:
     key: str
     box: Box
     """Its place in the model tensor."""
@@ -37,11 +37,11 @@ class Part:
 @dataclass(frozen=True)
 class Assembly:
     shape: tuple[int, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[StoredPart, ...]
 
     @classmethod
     def single(cls, key: str, shape: Sequence[int]) -> "Assembly":
-        return cls(tuple(shape), (Part(key, whole(shape), tuple(range(len(shape)))),))
+        return cls(tuple(shape), (StoredPart(key, full_box(shape), tuple(range(len(shape)))),))
 
 
 def assemble(
@@ -73,7 +73,7 @@ def _check_numbering(keys: list[str], count: int) -> None:
 def _unsqueeze(item: Assembly, dim: int) -> Assembly:
     dim %= len(item.shape) + 1
     parts = (
-        Part(p.key, (*p.box[:dim], slice(0, 1), *p.box[dim:]), tuple(d + (d >= dim) for d in p.dims))
+        StoredPart(p.key, (*p.box[:dim], slice(0, 1), *p.box[dim:]), tuple(d + (d >= dim) for d in p.dims))
         for p in item.parts
     )
     return Assembly((*item.shape[:dim], 1, *item.shape[dim:]), tuple(parts))
@@ -93,7 +93,7 @@ def _concatenate(items: list[Assembly], dim: int) -> Assembly:
         for part in item.parts:
             span = part.box[dim]
             moved = with_span(part.box, dim, span.start + offset, span.stop + offset)
-            parts.append(Part(part.key, moved, part.dims))
+            parts.append(StoredPart(part.key, moved, part.dims))
         offset += item.shape[dim]
     return Assembly((*first.shape[:dim], offset, *first.shape[dim + 1 :]), tuple(parts))
 
@@ -102,7 +102,7 @@ def _concatenate(items: list[Assembly], dim: int) -> Assembly:
 class Computed:
     """Model tensors that come from a conversion which has to see whole tensors."""
 
-    conversion: Conversion
+    conversion: KeyConversion
     shapes: dict[str, tuple[int, ...]]
 
 
@@ -155,7 +155,7 @@ def on_meta(stored: Stored) -> Tensor:
     return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
 
 
-def _dry_run(conversion: Conversion, stored: Mapping[str, Stored]) -> dict[str, tuple[int, ...]]:
+def _dry_run(conversion: KeyConversion, stored: Mapping[str, Stored]) -> dict[str, tuple[int, ...]]:
     try:
         results = conversion.run({key: on_meta(stored[key]) for key in conversion.keys})
     except (RuntimeError, ValueError) as error:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdp_factory._base import log
-from fsdp_factory._base.boxes import Box, overlap, relative, whole
+from fsdp_factory._base.boxes import Box, full_box, overlap, relative
 from fsdp_factory.runtime.host_memory import prefer_huge_pages
 
 from .files import Stored
@@ -22,22 +22,22 @@ def read_into(
     keymap: KeyMap,
     stored: Mapping[str, Stored],
 ) -> None:
-    sizes = {name: sum(held.nbytes for _, held in pieces) for name, pieces in destinations.items()}
+    sizes = {name: sum(held.nbytes for _, held in chunks) for name, chunks in destinations.items()}
     with log.progress("Loading weights", sum(sizes.values())) as bar:
         for name, assembly in keymap.assembled.items():
             if name in destinations:
                 _read_parts(destinations[name], assembly, stored)
                 bar.update(sizes[name])
         for group in keymap.computed:
-            inputs = {key: stored[key][whole(stored[key].shape)] for key in group.conversion.keys}
+            inputs = {key: stored[key][full_box(stored[key].shape)] for key in group.conversion.keys}
             for name, tensor in group.conversion.run(inputs).items():
                 if name in destinations:
-                    copy_pieces(destinations[name], tensor)
+                    copy_chunks(destinations[name], tensor)
                     bar.update(sizes[name])
 
 
 @torch.no_grad()
-def copy_pieces(destination: Destination, tensor: Stored) -> None:
+def copy_chunks(destination: Destination, tensor: Stored) -> None:
     for box, held in destination:
         held.copy_(tensor[box])
 

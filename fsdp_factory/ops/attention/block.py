@@ -86,8 +86,8 @@ class Kernel(Protocol):
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
         """The output, and in fp32 the log of each softmax's denominator, as [queries, heads]."""
 
-    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
-        """This block's part of the gradients. `output` and `log_total` are those over all blocks."""
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
+        """This block's part of the gradients. `output` and `lse` are those over all blocks."""
 
 
 def widened(tensor: Tensor, features: int) -> Tensor:
@@ -110,10 +110,10 @@ def attend(kernel: Kernel, block: Block, sinks: Tensor | None = None) -> Tensor:
     return _Attention.apply(block.query, block.key, block.value, sinks, kernel, block)
 
 
-def gradient_of_sinks(sinks: Tensor | None, output: Tensor, log_total: Tensor, grad: Tensor) -> Tensor | None:
+def gradient_of_sinks(sinks: Tensor | None, output: Tensor, lse: Tensor, grad: Tensor) -> Tensor | None:
     if sinks is None:
         return None
-    return -((sinks - log_total).exp() * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
+    return -((sinks - lse).exp() * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
 
 
 class _Attention(torch.autograd.Function):
@@ -127,22 +127,22 @@ class _Attention(torch.autograd.Function):
         kernel: Kernel,
         block: Block,
     ) -> Tensor:
-        output, log_total = kernel.forward(block)
+        output, lse = kernel.forward(block)
         if sinks is not None:
-            output = (output * (log_total - sinks).sigmoid_().unsqueeze(-1)).to(query.dtype)
-            log_total = log_total.logaddexp(sinks.float())
+            output = (output * (lse - sinks).sigmoid_().unsqueeze(-1)).to(query.dtype)
+            lse = lse.logaddexp(sinks.float())
         # Recomputation can free only what is saved as a tensor.
         nothing = torch.empty(0)
         ctx.kernel, ctx.block = kernel, replace(block, query=nothing, key=nothing, value=nothing)
-        ctx.save_for_backward(query, key, value, sinks, output, log_total)
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, output, log_total = ctx.saved_tensors
+        query, key, value, sinks, output, lse = ctx.saved_tensors
         block, results = (
             replace(ctx.block, query=query, key=key, value=value),
-            (output, log_total, grad.contiguous()),
+            (output, lse, grad.contiguous()),
         )
         return *ctx.kernel.backward(block, *results), gradient_of_sinks(sinks, *results), None, None

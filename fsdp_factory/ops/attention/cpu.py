@@ -13,16 +13,16 @@ def accepts(block: Block) -> bool:
 
 def forward(block: Block) -> tuple[Tensor, Tensor]:
     inputs = _equally_wide(block, block.query, block.key, block.value)
-    output, log_total = ops.cpu_flash(
+    output, lse = ops.cpu_flash(
         *inputs, 0.0, block.is_causal, attn_mask=block.bias(), scale=block.scoring.scale
     )
-    return from_torch(output, block.value), log_total[0].T
+    return from_torch(output, block.value), lse[0].T
 
 
-def backward(block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+def backward(block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
     inputs = _equally_wide(block, grad, block.query, block.key, block.value, output)
     query, key, value = ops.cpu_flash_backward(
-        *inputs, log_total.T[None], 0.0, block.is_causal, attn_mask=block.bias(), scale=block.scoring.scale
+        *inputs, lse.T[None], 0.0, block.is_causal, attn_mask=block.bias(), scale=block.scoring.scale
     )
     return from_torch(query, block.query), from_torch(key, block.key), from_torch(value, block.value)
 

@@ -21,14 +21,14 @@ class Flash:
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
         inputs = _prepared(block, block.query, block.key, block.value)
-        output, log_total, *_ = ops.cuda_flash(*inputs, 0.0, block.is_causal, scale=block.scoring.scale)
-        return from_torch(output, block.value), log_total[0].T
+        output, lse, *_ = ops.cuda_flash(*inputs, 0.0, block.is_causal, scale=block.scoring.scale)
+        return from_torch(output, block.value), lse[0].T
 
-    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
         unused_state = torch.empty(2, dtype=torch.uint64, device=grad.device)
         query, key, value = ops.cuda_flash_backward(
             *_prepared(block, grad, block.query, block.key, block.value, output),
-            log_total.T[None].contiguous(),
+            lse.T[None].contiguous(),
             *(None, None, len(block.query), len(block.key)),  # one sequence, so no table of lengths
             *(0.0, block.is_causal, unused_state, unused_state),
             scale=block.scoring.scale,
@@ -44,14 +44,14 @@ class Banded:
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
         inputs = _widened(block, block.query, block.key, block.value)
-        output, log_total, *_ = ops.cuda_banded(*inputs, return_debug_mask=False, **self._options(block))
-        return output[..., : block.value.shape[-1]], log_total.T
+        output, lse, *_ = ops.cuda_banded(*inputs, return_debug_mask=False, **self._options(block))
+        return output[..., : block.value.shape[-1]], lse.T
 
-    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
         unused_state = torch.empty(2, dtype=torch.uint64, device=grad.device)
         grads = ops.cuda_banded_backward(
             *_widened(block, grad, block.query, block.key, block.value, output),
-            log_total.T.contiguous(),
+            lse.T.contiguous(),
             rng_state=unused_state,
             unused=unused_state,
             **self._options(block),
@@ -80,21 +80,21 @@ class Efficient:
         return block.is_plain_softmax and not block.band and has_dtype
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor]:
-        output, log_total, *_ = ops.cuda_efficient(
+        output, lse, *_ = ops.cuda_efficient(
             *_prepared(block, block.query, *_ungrouped(block)),
             *(_aligned_bias(block), True, 0.0, block.is_causal),
             scale=block.scoring.scale,
         )
-        return from_torch(output, block.value), log_total[0, :, : len(block.query)].T
+        return from_torch(output, block.value), lse[0, :, : len(block.query)].T
 
-    def backward(self, block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
-        padding = (0, -len(log_total) % _LOG_TOTAL_ALIGNMENT * (not torch.version.hip))
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
+        padding = (0, -len(lse) % _LOG_TOTAL_ALIGNMENT * (not torch.version.hip))
         unused_state = torch.empty((), dtype=torch.long, device="cpu")
         query, key, value, _ = ops.cuda_efficient_backward(
             *_prepared(block, grad, block.query, *_ungrouped(block)),
             _aligned_bias(block),
             *_prepared(block, output),
-            F.pad(log_total.T[None], padding, value=torch.inf).contiguous(),
+            F.pad(lse.T[None], padding, value=torch.inf).contiguous(),
             *(unused_state, unused_state, 0.0, [True, True, True, False], block.is_causal),
             scale=block.scoring.scale,
         )

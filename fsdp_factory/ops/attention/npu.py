@@ -39,10 +39,10 @@ def forward(block: Block) -> tuple[Tensor, Tensor]:
     return output[..., : block.value.shape[-1]], largest[..., 0] + total[..., 0].log()
 
 
-def backward(block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+def backward(block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
     *inputs, output = _equally_wide(block, block.query, block.key, block.value, grad, output)
     # The op takes a weight to be exp(score - max) / sum, so these give it the softmax over all blocks.
-    largest = log_total.unsqueeze(-1).repeat(1, 1, _LANES)
+    largest = lse.unsqueeze(-1).repeat(1, 1, _LANES)
     grads = ascend.ops().npu_fusion_attention_grad(
         *inputs,
         softmax_max=largest,

@@ -19,22 +19,21 @@ def accepts(block: Block) -> bool:
 def forward(block: Block) -> tuple[Tensor, Tensor]:
     outputs, log_totals = [], []
     for strip in _strips(block):
-        log_total = strip.scores.logsumexp(-1)
-        weights = (strip.scores - log_total[..., None]).exp_().mul_(strip.dropout).to(block.value.dtype)
+        lse = strip.scores.logsumexp(-1)
+        weights = (strip.scores - lse[..., None]).exp_().mul_(strip.dropout).to(block.value.dtype)
         outputs.append(torch.einsum("hgqk,khe->qhge", weights, block.value[strip.keys]).flatten(1, 2))
-        log_totals.append(log_total.flatten(0, 1).T)
+        log_totals.append(lse.flatten(0, 1).T)
     return torch.cat(outputs), torch.cat(log_totals)
 
 
-def backward(block: Block, output: Tensor, log_total: Tensor, grad: Tensor) -> Gradients:
+def backward(block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
     dtype, scoring = block.query.dtype, block.scoring
     grad_query, grad_key, grad_value = (
         torch.zeros_like(tensor, dtype=torch.float32) for tensor in (block.query, block.key, block.value)
     )
     for strip in _strips(block):
         query, own_grad, own_output, own_total = (
-            _grouped(block, tensor[strip.queries])
-            for tensor in (block.query, grad, output, log_total[..., None])
+            _grouped(block, tensor[strip.queries]) for tensor in (block.query, grad, output, lse[..., None])
         )
         weights = (strip.scores - own_total.permute(1, 2, 0, 3)).exp_()
         grad_value[strip.keys] += torch.einsum(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..grouped import Groups
+from ..grouped import GroupSizes
 from .recipes import Scheme
 from .scaling import Quantized, Scaling
 
@@ -29,7 +29,9 @@ class Arithmetic:
         with torch.autocast(left.data.device.type, enabled=False):
             return (left.restored().to(exact) @ right.restored().to(exact).T).to(dtype)
 
-    def by_weight(self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: Groups | None) -> Tensor:
+    def by_weight(
+        self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: GroupSizes | None
+    ) -> Tensor:
         """rows @ weight.T"""
         if not len(rows):
             return rows.new_empty(0, weight.data.shape[-2])
@@ -39,7 +41,7 @@ class Arithmetic:
         return torch.cat([self.by_weight(own, scaling, weight[index], None) for index, own in parts])
 
     def over_rows(
-        self, left: Tensor, right: Tensor, scalings: Sequence[Scaling], groups: Groups | None
+        self, left: Tensor, right: Tensor, scalings: Sequence[Scaling], groups: GroupSizes | None
     ) -> Tensor:
         """left.T @ right"""
         if groups is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdp_factory._base.compat.names import require_names
-from fsdp_factory._base.compat.torchao_matmul import float8_product, mx_product
+from fsdp_factory._base.compat.torchao_matmul import float8_matmul, mx_matmul
 from fsdp_factory._base.errors import PlanError
 
 from .arithmetic import Arithmetic
@@ -41,7 +41,7 @@ class OnCuda(Arithmetic):
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         first, second = left.typed(), right.typed().T
         if self.scheme.is_mx:
-            return mx_product(first, left.scales_by_row(), second, right.scales_by_row()).to(dtype)
+            return mx_matmul(first, left.scales_by_row(), second, right.scales_by_row()).to(dtype)
         if left.scaling.tile[0] is right.scaling.tile[0] is None:
-            return float8_product(first, left.scales.view(()), second, right.scales.view(()), dtype)
-        return float8_product(first, left.scales_by_row(), second, right.scales_by_row().T, dtype)
+            return float8_matmul(first, left.scales.view(()), second, right.scales.view(()), dtype)
+        return float8_matmul(first, left.scales_by_row(), second, right.scales_by_row().T, dtype)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import DispatchingTensor, map_tensors
 
-from ..grouped import Groups
+from ..grouped import GroupSizes
 from .arithmetic import Arithmetic
 from .scaling import Quantized, Scaling
 
@@ -59,12 +59,12 @@ class GatheredWeight(DispatchingTensor):
         return func(*args, **kwargs or {})
 
 
-def product(
-    arithmetic: Arithmetic, inputs: Tensor, weight: Tensor, input_dim: int, groups: Groups | None = None
+def matmul(
+    arithmetic: Arithmetic, inputs: Tensor, weight: Tensor, input_dim: int, groups: GroupSizes | None = None
 ) -> Tensor:
     """`input_dim` is the weight's dimension, -1 or -2, that meets the inputs' last."""
     rows = inputs.reshape(-1, inputs.shape[-1]).to(weight.dtype)
-    outputs = _Product.apply(rows, weight, input_dim, arithmetic, groups)
+    outputs = _FP8Matmul.apply(rows, weight, input_dim, arithmetic, groups)
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
@@ -73,10 +73,15 @@ def weight_scalings(scaling: Scaling, input_dim: int) -> tuple[Scaling, Scaling]
     return (scaling, scaling.mT) if input_dim == -1 else (scaling.mT, scaling)
 
 
-class _Product(torch.autograd.Function):
+class _FP8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, input_dim: int, arithmetic: Arithmetic, groups: Groups | None
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        input_dim: int,
+        arithmetic: Arithmetic,
+        groups: GroupSizes | None,
     ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.settings = input_dim, arithmetic, groups

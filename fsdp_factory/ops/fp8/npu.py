@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ascend
-from ..grouped import OVER_ROWS, OVER_THE_SUM, Groups, multiply_on_ascend, suits_ascend
+from ..grouped import OVER_ROWS, OVER_THE_SUM, GroupSizes, multiply_on_ascend, suits_ascend
 from .arithmetic import Arithmetic
 from .formats import ASCEND_HIFLOAT8, Float8
 from .recipes import Scheme
@@ -60,7 +60,9 @@ class OnAscend(Arithmetic):
             one, other.T, second, pertoken_scale=first, output_dtype=dtype, **options
         )
 
-    def by_weight(self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: Groups | None) -> Tensor:
+    def by_weight(
+        self, rows: Tensor, scaling: Scaling, weight: Quantized, groups: GroupSizes | None
+    ) -> Tensor:
         if groups is None or not self._takes_groups(rows, weight.data.shape):
             return super().by_weight(rows, scaling, weight, groups)
         left = self.quantize(rows, scaling)
@@ -68,7 +70,7 @@ class OnAscend(Arithmetic):
         return multiply_on_ascend(left.typed(), weight.typed().mT, groups.ends.long(), OVER_ROWS, **options)
 
     def over_rows(
-        self, left: Tensor, right: Tensor, scalings: Sequence[Scaling], groups: Groups | None
+        self, left: Tensor, right: Tensor, scalings: Sequence[Scaling], groups: GroupSizes | None
     ) -> Tensor:
         if groups is None or not self._takes_groups(
             left, (len(groups.counts), left.shape[1], right.shape[1])

@@ -16,17 +16,17 @@ from ..dry_run.proxy import weightless_copy
 from ..mesh import Mesh
 from ..recompute import without_cache
 from .backbone import POSITIONS, attention_configs, prepare_backbone
-from .check import rehearse
+from .check import check_varlen
 from .documents import Documents, openings, restarts
-from .kv_cache import Relay
+from .kv_cache import KVCacheSharding
 from .resolve import ContextLayout
-from .state import Backbone, Passage, within
-from .strategies import exchange_for
+from .state import Backbone, CPState, within
+from .strategies import strategy_for
 
 MASK = "attention_mask"
 
 
-class Streams:
+class ContextParallel:
     """Must be built before any pass changes the model, which a packed batch may call to be rehearsed."""
 
     def __init__(self, model: PreTrainedModel, layout: ContextLayout, mesh: Mesh) -> None:
@@ -59,15 +59,15 @@ class Streams:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a peer's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        with within(self._passage(documents)):
+        with within(self._state(documents)):
             return forward(**without_cache(self._model, inputs))
 
-    def _passage(self, documents: Documents) -> Passage:
-        backbone, peers, device = self._rehearsed(), self._mesh.context_peers, self._mesh.device
-        if backbone.relaying:
-            return Passage(backbone, Relay(documents, peers, device), ())
-        exchange = exchange_for(str(self._plan.context_parallel_type), documents, peers, device)
-        return Passage(backbone, exchange, attention_configs(self._model, backbone))
+    def _state(self, documents: Documents) -> CPState:
+        backbone, group, device = self._checked(), self._mesh.cp, self._mesh.device
+        if backbone.kv_cache:
+            return CPState(backbone, KVCacheSharding(documents, group, device), ())
+        strategy = strategy_for(str(self._plan.context_parallel_type), documents, group, device)
+        return CPState(backbone, strategy, attention_configs(self._model, backbone))
 
     def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
         """None if the model's own attention is to run, on the whole batch, on every peer."""
@@ -103,20 +103,20 @@ class Streams:
                 raise PlanError(f"{name} has the shape {list(tensor.shape)}, and the tokens {list(shape)}.")
         if is_packed:
             _refuse_flat_positions_of_images(inputs)
-        if relaying := self._rehearsed().relaying:
+        if kv_cache := self._checked().kv_cache:
             if is_packed:
-                raise self._cannot_pack(relaying.why)
+                raise self._cannot_pack(kv_cache.why)
             if shape[1] < self._mesh.sizes.cp:
                 return None
         return Documents.of(shape, mask, positions)
 
-    def _rehearsed(self) -> Backbone:
+    def _checked(self) -> Backbone:
         if self._backbone:
             return self._backbone
         try:
             if isinstance(self._understudy, Exception):
                 raise PlanError(f"it could not be copied for a rehearsal ({self._understudy})")
-            self._backbone, self._understudy = rehearse(self._understudy), None
+            self._backbone, self._understudy = check_varlen(self._understudy), None
         except PlanError as error:
             raise self._cannot_pack(str(error)) from error
         prepare_backbone(self._model, self._backbone)

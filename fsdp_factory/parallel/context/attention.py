@@ -15,30 +15,30 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory.ops.attention.block import Scoring
 
 from .backbone import POSITIONS
-from .blockwise import Operands, Visit
+from .blockwise import Operands, RingStep
 from .documents import Documents, Spans
-from .state import IMPLEMENTATION, Passage, current_passage
+from .state import IMPLEMENTATION, CPState, current_cp_state
 
 MaskFunction = Callable[..., Tensor]
 
 PAIRS_AT_ONCE = 2**24
 
 
-class Visibility:
+class SpanMask:
     """Stands in for a mask. No dataclass, since FSDP copies those."""
 
-    def __init__(self, passage: Passage, spans: Spans) -> None:
-        self.passage, self._spans = passage, spans
+    def __init__(self, state: CPState, spans: Spans) -> None:
+        self.state, self._spans = state, spans
 
-    def __getitem__(self, index: Any) -> "Visibility":
+    def __getitem__(self, index: Any) -> "SpanMask":
         """A model may slice its mask to the tokens whose logits are kept, which by default are all."""
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
             raise PlanError("the model cuts its attention mask, as it may for logits_to_keep")
         return self
 
     @cached_property
-    def visits(self) -> list[Visit]:
-        return self.passage.exchange.schedule(self._spans)
+    def steps(self) -> list[RingStep]:
+        return self.state.strategy.schedule(self._spans)
 
 
 def describe_mask(
@@ -51,11 +51,11 @@ def describe_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     **options: Any,
-) -> Visibility:
+) -> SpanMask:
     """Inside the backbone transformers sees only a share, so of its mask we take the kind and no more."""
-    passage = current_passage()
-    assert passage is not None
-    documents = passage.exchange.documents
+    state = current_cp_state()
+    assert state is not None
+    documents = state.strategy.documents
     is_bidirectional = "allow_is_bidirectional_skip" in options
     is_chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
     if is_chunked and local_size == getattr(config, "sliding_window", None):
@@ -71,7 +71,7 @@ def describe_mask(
         spans = documents.bidirectional(local_size)
     else:
         spans = documents.causal(chunk=local_size) if is_chunked else documents.causal(window=local_size)
-    return Visibility(passage, spans)
+    return SpanMask(state, spans)
 
 
 def extents(is_seen: Tensor) -> Tensor:
@@ -129,10 +129,10 @@ def attend(
     on_ascend: bool = False,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, Visibility):
+    if not isinstance(attention_mask, SpanMask):
         raise PlanError("its attention is not given a mask that transformers made")
-    exchange = attention_mask.passage.exchange
-    if any((len(tensor), tensor.shape[2]) != (1, len(exchange.own)) for tensor in (query, key, value)):
+    strategy = attention_mask.state.strategy
+    if any((len(tensor), tensor.shape[2]) != (1, len(strategy.own)) for tensor in (query, key, value)):
         raise PlanError("its attention does not have one query and one key for each token")
     if name := further_operand(options):
         raise PlanError(f"its attention takes {name}")
@@ -140,12 +140,12 @@ def attend(
         log.warning_once(
             "Without use_flash_attn=True, packed and split sequences use slow, unfused attention."
         )
-    query, key, value = as_streams(query, key, value)
-    softcap = softcap if attention_mask.passage.backbone.caps_scores else None
+    query, key, value = as_varlen(query, key, value)
+    softcap = softcap if attention_mask.state.backbone.caps_scores else None
     scoring = Scoring(scale_of(query, scaling), softcap, dropout, on_ascend)
     operands = Operands(query, torch.cat([key, value], -1), s_aux, scoring)
     with torch.autocast(query.device.type, enabled=False):
-        return exchange.attend(operands, attention_mask.visits)[None], None
+        return strategy.attend(operands, attention_mask.steps)[None], None
 
 
 _never_compiled = torch.compiler.disable(attend)  # its tiles differ from batch to batch
@@ -161,7 +161,7 @@ def scale_of(query: Tensor, scaling: float | None) -> float:
     return query.shape[-1] ** -0.5 if scaling is None else scaling
 
 
-def as_streams(*tensors: Tensor) -> list[Tensor]:
+def as_varlen(*tensors: Tensor) -> list[Tensor]:
     """From [rows, heads, tokens, features] to [all tokens, heads, features], in the dtype to compute in."""
     device = tensors[0].device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensors[0].dtype

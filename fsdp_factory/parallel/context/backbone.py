@@ -15,12 +15,12 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, contains
 
 from ..rng import draw_seed, seeded
-from .attention import Visibility, register_attention
+from .attention import SpanMask, register_attention
 from .documents import Documents
-from .kv_cache import Relay, run_stretch
-from .sharding import Shares
-from .state import Backbone, Passage, current_passage, within
-from .strategies import Exchange
+from .kv_cache import KVCacheSharding, run_chunk
+from .sharding import TokenSharding
+from .state import Backbone, CPState, current_cp_state, within
+from .strategies import CPStrategy
 
 
 def find_backbone(model: nn.Module, blocks: Collection[str]) -> str:
@@ -44,54 +44,56 @@ def prepare_backbone(model: nn.Module, backbone: Backbone) -> None:
     """Changes nothing for calls outside a passage."""
     register_attention()
     module = model.get_submodule(backbone.name)
-    wrap_forward(module, _on_share, module)
+    wrap_forward(module, _on_shard, module)
     for name in backbone.blocks:
         wrap_forward(model.get_submodule(name), _resuming)
     for name in backbone.length_dependent:
         wrap_forward(model.get_submodule(name), at_true_lengths)
 
 
-def _on_share(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if (passage := current_passage()) is None:
+def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if (state := current_cp_state()) is None:
         return forward(*args, **kwargs)
-    shares, inputs = passage.shares, by_name(forward, args, kwargs)
+    sharding, inputs = state.sharding, by_name(forward, args, kwargs)
     device = next(tensors_in([inputs.get("input_ids"), inputs.get("inputs_embeds")])).device
     with ExitStack() as stack:
-        if shares.peers.size > 1 and module.training:  # peers have other tokens, so other dropout
-            stack.enter_context(seeded(draw_seed() + shares.peers.rank, device))
-        if isinstance(shares, Relay) and (how := passage.backbone.relaying):
-            output = run_stretch(forward, inputs, shares.documents.shape, shares.cache(), how)
+        if sharding.group.size > 1 and module.training:  # peers have other tokens, so other dropout
+            stack.enter_context(seeded(draw_seed() + sharding.group.rank, device))
+        if isinstance(sharding, KVCacheSharding) and (how := state.backbone.kv_cache):
+            output = run_chunk(forward, inputs, sharding.documents.shape, sharding.cache(), how)
         else:
-            output = forward(**_as_stream(passage, forward, inputs, device))
-    left_split = None if passage.ends_whole else next(tensors_in(output))
-    return map_tensors(lambda tensor: tensor if tensor is left_split else _joined(shares, tensor), output)
+            output = forward(**_as_varlen(state, forward, inputs, device))
+    left_split = None if state.gathers_output else next(tensors_in(output))
+    return map_tensors(lambda tensor: tensor if tensor is left_split else _joined(sharding, tensor), output)
 
 
-def _as_stream(passage: Passage, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
-    exchange = passage.exchange
+def _as_varlen(state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
+    strategy = state.strategy
     if (positions := inputs.pop(POSITIONS, None)) is None:
-        positions = default_positions(exchange.documents, passage.backbone.positions_skip_padding).to(device)
+        positions = default_positions(strategy.documents, state.backbone.positions_skip_padding).to(device)
     declared = inspect.signature(forward).parameters
-    marks = _marked_tokens(exchange, inputs)
-    inputs = {name: _shared(exchange, marks, name, value, name in declared) for name, value in inputs.items()}
-    positions = positions.expand(*positions.shape[:-2], *exchange.documents.shape)
-    inputs[POSITIONS] = exchange.share(positions.flatten(-2).movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
+    marks = _marked_tokens(strategy, inputs)
+    inputs = {
+        name: _sharded(strategy, marks, name, value, name in declared) for name, value in inputs.items()
+    }
+    positions = positions.expand(*positions.shape[:-2], *strategy.documents.shape)
+    inputs[POSITIONS] = strategy.shard(positions.flatten(-2).movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
     return inputs
 
 
-def _marked_tokens(exchange: Exchange, inputs: dict[str, Any]) -> Tensor | None:
+def _marked_tokens(strategy: CPStrategy, inputs: dict[str, Any]) -> Tensor | None:
     """The one input, if there is one, that picks tokens out, as Qwen3-VL's picks those of images."""
     masks = tensors_in({name: value for name, value in inputs.items() if name != "attention_mask"})
-    marks = [mask for mask in masks if mask.dtype == torch.bool and mask.shape == exchange.documents.shape]
+    marks = [mask for mask in masks if mask.dtype == torch.bool and mask.shape == strategy.documents.shape]
     return marks[0].flatten() if len(marks) == 1 else None
 
 
-def _shared(exchange: Exchange, marks: Tensor | None, name: str, value: object, is_declared: bool) -> Any:
-    def share(tensor: Tensor) -> Tensor:
-        if tensor.shape[:2] == exchange.documents.shape:
-            return exchange.share(tensor.flatten(0, 1))[None]
+def _sharded(strategy: CPStrategy, marks: Tensor | None, name: str, value: object, is_declared: bool) -> Any:
+    def shard(tensor: Tensor) -> Tensor:
+        if tensor.shape[:2] == strategy.documents.shape:
+            return strategy.shard(tensor.flatten(0, 1))[None]
         if is_declared and marks is not None and tensor.ndim == 2 and len(tensor) == marks.sum():
-            return tensor[exchange.share(marks.cumsum(0) - 1)[exchange.share(marks)]]
+            return tensor[strategy.shard(marks.cumsum(0) - 1)[strategy.shard(marks)]]
         if is_declared:  # the rest are for the loss or for flash attention, and only pass through
             raise PlanError(
                 f"{name} of shape {list(tensor.shape)} has no entry for each token, so it cannot be split "
@@ -99,17 +101,17 @@ def _shared(exchange: Exchange, marks: Tensor | None, name: str, value: object, 
             )
         return tensor
 
-    return map_tensors(share, value)
+    return map_tensors(shard, value)
 
 
-def _joined(exchange: Shares, tensor: Tensor) -> Tensor:
-    count = len(exchange.own)
+def _joined(strategy: TokenSharding, tensor: Tensor) -> Tensor:
+    count = len(strategy.own)
     for dim in range(tensor.ndim - 1):
         if tensor.shape[dim : dim + 2] == (1, count) and (count > 1 or dim == tensor.ndim - 3):
-            stream = exchange.join(tensor.squeeze(dim).movedim(dim, 0))
-            return stream.movedim(0, dim).unflatten(dim, exchange.documents.shape)
+            flat = strategy.join(tensor.squeeze(dim).movedim(dim, 0))
+            return flat.movedim(0, dim).unflatten(dim, strategy.documents.shape)
     if tensor.ndim == 2 and len(tensor) == count:  # as routers' logits are
-        return exchange.join(tensor)
+        return strategy.join(tensor)
     raise PlanError(
         f"its backbone returns a tensor of shape {list(tensor.shape)}, not an entry for each token"
     )
@@ -117,10 +119,10 @@ def _joined(exchange: Shares, tensor: Tensor) -> Tensor:
 
 def _resuming(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """A model that does its own checkpointing calls a block again in backward, with the mask that it had."""
-    if current_passage() is None:
+    if current_cp_state() is None:
         for leaf in leaves_in((args, kwargs)):
-            if isinstance(leaf, Visibility):
-                with within(leaf.passage):
+            if isinstance(leaf, SpanMask):
+                with within(leaf.state):
                     return forward(*args, **kwargs)
     return forward(*args, **kwargs)
 
@@ -149,9 +151,9 @@ def depends_on_length(rotary: Forward, inputs: dict[str, Any]) -> bool:
 
 def at_true_lengths(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Shows a rotary embedding the last position of the whole batch, or of each packed document."""
-    if (passage := current_passage()) is None:
+    if (state := current_cp_state()) is None:
         return forward(*args, **kwargs)
-    inputs, exchange = by_name(forward, args, kwargs), passage.exchange
+    inputs, strategy = by_name(forward, args, kwargs), state.strategy
     positions = inputs[POSITIONS]
 
     def embed(tokens: Tensor, last: int) -> Any:
@@ -159,11 +161,11 @@ def at_true_lengths(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(**inputs | {POSITIONS: torch.nn.functional.pad(chosen, (0, 1), value=last)})
         return map_tensors(lambda tensor: tensor[:, :-1], output)
 
-    documents, reach = exchange.documents, exchange.join(positions.flatten(0, -2).amax(0)).cpu()
+    documents, reach = strategy.documents, strategy.join(positions.flatten(0, -2).amax(0)).cpu()
     if not documents.is_packed:
-        return embed(torch.arange(len(exchange.own)), int(reach.max()))
+        return embed(torch.arange(len(strategy.own)), int(reach.max()))
     start = documents.spans.start
-    lasts = exchange.share(
+    lasts = strategy.shard(
         torch.zeros_like(reach).scatter_reduce_(0, start, reach * documents.is_real, "amax")[start]
     )
     # Dynamic RoPE remembers the longest sequence until it meets a short one, so go from none upward.

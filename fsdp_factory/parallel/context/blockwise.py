@@ -11,13 +11,13 @@ from torch import Tensor
 from fsdp_factory.ops.attention import attend, kernel_for
 from fsdp_factory.ops.attention.block import Block, Kernel, Scoring, gradient_of_sinks
 
-from ..collectives import Peers
+from ..collectives import Group
 from ..rng import draw_seed
 from .tiles import Tile
 
 
 @dataclass(frozen=True)
-class Visit:
+class RingStep:
     """What to do with one peer's keys. This peer's own come first, then its predecessor's, and so on."""
 
     key_count: int
@@ -46,37 +46,37 @@ def attend_at_once(
     return attend(kernel, block, sinks) if (kernel := kernel_for(block)) else None
 
 
-def attend_blockwise(operands: Operands, visits: Sequence[Visit], ring: Peers) -> Tensor:
-    if len(visits) == 1:
+def attend_blockwise(operands: Operands, steps: Sequence[RingStep], ring: Group) -> Tensor:
+    if len(steps) == 1:
         key, value = operands.key_value.tensor_split([operands.query.shape[-1]], -1)
-        output = attend_at_once(operands.query, key, value, operands.sinks, operands.scoring, visits[0].tiles)
+        output = attend_at_once(operands.query, key, value, operands.sinks, operands.scoring, steps[0].tiles)
         if output is not None:
             return output
     seed = draw_seed() if operands.scoring.dropout else 0
-    walk = _Walk(visits, ring, operands.scoring, seed)
-    return _BlockwiseAttention.apply(operands.query, operands.key_value, operands.sinks, walk)
+    schedule = _RingSchedule(steps, ring, operands.scoring, seed)
+    return _BlockwiseAttention.apply(operands.query, operands.key_value, operands.sinks, schedule)
 
 
 @dataclass(frozen=True)
-class _Walk:
-    visits: Sequence[Visit]
-    ring: Peers
+class _RingSchedule:
+    steps: Sequence[RingStep]
+    ring: Group
     scoring: Scoring
     seed: int
 
     def circulate(self, key_value: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each peer's keys in turn. The next are on their way while the caller computes."""
-        for turn, visit in enumerate(self.visits[1:]):
-            arrival = self.ring.pass_on(key_value, visit.key_count)
-            yield turn, key_value
+        for index, step in enumerate(self.steps[1:]):
+            arrival = self.ring.ring_send_recv(key_value, step.key_count)
+            yield index, key_value
             key_value = arrival()
-        yield len(self.visits) - 1, key_value
+        yield len(self.steps) - 1, key_value
 
-    def blocks(self, turn: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
-        (_, heads, features), seeds = query.shape, count(self.seed + turn, len(self.visits))
+    def blocks(self, index: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
+        (_, heads, features), seeds = query.shape, count(self.seed + index, len(self.steps))
 
         # Not a recursive closure: that is a cycle, which would keep the keys until a garbage collection.
-        waiting = list(reversed(self.visits[turn].tiles)) if heads else []
+        waiting = list(reversed(self.steps[index].tiles)) if heads else []
         while waiting:
             tile = waiting.pop()
             own, (key, value) = query[tile.queries], key_value[tile.keys].tensor_split([features], -1)
@@ -91,41 +91,45 @@ class _BlockwiseAttention(torch.autograd.Function):
     """Saves only this peer's operands and result. A query that sees no key gets zeros."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key_value: Tensor, sinks: Tensor | None, walk: _Walk) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key_value: Tensor, sinks: Tensor | None, schedule: _RingSchedule
+    ) -> Tensor:
         tokens, heads, features = query.shape
         output = query.new_zeros(tokens, heads, key_value.shape[-1] - features, dtype=torch.float32)
-        log_total = output.new_full((tokens, heads), -torch.inf)
+        lse = output.new_full((tokens, heads), -torch.inf)
         if sinks is not None:
-            log_total.copy_(sinks)
-        for turn, visiting in walk.circulate(key_value):
-            for tile, kernel, block in walk.blocks(turn, query, visiting):
-                _merge_(output[tile.queries], log_total[tile.queries], *kernel.forward(block))
-        output, ctx.walk = output.to(query.dtype), walk
-        ctx.save_for_backward(query, key_value, sinks, output, log_total)
+            lse.copy_(sinks)
+        for index, remote in schedule.circulate(key_value):
+            for tile, kernel, block in schedule.blocks(index, query, remote):
+                _merge_(output[tile.queries], lse[tile.queries], *kernel.forward(block))
+        output, ctx.schedule = output.to(query.dtype), schedule
+        ctx.save_for_backward(query, key_value, sinks, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key_value, sinks, output, log_total = ctx.saved_tensors
-        walk, grad, features = ctx.walk, grad.contiguous(), query.shape[-1]
+        query, key_value, sinks, output, lse = ctx.saved_tensors
+        schedule, grad, features = ctx.schedule, grad.contiguous(), query.shape[-1]
         grad_query, arrival = torch.zeros_like(query, dtype=torch.float32), None
-        for turn, visiting in walk.circulate(key_value):
-            grad_visiting = torch.zeros_like(visiting, dtype=torch.float32)
-            for tile, kernel, block in walk.blocks(turn, query, visiting):
+        for index, remote in schedule.circulate(key_value):
+            grad_remote = torch.zeros_like(remote, dtype=torch.float32)
+            for tile, kernel, block in schedule.blocks(index, query, remote):
                 rows = tile.queries
-                parts = kernel.backward(block, output[rows], log_total[rows], grad[rows])
-                totals = (grad_query[rows], *grad_visiting[tile.keys].tensor_split([features], -1))
+                parts = kernel.backward(block, output[rows], lse[rows], grad[rows])
+                totals = (grad_query[rows], *grad_remote[tile.keys].tensor_split([features], -1))
                 for total, part in zip(totals, parts, strict=True):
                     total += part
             # The keys' gradient follows them one turn behind, and the last turn brings it home.
             if arrival:
-                grad_visiting += arrival()
-            arrival = walk.ring.pass_on(grad_visiting, walk.visits[(turn + 1) % len(walk.visits)].key_count)
-        grad_sinks = gradient_of_sinks(sinks, output, log_total, grad)
+                grad_remote += arrival()
+            arrival = schedule.ring.ring_send_recv(
+                grad_remote, schedule.steps[(index + 1) % len(schedule.steps)].key_count
+            )
+        grad_sinks = gradient_of_sinks(sinks, output, lse, grad)
         assert arrival is not None
         return grad_query.to(query.dtype), arrival().to(key_value.dtype), grad_sinks, None
 
 
-def _merge_(output: Tensor, log_total: Tensor, new_output: Tensor, new_log_total: Tensor) -> None:
-    output.lerp_(new_output.float(), (new_log_total - log_total).sigmoid_().unsqueeze(-1))
-    torch.logaddexp(log_total, new_log_total, out=log_total)
+def _merge_(output: Tensor, lse: Tensor, new_output: Tensor, new_lse: Tensor) -> None:
+    output.lerp_(new_output.float(), (new_lse - lse).sigmoid_().unsqueeze(-1))
+    torch.logaddexp(lse, new_lse, out=lse)

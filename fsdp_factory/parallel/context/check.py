@@ -25,9 +25,9 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.structure import contains, find_blocks
 
-from ..collectives import Peers
-from ..dry_run.proxy import BATCH, LENGTH, Shadow, alike
-from .attention import Visibility
+from ..collectives import Group
+from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
+from .attention import SpanMask
 from .backbone import (
     POSITIONS,
     attention_configs,
@@ -36,10 +36,10 @@ from .backbone import (
     is_rotary,
     prepare_backbone,
 )
-from .blockwise import Operands, Visit
+from .blockwise import Operands, RingStep
 from .documents import Documents, Spans
-from .state import Backbone, CallSite, Passage, calling_frame, within
-from .strategies import Exchange, Ring
+from .state import Backbone, CallSite, CPState, calling_frame, within
+from .strategies import CPStrategy, Ring
 
 _TOKENS = BATCH * LENGTH
 _ORDER = torch.randperm(_TOKENS + 5, generator=torch.Generator().manual_seed(0), device="cpu") % _TOKENS
@@ -51,48 +51,48 @@ Fingerprints = dict[str, list[Tensor]]
 """By place in the model and call, numbers for each token."""
 
 
-def rehearse(model: PreTrainedModel) -> Backbone:
+def check_varlen(model: PreTrainedModel) -> Backbone:
     """Raises a `PlanError` that says, as a clause, why the model's tokens cannot be taken apart."""
     if model.config.is_encoder_decoder:
         raise PlanError("it is an encoder-decoder model")
     if signal_shape(model) and "input_ids" not in inspect.signature(model.forward).parameters:
         raise PlanError("it reads no text")
     try:
-        return _rehearse(_Stage(Shadow(model)))
+        return _check_varlen(_VarlenCheck(ProxyModel(model)))
     except PlanError:
         raise
     except Exception as error:
         raise PlanError(f"it could not be traced on input_ids alone ({_described(error)})") from error
 
 
-def _rehearse(stage: "_Stage") -> Backbone:
-    tokens, ones = stage.shadow.tokens(), torch.ones(BATCH, LENGTH, dtype=torch.long)
+def _check_varlen(check: "_VarlenCheck") -> Backbone:
+    tokens, ones = check.proxy.tokens(), torch.ones(BATCH, LENGTH, dtype=torch.long)
     mask = ones.clone()
     mask[0, :3] = mask[-1, -2:] = 0
     rows, padded = ({"input_ids": tokens, "attention_mask": m} for m in (ones, mask))
     packed = {name: tensor.view(1, -1) for name, tensor in rows.items()}
     packed[POSITIONS] = torch.arange(LENGTH).repeat(1, BATCH)
-    of_rows, of_padded = stage.record(rows), stage.record(padded)
+    of_rows, of_padded = check.record(rows), check.record(padded)
 
-    backbone = stage.find_backbone()
-    attentions = map(attention_of, attention_configs(stage.shadow.model, backbone))
+    backbone = check.find_backbone()
+    attentions = map(attention_of, attention_configs(check.proxy.model, backbone))
     backbone = replace(backbone, caps_scores="sdpa" not in attentions)
-    prepare_backbone(stage.shadow.model, backbone)
-    with _Counting(stage) as counting, suppress(PlanError):  # a fault will show again, with its first cause
-        stage.perform(backbone, packed, {})
-    sites = frozenset(site for site, layer in counting.sites.items() if layer in stage.heads)
-    backbone = replace(backbone, counting_sites=sites, heads=frozenset(stage.heads.values()))
-    stage.perform(backbone, packed, of_rows)
+    prepare_backbone(check.proxy.model, backbone)
+    with _Counting(check) as counting, suppress(PlanError):  # a fault will show again, with its first cause
+        check.compare(backbone, packed, {})
+    sites = frozenset(site for site, layer in counting.sites.items() if layer in check.heads)
+    backbone = replace(backbone, counting_sites=sites, heads=frozenset(check.heads.values()))
+    check.compare(backbone, packed, of_rows)
     try:
-        stage.perform(backbone, padded, of_padded)
+        check.compare(backbone, padded, of_padded)
     except PlanError:
         backbone = replace(backbone, positions_skip_padding=True)
-        stage.perform(backbone, padded, of_padded)
+        check.compare(backbone, padded, of_padded)
     return backbone
 
 
 @dataclass
-class _Run:
+class _Recording:
     shape: tuple[int, ...]
     is_real: Tensor
     expected: Fingerprints
@@ -101,42 +101,42 @@ class _Run:
     """The module in which things first went wrong since the last linear layer."""
 
 
-class _Stage:
+class _VarlenCheck:
     """Runs the shadow and watches all its modules."""
 
-    def __init__(self, shadow: Shadow) -> None:
-        self.shadow = shadow
+    def __init__(self, proxy: ProxyModel) -> None:
+        self.proxy = proxy
         self.running: list[str] = []
         self.heads: dict[str, int] = {}
         """By the modules that have called attention."""
         self._has_run: set[str] = set()
         self._rotary_calls: list[tuple[str, dict[str, Any]]] = []
-        self._run = _Run((), torch.empty(0), {})
-        for name, module in shadow.model.named_modules():
-            if name not in shadow.linears:
+        self._run = _Recording((), torch.empty(0), {})
+        for name, module in proxy.model.named_modules():
+            if name not in proxy.linears:
                 wrap_forward(module, self._watch, name, is_rotary(module))
 
     def record(self, batch: Batch, expected: Fingerprints | None = None) -> Fingerprints:
-        self._run = _Run(batch["input_ids"].shape, batch["attention_mask"].flatten().bool(), expected or {})
+        self._run = _Recording(
+            batch["input_ids"].shape, batch["attention_mask"].flatten().bool(), expected or {}
+        )
         self.running.clear()
-        self.shadow.run(self._linear, inputs=batch)
+        self.proxy.run(self._linear, inputs=batch)
         return self._run.seen
 
-    def perform(self, backbone: Backbone, batch: Batch, expected: Fingerprints) -> None:
+    def compare(self, backbone: Backbone, batch: Batch, expected: Fingerprints) -> None:
         rows, length = batch["input_ids"].shape
         documents = Documents.of((rows, length), batch["attention_mask"], batch.get(POSITIONS))
-        passage = Passage(
-            backbone, _Shuffled(documents, self), attention_configs(self.shadow.model, backbone)
-        )
+        state = CPState(backbone, _Shuffled(documents, self), attention_configs(self.proxy.model, backbone))
         try:
-            with within(passage):
+            with within(state):
                 self.record(batch, expected)
-        except _Departure:
+        except _TokenMismatch:
             fault = "mixes tokens outside transformers' attention interface, or ignores position_ids"
             raise PlanError(f"{self._named(self._run.suspect or '')} {fault}") from None
         except Exception as error:
             cause = error if isinstance(error, PlanError) else _described(error)
-            if Visibility.__name__ in str(cause):
+            if SpanMask.__name__ in str(cause):
                 cause = "it computes with the attention mask itself"
             place = self._named(self.running[-1] if self.running else "")
             raise PlanError(
@@ -144,7 +144,7 @@ class _Stage:
             ) from error
 
     def find_backbone(self) -> Backbone:
-        model = self.shadow.model
+        model = self.proxy.model
         blocks = tuple(name for name in find_blocks(model) if name in self._has_run)
         name = find_backbone(model, blocks)
         rotaries = {
@@ -169,16 +169,16 @@ class _Stage:
         """Only for naming the culprit: the linear layers decide."""
         hidden = next((tensor for tensor in tensors_in(value) if tensor.is_floating_point()), None)
         if hidden is not None and hidden.ndim == 3 and self.running:
-            self._compare(place, self.shadow.terms(place, hidden).sum(-1))
+            self._compare(place, self.proxy.terms(place, hidden).sum(-1))
 
     def _linear(self, name: str, inputs: Tensor) -> Tensor:
-        fingerprint = self.shadow.terms(name, inputs).sum(-1)
+        fingerprint = self.proxy.terms(name, inputs).sum(-1)
         if (expected := self._compare(name, fingerprint)) is None:
-            raise _Departure
+            raise _TokenMismatch
         if expected is not fingerprint:
             self._run.suspect = None
         # The earlier run's number, so that rounding does not grow from layer to layer.
-        return self.shadow.expand(name, expected)
+        return self.proxy.expand(name, expected)
 
     def _compare(self, place: str, actual: Tensor) -> Tensor | None:
         """Returns what was expected, or None if this is not like it."""
@@ -200,33 +200,33 @@ class _Stage:
         return None
 
     def _named(self, name: str) -> str:
-        return f"{name or 'its head'} ({type(self.shadow.model.get_submodule(name)).__name__})"
+        return f"{name or 'its head'} ({type(self.proxy.model.get_submodule(name)).__name__})"
 
 
-class _Departure(Exception):
+class _TokenMismatch(Exception):
     pass
 
 
-class _Shuffled(Exchange):
-    def __init__(self, documents: Documents, stage: _Stage) -> None:
-        super().__init__(documents, Peers(None), _ORDER.device)
-        self._in_order, self._stage = Ring(documents, self.peers, _ORDER.device), stage
+class _Shuffled(CPStrategy):
+    def __init__(self, documents: Documents, check: _VarlenCheck) -> None:
+        super().__init__(documents, Group(None), _ORDER.device)
+        self._in_order, self._check = Ring(documents, self.group, _ORDER.device), check
 
-    def share(self, stream: Tensor) -> Tensor:
-        return stream[_ORDER]
+    def shard(self, flat: Tensor) -> Tensor:
+        return flat[_ORDER]
 
-    def join(self, share: Tensor) -> Tensor:
-        return share[self._slots]
+    def join(self, shard: Tensor) -> Tensor:
+        return shard[self._slots]
 
-    def schedule(self, spans: Spans) -> list[Visit]:
+    def schedule(self, spans: Spans) -> list[RingStep]:
         return self._in_order.schedule(spans)
 
-    def attend(self, operands: Operands, visits: list[Visit]) -> Tensor:
-        self._stage.heads[self._stage.running[-1]] = operands.query.shape[1]
+    def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
+        self._check.heads[self._check.running[-1]] = operands.query.shape[1]
         ordered = replace(operands, query=self.join(operands.query), key_value=self.join(operands.key_value))
-        return self.share(self._in_order.attend(ordered, visits))
+        return self.shard(self._in_order.attend(ordered, steps))
 
-    def _deal(self) -> list[Tensor]:
+    def _assign(self) -> list[Tensor]:
         return [_ORDER]
 
     @functools.cached_property
@@ -237,19 +237,19 @@ class _Shuffled(Exchange):
 class _Counting(TorchFunctionMode):
     """Finds the layers that count the tokens themselves, the effect of which may show only in long rows."""
 
-    def __init__(self, stage: _Stage) -> None:
+    def __init__(self, check: _VarlenCheck) -> None:
         super().__init__()
-        self._stage = stage
+        self._check = check
         self.sites: dict[CallSite, str] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if func is torch.arange and result.tolist() == list(range(len(_ORDER))) and self._stage.running:
+        if func is torch.arange and result.tolist() == list(range(len(_ORDER))) and self._check.running:
             frame = calling_frame()
             if frame.f_globals.get("__package__") != __package__:
-                self.sites[frame.f_code, frame.f_lasti] = self._stage.running[-1]
+                self.sites[frame.f_code, frame.f_lasti] = self._check.running[-1]
         return result
 
 

@@ -19,7 +19,7 @@ from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors
 from fsdp_factory._base.errors import PlanError
 
 from ..collectives import padded
-from .sharding import Shares
+from .sharding import TokenSharding
 
 Gather = Callable[[Tensor, int], list[Tensor]]
 """From a tensor of this stretch and its dimension of tokens, those of all stretches up to this one."""
@@ -28,7 +28,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
-class Relaying:
+class KVCacheCP:
     """What a rehearsal found out."""
 
     why: str
@@ -39,68 +39,68 @@ class Relaying:
     """If set, positions count the tokens other than this padding token, and start after its id."""
 
 
-def stretches(length: int, count: int) -> list[range]:
+def sequence_chunks(length: int, count: int) -> list[range]:
     return [
         range(*ends) for ends in itertools.pairwise(length * index // count for index in range(count + 1))
     ]
 
 
-class Relay(Shares):
+class KVCacheSharding(TokenSharding):
     """The first peer has the last stretch, so rank 0, which reports and is planned for, has the most keys."""
 
-    def cache(self) -> "RelayCache":
-        return RelayCache(self._stretches[self.peers.rank], self._gather_earlier)
+    def cache(self) -> "GatheringCache":
+        return GatheringCache(self._ranges[self.group.rank], self._gather_earlier)
 
-    def _deal(self) -> list[Tensor]:
-        self._stretches = stretches(self.documents.shape[1], self.peers.size)[::-1]
+    def _assign(self) -> list[Tensor]:
+        self._ranges = sequence_chunks(self.documents.shape[1], self.group.size)[::-1]
         tokens = self.documents.tokens.view(self.documents.shape)
-        return [tokens[:, own.start : own.stop].flatten() for own in self._stretches]
+        return [tokens[:, own.start : own.stop].flatten() for own in self._ranges]
 
     def _gather_earlier(self, tensor: Tensor, dim: int) -> list[Tensor]:
-        gathered = self.peers.gather(padded(tensor, dim, max(map(len, self._stretches)))[None], 0)
-        pieces = [own.narrow(dim, 0, len(run)) for own, run in zip(gathered, self._stretches, strict=True)]
-        return pieces[self.peers.rank :][::-1]
+        gathered = self.group.all_gather(padded(tensor, dim, max(map(len, self._ranges)))[None], 0)
+        chunks = [own.narrow(dim, 0, len(run)) for own, run in zip(gathered, self._ranges, strict=True)]
+        return chunks[self.group.rank :][::-1]
 
 
-class RelayCache(Cache):
+class GatheringCache(Cache):
     """A layer that is recomputed may write to it again."""
 
-    def __init__(self, stretch: range, gather: Gather) -> None:
+    def __init__(self, chunk: range, gather: Gather) -> None:
         super().__init__(layers=[])
-        self.stretch, self._gather, self.updates = stretch, gather, 0
+        self.chunk, self._gather, self.updates = chunk, gather, 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        keys, values = (torch.cat(self._pieces(states, -2), -2) for states in (key_states, value_states))
+        keys, values = (torch.cat(self._chunks(states, -2), -2) for states in (key_states, value_states))
         return keys, values
 
     def update_compressed_states(
         self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int
     ) -> Tensor:
         """An indexer's keys. transformers' own layer knows how padding moves them."""
-        layer, stop = cache_utils.DynamicCompressedLayer(), attention_mask.shape[1] - self.stretch.stop
-        for piece in self._pieces(states, 1):
-            stop += piece.shape[1]
-            states = layer.update_compressed_states(piece, attention_mask[:, :stop], piece.shape[1])
+        layer, stop = cache_utils.DynamicCompressedLayer(), attention_mask.shape[1] - self.chunk.stop
+        for chunk in self._chunks(states, 1):
+            stop += chunk.shape[1]
+            states = layer.update_compressed_states(chunk, attention_mask[:, :stop], chunk.shape[1])
         return states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.stretch.start
+        return self.chunk.start
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
-        return self.stretch.stop, 0
+        return self.chunk.stop, 0
 
-    def _pieces(self, states: Tensor, dim: int) -> list[Tensor]:
-        if states.shape[dim] != len(self.stretch):
+    def _chunks(self, states: Tensor, dim: int) -> list[Tensor]:
+        if states.shape[dim] != len(self.chunk):
             raise PlanError("it caches something other than an entry for each token")
         self.updates += 1
         return self._gather(states, dim % states.ndim)
 
 
-def run_stretch(
-    forward: Forward, inputs: Mapping[str, Any], shape: tuple[int, int], cache: RelayCache, how: Relaying
+def run_chunk(
+    forward: Forward, inputs: Mapping[str, Any], shape: tuple[int, int], cache: GatheringCache, how: KVCacheCP
 ) -> Any:
     """Runs a backbone on its inputs' stretch. Tensors in the output are shaped [1, tokens, ...]."""
-    declared, own = inspect.signature(forward).parameters, slice(cache.stretch.start, cache.stretch.stop)
+    declared, own = inspect.signature(forward).parameters, slice(cache.chunk.start, cache.chunk.stop)
     if not (cache_name := next((name for name in _CACHE_NAMES if name in declared), None)):
         raise PlanError("it takes no key-value cache")
     if how.positions_from is not None and inputs.get("position_ids") is None:
@@ -130,12 +130,12 @@ def run_stretch(
             "they did not use it as they did in the rehearsal. Leave out encoder states, or use cp_size=1."
         )
 
-    def as_stream(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.shape[:2] == (shape[0], len(cache.stretch)) and leaf.ndim > 2:
+    def as_varlen(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.shape[:2] == (shape[0], len(cache.chunk)) and leaf.ndim > 2:
             return leaf.flatten(0, 1)[None]
         return None if isinstance(leaf, Cache) else leaf
 
-    return map_leaves(as_stream, output)
+    return map_leaves(as_varlen, output)
 
 
 def _counted_positions(inputs: Mapping[str, Any], shape: tuple[int, int], padding: int) -> Tensor:

@@ -16,83 +16,83 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.structure import find_blocks
 
-from ..dry_run.proxy import BATCH, LENGTH, OUTPUT, Shadow, alike
+from ..dry_run.proxy import BATCH, LENGTH, OUTPUT, ProxyModel, alike
 from ..rng import seeded
 from .backbone import POSITIONS, depends_on_length, find_backbone, is_rotary
-from .kv_cache import RelayCache, Relaying, run_stretch, stretches
+from .kv_cache import GatheringCache, KVCacheCP, run_chunk, sequence_chunks
 from .state import Backbone
 
 _TOLERANCE = 1e-4
 
 
-def rehearse_relay(model: PreTrainedModel, why: str) -> Backbone | None:
+def check_kv_cache(model: PreTrainedModel, why: str) -> Backbone | None:
     """None if it does not. `why` is the reason that it comes to this."""
     if model.config.is_encoder_decoder:
         return None
     try:
-        stage = _Stage(Shadow(model))
+        check = _KVCacheCheck(ProxyModel(model))
     except Exception:
         return None
     padding = getattr(model.config.get_text_config(), "pad_token_id", None)
-    for how in dict.fromkeys((Relaying(why), Relaying(why, positions_from=padding))):
+    for how in dict.fromkeys((KVCacheCP(why), KVCacheCP(why, positions_from=padding))):
         try:
-            updates = {stage.perform(batch, how) for batch in _batches(stage.shadow, padding)}
+            updates = {check.compare(batch, how) for batch in _batches(check.proxy, padding)}
         except Exception:
             continue
         if len(updates) == 1 and all(updates):
-            return Backbone(stage.name, stage.blocks, relaying=replace(how, updates=updates.pop()))
+            return Backbone(check.name, check.blocks, kv_cache=replace(how, updates=updates.pop()))
     return None
 
 
-def _batches(shadow: Shadow, padding: int | None) -> Iterator[dict[str, Tensor]]:
-    tokens, mask = shadow.tokens(), torch.ones(BATCH, LENGTH, dtype=torch.long)
+def _batches(proxy: ProxyModel, padding: int | None) -> Iterator[dict[str, Tensor]]:
+    tokens, mask = proxy.tokens(), torch.ones(BATCH, LENGTH, dtype=torch.long)
     yield {"input_ids": tokens, "attention_mask": mask.clone()}
     mask[0, :3] = mask[-1, -2:] = 0
     yield {"input_ids": tokens.where(mask == 1, padding or 0), "attention_mask": mask}
 
 
-class _Stage:
-    def __init__(self, shadow: Shadow) -> None:
-        self.shadow, self._expected = shadow, defaultdict[str, list[Tensor]](list)
-        blocks, ran = set(find_blocks(shadow.model)), dict[str, None]()
-        for name, module in shadow.model.named_modules():
+class _KVCacheCheck:
+    def __init__(self, proxy: ProxyModel) -> None:
+        self.proxy, self._expected = proxy, defaultdict[str, list[Tensor]](list)
+        blocks, ran = set(find_blocks(proxy.model)), dict[str, None]()
+        for name, module in proxy.model.named_modules():
             if name in blocks:
                 module.register_forward_pre_hook(lambda *_, name=name: ran.setdefault(name))
             if is_rotary(module):
                 module.forward = functools.partial(_with_fixed_scale, module.forward)
-        shadow.run(shadow.linear)
+        proxy.run(proxy.linear)
         self.blocks = tuple(ran)
-        self.name = find_backbone(shadow.model, self.blocks)
+        self.name = find_backbone(proxy.model, self.blocks)
 
     @torch.no_grad()
-    def perform(self, batch: dict[str, Tensor], how: Relaying) -> int:
+    def compare(self, batch: dict[str, Tensor], how: KVCacheCP) -> int:
         """Returns the number of cache updates in a pass, and raises if a layer gets anything else."""
         forward, inputs = self._record(batch)
         written: dict[int, list[Tensor]] = defaultdict(list)
 
         def gather(tensor: Tensor, dim: int) -> list[Tensor]:
             written[cache.updates].append(tensor.clone())
-            return [piece.clone() for piece in written[cache.updates]]
+            return [chunk.clone() for chunk in written[cache.updates]]
 
-        for stretch in stretches(LENGTH, 3):
+        for chunk in sequence_chunks(LENGTH, 3):
             calls = {name: iter(own) for name, own in self._expected.items()}
-            compare = functools.partial(self._compare, calls, stretch, batch["attention_mask"].bool())
-            cache = RelayCache(stretch, gather)
-            with overridden(self.shadow, "on_linear", compare), seeded(0, torch.device("cpu")):
-                outputs = list(tensors_in(run_stretch(forward, inputs, (BATCH, LENGTH), cache, how)))
-            if any(BATCH * len(stretch) not in tensor.shape[:2] for tensor in outputs):
+            compare = functools.partial(self._compare, calls, chunk, batch["attention_mask"].bool())
+            cache = GatheringCache(chunk, gather)
+            with overridden(self.proxy, "on_linear", compare), seeded(0, torch.device("cpu")):
+                outputs = list(tensors_in(run_chunk(forward, inputs, (BATCH, LENGTH), cache, how)))
+            if any(BATCH * len(chunk) not in tensor.shape[:2] for tensor in outputs):
                 raise PlanError("its backbone returns something other than an entry for each token")
-            compare(OUTPUT, outputs[0].view(BATCH, len(stretch), -1))
+            compare(OUTPUT, outputs[0].view(BATCH, len(chunk), -1))
         return cache.updates
 
     def _record(self, batch: dict[str, Tensor]) -> tuple[Forward, dict[str, Any]]:
         """Returns the backbone's call."""
-        backbone, calls = self.shadow.model.get_submodule(self.name), []
+        backbone, calls = self.proxy.model.get_submodule(self.name), []
         forward = backbone.forward
 
         def record(name: str, inputs: Tensor) -> Tensor:
-            self._expected[name].append(fingerprint := self.shadow.terms(name, inputs).sum(-1))
-            return self.shadow.expand(name, fingerprint)
+            self._expected[name].append(fingerprint := self.proxy.terms(name, inputs).sum(-1))
+            return self.proxy.expand(name, fingerprint)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             calls.append(by_name(forward, args, kwargs))
@@ -101,29 +101,29 @@ class _Stage:
 
         self._expected.clear()
         with overridden(backbone, "forward", watched):
-            self.shadow.run(record, inputs=batch)
+            self.proxy.run(record, inputs=batch)
         (inputs,) = calls
         return forward, inputs
 
     def _compare(
-        self, calls: dict[str, Iterator[Tensor]], stretch: range, is_real: Tensor, name: str, inputs: Tensor
+        self, calls: dict[str, Iterator[Tensor]], chunk: range, is_real: Tensor, name: str, inputs: Tensor
     ) -> Tensor:
-        actual, whole = self.shadow.terms(name, inputs).sum(-1), next(calls[name])
-        if len(whole) == BATCH * LENGTH:
-            whole = whole.unflatten(0, (BATCH, LENGTH))
-        if len(whole) != BATCH or LENGTH not in whole.shape[1:]:  # not all the tokens, as an expert's are not
-            return self.shadow.expand(name, actual)
-        dim = whole.shape.index(LENGTH, 1)
+        actual, full = self.proxy.terms(name, inputs).sum(-1), next(calls[name])
+        if len(full) == BATCH * LENGTH:
+            full = full.unflatten(0, (BATCH, LENGTH))
+        if len(full) != BATCH or LENGTH not in full.shape[1:]:  # not all the tokens, as an expert's are not
+            return self.proxy.expand(name, actual)
+        dim = full.shape.index(LENGTH, 1)
         # A layer behind the cache, as in latent attention, gets the earlier stretches too.
-        start = stretch.start if actual.numel() * LENGTH == whole.numel() * len(stretch) else 0
-        expected = whole.narrow(dim, start, stretch.stop - start)
-        real = is_real[:, start : stretch.stop]
+        start = chunk.start if actual.numel() * LENGTH == full.numel() * len(chunk) else 0
+        expected = full.narrow(dim, start, chunk.stop - start)
+        real = is_real[:, start : chunk.stop]
         if not alike(
             actual.view(expected.shape).movedim(dim, 1)[real], expected.movedim(dim, 1)[real], _TOLERANCE
         ):
             raise PlanError(f"{name} gets something else")
         # The earlier run's number, so that rounding does not grow from layer to layer.
-        return self.shadow.expand(name, expected.reshape(actual.shape))
+        return self.proxy.expand(name, expected.reshape(actual.shape))
 
 
 def _with_fixed_scale(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

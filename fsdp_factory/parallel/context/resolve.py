@@ -9,12 +9,12 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import CPPlanConfig, ParallelEngineConfig
 
 from ..dry_run.run import Memo
-from .check import rehearse
-from .kv_cache_check import rehearse_relay
+from .check import check_varlen
+from .kv_cache_check import check_kv_cache
 from .state import Backbone
 
 DEFAULT_TYPE = "ulysses"
-_RELAYED = (
+_BY_KV_CACHE = (
     "cp_type does not apply to this model: {why}. Each of the {size} ranks takes one stretch of every row, "
     "and gathers the keys before it for the model's own attention."
 )
@@ -44,14 +44,16 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel,
         return ContextLayout(plan)
     require_names("attention")
     try:
-        backbone = memo.recall("backbone", lambda: rehearse(model))
+        backbone = memo.recall("backbone", lambda: check_varlen(model))
     except PlanError as error:
         why = str(error)
-        relayed = memo.recall("relayed backbone", lambda: rehearse_relay(model, why)) if size > 1 else None
-        if relayed:
+        by_kv_cache = (
+            memo.recall("relayed backbone", lambda: check_kv_cache(model, why)) if size > 1 else None
+        )
+        if by_kv_cache:
             del uses[f"cp_size={size}"]
         if not uses:
-            return ContextLayout(plan, relayed, (_RELAYED.format(size=size, why=why),))
+            return ContextLayout(plan, by_kv_cache, (_BY_KV_CACHE.format(size=size, why=why),))
         raise PlanError(
             *(
                 f"{use} cannot be used with {type(model).__name__}: {error}. Use {fix}."

@@ -18,16 +18,16 @@ from transformers import PreTrainedConfig
 from fsdp_factory._base.compat.hf_models import ATTENTION_SLOT
 from fsdp_factory._base.scoped import overridden
 
-from .kv_cache import Relaying
-from .sharding import Shares
-from .strategies import Exchange
+from .kv_cache import KVCacheCP
+from .sharding import TokenSharding
+from .strategies import CPStrategy
 
 IMPLEMENTATION = "fsdp_factory"
 """The name under which transformers knows our attention and mask functions."""
 
 CallSite = tuple[CodeType, int]
 
-_current: ContextVar["Passage | None"] = ContextVar("passage", default=None)
+_current: ContextVar["CPState | None"] = ContextVar("passage", default=None)
 
 
 @dataclass(frozen=True)
@@ -44,40 +44,40 @@ class Backbone:
     heads: frozenset[int] = frozenset()
     caps_scores: bool = True
     """False if its own attention is SDPA, with which transformers ignores a soft cap."""
-    relaying: Relaying | None = None
+    kv_cache: KVCacheCP | None = None
     """Set if the tokens cannot be a stream, and peers relay stretches of the rows in its place."""
 
 
 @dataclass(eq=False)
-class Passage:
+class CPState:
     backbone: Backbone
-    shares: Shares
+    sharding: TokenSharding
     configs: Sequence[PreTrainedConfig]
     """Those that the backbone's layers choose their attention by."""
-    ends_whole: bool = True
+    gathers_output: bool = True
     """False if the loss will do with this peer's share of the last hidden state."""
 
     @property
-    def exchange(self) -> Exchange:
+    def strategy(self) -> CPStrategy:
         """For our attention and masks, which a relay does not use."""
-        assert isinstance(self.shares, Exchange)
-        return self.shares
+        assert isinstance(self.sharding, CPStrategy)
+        return self.sharding
 
 
-def current_passage() -> Passage | None:
+def current_cp_state() -> CPState | None:
     return _current.get()
 
 
 @contextmanager
-def within(passage: Passage | None) -> Iterator[None]:
+def within(state: CPState | None) -> Iterator[None]:
     """Outside such a block the model is as it was. Recomputation has to enter it again."""
     with ExitStack() as stack:
-        if passage is not _current.get():
-            stack.callback(_current.reset, _current.set(passage))
-            for config in passage.configs if passage else ():
+        if state is not _current.get():
+            stack.callback(_current.reset, _current.set(state))
+            for config in state.configs if state else ():
                 stack.enter_context(overridden(config, ATTENTION_SLOT, IMPLEMENTATION))
-            if passage and passage.backbone.counting_sites:
-                stack.enter_context(_TrueIndices(passage))
+            if state and state.backbone.counting_sites:
+                stack.enter_context(_TrueIndices(state))
         yield
 
 
@@ -88,10 +88,10 @@ def calling_frame() -> FrameType:
 
 
 class _TrueIndices(TorchFunctionMode):
-    def __init__(self, passage: Passage) -> None:
+    def __init__(self, state: CPState) -> None:
         super().__init__()
-        self._sites, exchange = passage.backbone.counting_sites, passage.exchange
-        self._indices: Tensor = exchange.share(exchange.documents.indices())
+        self._sites, strategy = state.backbone.counting_sites, state.strategy
+        self._indices: Tensor = strategy.shard(strategy.documents.indices())
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..placement import Split, chunks
+from ..placement import Split, chunk_ranges
 
 
 def split_by_need(needs: Sequence[Tensor], dim: int) -> Split | None:
@@ -19,11 +19,11 @@ def split_by_need(needs: Sequence[Tensor], dim: int) -> Split | None:
     return Split.of(dim, [[range(start, stop) for start, stop in own] for own in edges])
 
 
-def gradients_by_way(output: Tensor, sources: Sequence[Tensor], ways: int) -> list[tuple[Tensor, ...]]:
+def gradients_by_rank(output: Tensor, sources: Sequence[Tensor], degree: int) -> list[tuple[Tensor, ...]]:
     """For each way's share of the output's features, a gradient that is nonzero where that share depends."""
     noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)) + 0.5
     results = []
-    for run in chunks(output.shape[-1], ways):
+    for run in chunk_ranges(output.shape[-1], degree):
         seed = torch.zeros_like(noise)
         seed[..., run.start : run.stop] = noise[..., run.start : run.stop]
         results.append(torch.autograd.grad(output, sources, seed, retain_graph=True, allow_unused=True))

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import tensors_in
-from fsdp_factory.models.custom_experts import find_banks
+from fsdp_factory.models.custom_experts import find_custom_experts
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.layers import is_experts, output_dim, stacked_names, widths
 from fsdp_factory.models.origin import origin_of
@@ -41,7 +41,7 @@ _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad"}
 LinearHandler = Callable[[str, Tensor], Tensor]
 
 
-class Shadow:
+class ProxyModel:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = weightless_copy(model)
         _make_runnable(self.model)
@@ -53,9 +53,9 @@ class Shadow:
             if isinstance(m, nn.Embedding) and _looks_up_tokens(m, self.model)
         }
         experts = [module for module in modules.values() if is_experts(module)]
-        banks = {modules[name]: bank for name, bank in find_banks(self.model).items()}
+        customs = {modules[name]: custom for name, custom in find_custom_experts(self.model).items()}
         unused = [m.weight for m in (*self.linears.values(), *embeddings.values())]
-        unused += [parameter for module in banks for parameter in module.parameters()]
+        unused += [parameter for module in customs for parameter in module.parameters()]
         _fill_parameters(
             self.model, unused + [getattr(m, name) for m in experts for name in stacked_names(m)]
         )
@@ -69,9 +69,9 @@ class Shadow:
             module.forward = functools.partial(self._embed, name, module.embedding_dim)
         for module in experts:
             module.forward = _mix_in_place_of_experts
-        for module, bank in banks.items():
-            module.forward = bank.answering(
-                module, functools.partial(_mix_in_place_of_bank, bank.output_width)
+        for module, custom in customs.items():
+            module.forward = custom.answering(
+                module, functools.partial(_mix_in_place_of_custom, custom.output_width)
             )
 
     def tokens(self) -> Tensor:
@@ -203,5 +203,5 @@ def _mix_in_place_of_experts(hidden_states: Tensor, *routing: Tensor, **named_ro
     return hidden_states * weights.reshape(len(hidden_states), -1)[:, :1].sin()
 
 
-def _mix_in_place_of_bank(width: int, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def _mix_in_place_of_custom(width: int, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     return _mix_in_place_of_experts(hidden, chosen, weights)[:, torch.arange(width) % hidden.shape[1]]

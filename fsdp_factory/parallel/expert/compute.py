@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_factory._base.compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
-from fsdp_factory.models.layers import LOW_PRECISION, projection_names
+from fsdp_factory.models.layers import FP8_MATMULS, projection_names
 from fsdp_factory.ops import grouped, permutation
-from fsdp_factory.ops.grouped import Groups
+from fsdp_factory.ops.grouped import GroupSizes
 
 LOW_RANK = "_fsdp_factory_low_rank"
 """The attribute under which experts find PEFT's wrapper for each of their matrices."""
@@ -60,12 +60,12 @@ def matrices(experts: Any, name: str) -> Tensor:
 
 
 def run_experts(
-    experts: Any, rows: Tensor, groups: Groups, is_fused: bool = True, with_last_bias: bool = True
+    experts: Any, rows: Tensor, groups: GroupSizes, is_fused: bool = True, with_last_bias: bool = True
 ) -> Tensor:
     """`groups` has the rows of each expert that this rank holds."""
     first, last = projection_names(experts)
 
-    def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
         inputs = inputs.to(weight.dtype)
         return (
             grouped.fused(inputs, weight, groups)
@@ -74,12 +74,12 @@ def run_experts(
         )
 
     def layer(name: str, inputs: Tensor, bias_factor: float) -> Tensor:
-        if multiply := vars(experts).get(LOW_PRECISION, {}).get(name):
+        if multiply := vars(experts).get(FP8_MATMULS, {}).get(name):
             outputs = multiply(inputs, groups)
         else:
-            outputs = product(inputs, matrices(experts, name))
+            outputs = matmul(inputs, matrices(experts, name))
         for down, up, scale in _active_factors(experts, name, len(groups.counts)):
-            outputs = outputs.add(product(product(inputs, down), up), alpha=scale)
+            outputs = outputs.add(matmul(matmul(inputs, down), up), alpha=scale)
         if not experts.has_bias:
             return outputs
         return outputs.add(

@@ -8,77 +8,77 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.compat.hf_models import activate_experts
 from fsdp_factory._base.phases import phase
-from fsdp_factory.models.custom_experts import Bank, Route
-from fsdp_factory.models.layers import LOW_PRECISION, projection_names
+from fsdp_factory.models.custom_experts import CustomExperts, Route
+from fsdp_factory.models.layers import FP8_MATMULS, projection_names
 from fsdp_factory.ops import ascend, mc2
-from fsdp_factory.ops.grouped import Groups
+from fsdp_factory.ops.grouped import GroupSizes
 
-from ..collectives import Peers
+from ..collectives import Group
 from ..mesh import Mesh
-from ..placement import chunks
+from ..placement import chunk_ranges
 from .compute import LOW_RANK, Routing, for_each_row, matrices, routing_arguments, run_experts
 from .resolve import ExpertLayout
 
 
 def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dtype: torch.dtype) -> None:
     for name, grid in layout.grids.items():
-        experts, peers, kind = model.get_submodule(name), mesh.peers(grid), layout.plan.dispatcher
-        bank = layout.banks.get(name)
-        dispatcher: Route = Dispatcher(experts, bank, peers, is_fused=kind != "eager")
-        if kind == "mc2" and not bank and can_overlap(experts, peers, dtype):
-            dispatcher = OverlappedDispatcher(experts, peers, fallback=dispatcher)
-        route = functools.partial(_forward, dispatcher, mesh.peers(mesh.sizes.dense))
-        experts.forward = bank.answering(experts, route) if bank else route
+        experts, group, kind = model.get_submodule(name), mesh.group(grid), layout.plan.dispatcher
+        custom = layout.customs.get(name)
+        dispatcher: Route = Dispatcher(experts, custom, group, is_fused=kind != "eager")
+        if kind == "mc2" and not custom and can_overlap(experts, group, dtype):
+            dispatcher = OverlappedDispatcher(experts, group, fallback=dispatcher)
+        route = functools.partial(_forward, dispatcher, mesh.group(mesh.sizes.dense))
+        experts.forward = custom.answering(experts, route) if custom else route
 
 
 @phase("experts")
-def _forward(dispatcher: Route, tp_peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(dispatcher: Route, tp_group: Group, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
-    if tp_peers.size == 1:
+    if tp_group.size == 1:
         return dispatcher(hidden, chosen, weights)
     # Tensor-parallel peers have the same tokens, so each sends a share of them.
-    run = chunks(len(hidden), tp_peers.size)[tp_peers.rank]
+    run = chunk_ranges(len(hidden), tp_group.size)[tp_group.rank]
     own = slice(run.start, run.stop)
-    return tp_peers.gather(dispatcher(hidden[own], chosen[own], weights[own]), 0, len(hidden))
+    return tp_group.all_gather(dispatcher(hidden[own], chosen[own], weights[own]), 0, len(hidden))
 
 
 class Dispatcher:
-    def __init__(self, experts: Any, bank: Bank | None, peers: Peers, is_fused: bool) -> None:
-        self._experts, self._peers, self._is_fused = experts, peers, is_fused
-        self._expert_count = bank.count if bank else len(experts.down_proj)
-        self._run_bank = bank and functools.partial(bank.run, experts, experts.forward)
+    def __init__(self, experts: Any, custom: CustomExperts | None, group: Group, is_fused: bool) -> None:
+        self._experts, self._group, self._is_fused = experts, group, is_fused
+        self._expert_count = custom.count if custom else len(experts.down_proj)
+        self._run_custom = custom and functools.partial(custom.run, experts, experts.forward)
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        peers, routing = self._peers, Routing(chosen, self._expert_count, self._is_fused)
-        outgoing = routing.counts.view(peers.size, -1)
-        incoming = peers.exchange(outgoing, [1] * peers.size, [1] * peers.size)  # [source rank, own expert]
+        group, routing = self._group, Routing(chosen, self._expert_count, self._is_fused)
+        outgoing = routing.counts.view(group.size, -1)
+        incoming = group.all_to_all(outgoing, [1] * group.size, [1] * group.size)  # [source rank, own expert]
         counts = incoming.sum(0)
         # The only time that the host waits for the device.
         numbers = torch.cat([outgoing.sum(1), incoming.sum(1), counts]).tolist()
         sent, received, sizes = (
-            numbers[: peers.size],
-            numbers[peers.size : 2 * peers.size],
-            numbers[2 * peers.size :],
+            numbers[: group.size],
+            numbers[group.size : 2 * group.size],
+            numbers[2 * group.size :],
         )
 
-        rows = peers.exchange(routing.spread(hidden), sent, received)
+        rows = group.all_to_all(routing.spread(hidden), sent, received)
         # Rows arrive by source rank, and each expert needs its own side by side.
-        expert_of_run = torch.arange(len(counts), device=rows.device).repeat(peers.size)
+        expert_of_run = torch.arange(len(counts), device=rows.device).repeat(group.size)
         rows, by_expert = routing.permute(
             rows, for_each_row(expert_of_run, incoming.flatten(), rows)[:, None]
         )
-        if self._run_bank:
-            rows = self._run_bank(rows, sizes)
+        if self._run_custom:
+            rows = self._run_custom(rows, sizes)
         else:
-            rows = run_experts(self._experts, rows, Groups(counts, sizes), self._is_fused)
-        rows = peers.exchange(by_expert.restore(rows), received, sent)
+            rows = run_experts(self._experts, rows, GroupSizes(counts, sizes), self._is_fused)
+        rows = group.all_to_all(by_expert.restore(rows), received, sent)
         return routing.combine(self._experts, rows, weights).to(hidden.dtype)
 
 
-def can_overlap(experts: Any, peers: Peers, dtype: torch.dtype) -> bool:
-    limits = mc2.limits(peers.size, len(experts.down_proj), max(_widths(experts)), dtype)
+def can_overlap(experts: Any, group: Group, dtype: torch.dtype) -> bool:
+    limits = mc2.limits(group.size, len(experts.down_proj), max(_widths(experts)), dtype)
     limits["experts without adapters"] = LOW_RANK not in vars(experts)
-    limits["experts in high precision"] = LOW_PRECISION not in vars(experts)
+    limits["experts in high precision"] = FP8_MATMULS not in vars(experts)
     return ascend.within_limits("ep_dispatcher='mc2'", limits)
 
 
@@ -89,32 +89,35 @@ def _widths(experts: Any) -> list[int]:
 class OverlappedDispatcher:
     """Must be built while the experts' weights still tell how many there are."""
 
-    def __init__(self, experts: Any, peers: Peers, fallback: Route) -> None:
-        self._experts, self._peers, self._expert_count = experts, peers, len(experts.down_proj)
+    def __init__(self, experts: Any, group: Group, fallback: Route) -> None:
+        self._experts, self._group, self._expert_count = experts, group, len(experts.down_proj)
         self._fallback = fallback
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        experts, peers, routing = self._experts, self._peers, Routing(chosen, self._expert_count)
+        experts, group, routing = self._experts, self._group, Routing(chosen, self._expert_count)
         first, last = projection_names(experts)
         row_bytes = [width * experts.down_proj.itemsize for width in _widths(experts)]
         # Rows of zeros fill up what the ops ask for, so that no routing can leave a rank below their limits.
-        fewest = mc2.fewest_rows(self._expert_count // peers.size, min(row_bytes))
-        outgoing = routing.counts.clamp(min=fewest).view(peers.size, -1)
+        fewest = mc2.fewest_rows(self._expert_count // group.size, min(row_bytes))
+        outgoing = routing.counts.clamp(min=fewest).view(group.size, -1)
         # Every rank learns the most that any sends to a peer, so that all take the same path.
-        told = torch.cat([outgoing, outgoing.sum(1).max().expand(peers.size, 1)], 1)
-        heard = peers.exchange(told, [1] * peers.size, [1] * peers.size)
+        told = torch.cat([outgoing, outgoing.sum(1).max().expand(group.size, 1)], 1)
+        heard = group.all_to_all(told, [1] * group.size, [1] * group.size)
         numbers = torch.stack([told, heard]).cpu()
         is_small = int(numbers[1, :, -1].max()) * max(row_bytes) <= mc2.MOST_TRAFFIC
         if not ascend.within_limits("ep_dispatcher='mc2'", {"at most 100 MB for each peer": is_small}):
             return self._fallback(hidden, chosen, weights)
 
         (sent, received), counts = numbers[..., :-1].flatten(1).tolist(), heard[:, :-1].sum(0)
-        assert peers.group is not None
-        traffic, places = mc2.Traffic(peers.group, sent, received, Groups(counts).ends.long()), None
+        assert group.process_group is not None
+        traffic, places = (
+            mc2.Traffic(group.process_group, sent, received, GroupSizes(counts).ends.long()),
+            None,
+        )
         rows = routing.spread(hidden).to(experts.down_proj.dtype)
         if sum(sent) > len(rows):
-            fillers = Groups(outgoing.flatten() - routing.counts)
-            places = for_each_row(fillers.ends - fillers.counts, routing.counts, rows)
+            padding = GroupSizes(outgoing.flatten() - routing.counts)
+            places = for_each_row(padding.ends - padding.counts, routing.counts, rows)
             places += torch.arange(len(rows), device=rows.device)
             rows = rows.new_zeros(sum(sent), rows.shape[1]).index_copy(0, places, rows)
 
@@ -126,6 +129,6 @@ class OverlappedDispatcher:
             rows = rows.index_select(0, places)
         if experts.has_bias:  # the rows have left their experts by now, so the biases follow them
             rows = rows + for_each_row(
-                peers.gather(getattr(experts, f"{last}_bias"), 0), routing.counts, rows
+                group.all_gather(getattr(experts, f"{last}_bias"), 0), routing.counts, rows
             )
         return routing.combine(experts, rows, weights).to(hidden.dtype)

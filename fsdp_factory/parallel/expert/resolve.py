@@ -11,7 +11,7 @@ from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 from fsdp_factory.config.plans import EPPlanConfig, ParallelEngineConfig
 from fsdp_factory.config.sizes import Grid, divisors, expert_grid, listed
-from fsdp_factory.models.custom_experts import Bank, count_experts, find_banks
+from fsdp_factory.models.custom_experts import CustomExperts, count_experts, find_custom_experts
 from fsdp_factory.models.layers import stacked_names
 from fsdp_factory.models.structure import enclosing
 
@@ -28,7 +28,7 @@ class ExpertLayout:
     """Of their stacked weights."""
     common: tuple[str, ...] = ()
     """Their other parameters, such as a norm after the experts, which every rank needs."""
-    banks: dict[str, Bank] = field(default_factory=dict)
+    customs: dict[str, CustomExperts] = field(default_factory=dict)
     """The modules that bypass the experts interface."""
 
 
@@ -45,53 +45,57 @@ def resolve_expert_layout(
     if (grid := expert_grid(world, config)) is None:
         return ExpertLayout(plan)
     require_names("experts")
-    banks = find_banks(model)
-    counts = count_experts(model, banks)
+    customs = find_custom_experts(model)
+    counts = count_experts(model, customs)
     available = list(counts)
     if not available:
         raise PlanError(
-            f"ep_size={grid.ways}, but {type(model).__name__} has no experts with stacked weights. "
+            f"ep_size={grid.degree}, but {type(model).__name__} has no experts with stacked weights. "
             "Use ep_size=1."
         )
-    dealt = _select(model, "ep_modules", plan.apply_modules, available, problems)
+    distributed = _select(model, "ep_modules", plan.apply_modules, available, problems)
     if plan.apply_modules is None:
-        dealt = [name for name in dealt if not enclosing(name, optional)] or dealt
-    sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, dealt or available, problems)
+        distributed = [name for name in distributed if not enclosing(name, optional)] or distributed
+    sharded = _select(model, "ep_fsdp_modules", plan.apply_efsdp_modules, distributed or available, problems)
     if plan.dispatcher == "mc2" and device_type != "npu":
         problems.append(
             f"ep_dispatcher='mc2' needs an Ascend NPU, not {device_type}. Use 'fused' or 'eager'."
         )
-    count = math.gcd(*(counts[name] for name in dealt))
-    if count % grid.ways:
+    count = math.gcd(*(counts[name] for name in distributed))
+    if count % grid.degree:
         here = divisors(math.gcd(count, grid.world))
         problems.append(
-            f"ep_size={grid.ways} does not divide the {count} experts. "
+            f"ep_size={grid.degree} does not divide the {count} experts. "
             f"Sizes that do: {listed(divisors(count))}; on these {grid.world} ranks: {listed(here)}."
         )
-    grids = {name: grid if name in sharded else grid.unsharded() for name in dealt}
+    grids = {name: grid if name in sharded else grid.unsharded() for name in distributed}
     placements = {
         f"{name}.{leaf}": _placement(tuple(model.get_parameter(f"{name}.{leaf}").shape), own, plan)
         for name, own in grids.items()
-        for leaf in _stacked(model.get_submodule(name), name in banks)
+        for leaf in _stacked(model.get_submodule(name), name in customs)
     }
     if both := [name for name in placements if name in ignored]:
         problems.append(
             f"ignored_modules keeps {abridge(both)} whole, and ep_modules deals it out. Keep one."
         )
     problems.raise_if_any()
-    inside = (name for path in dealt for name, _ in model.get_submodule(path).named_parameters(prefix=path))
+    inside = (
+        name for path in distributed for name, _ in model.get_submodule(path).named_parameters(prefix=path)
+    )
     resolved = EPPlanConfig(
-        apply_modules=as_patterns(model, dealt),
+        apply_modules=as_patterns(model, distributed),
         apply_efsdp_modules=as_patterns(model, sharded),
         dispatcher=plan.dispatcher or "fused",
         shard_placement_fn=plan.shard_placement_fn,
     )
     common = tuple(name for name in inside if name not in placements)
-    return ExpertLayout(resolved, grids, placements, common, {n: banks[n] for n in dealt if n in banks})
+    return ExpertLayout(
+        resolved, grids, placements, common, {n: customs[n] for n in distributed if n in customs}
+    )
 
 
-def _stacked(experts: nn.Module, is_bank: bool) -> list[str]:
-    return [name for name, _ in experts.named_parameters()] if is_bank else stacked_names(experts)
+def _stacked(experts: nn.Module, is_custom: bool) -> list[str]:
+    return [name for name, _ in experts.named_parameters()] if is_custom else stacked_names(experts)
 
 
 def _select(
@@ -109,6 +113,6 @@ def _select(
 
 def _placement(shape: tuple[int, ...], grid: Grid, plan: EPPlanConfig) -> Placement:
     # Cutting fewer experts than there are shards on the first dimension would store mostly padding.
-    is_uneven = shape[0] // grid.ways % grid.shards != 0
+    is_uneven = shape[0] // grid.degree % grid.shards != 0
     wants_second = plan.shard_placement_fn == "shard_by_dim_1" if plan.shard_placement_fn else is_uneven
-    return Placement.of(shape, grid, Split.even(0, shape[0], grid.ways), wants_second)
+    return Placement.of(shape, grid, Split.even(0, shape[0], grid.degree), wants_second)

@@ -10,15 +10,15 @@ from torch import Tensor
 from fsdp_factory._base.compat.hf_models import activate_experts, has_post_expert_norm
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory.models.layers import projection_names
-from fsdp_factory.ops.grouped import Groups
+from fsdp_factory.ops.grouped import GroupSizes
 
-from ..collectives import Peers
-from ..dry_run.dependence import gradients_by_way, needed_along, split_by_need
-from ..placement import Split, chunks
+from ..collectives import Group
+from ..dry_run.dependence import gradients_by_rank, needed_along, split_by_need
+from ..placement import Split, chunk_ranges
 from .compute import Routing, routing_arguments, run_experts
 
 
-def split_inside_experts(experts: Any, ways: int) -> dict[str, Split]:
+def split_inside_experts(experts: Any, degree: int) -> dict[str, Split]:
     """By parameter of the module. Empty if its experts cannot be split."""
     require_names("experts")
     if any(True for child in experts.children() for _ in child.parameters()) or has_post_expert_norm(experts):
@@ -30,20 +30,20 @@ def split_inside_experts(experts: Any, ways: int) -> dict[str, Split]:
     projected = torch.linspace(0.1, 0.9, width).unsqueeze(0).requires_grad_()
     with torch.enable_grad():
         active = activate_experts(experts, projected)
-    by_way = gradients_by_way(active, [projected], ways)
-    split = split_by_need([needed_along(gradient, 1) for (gradient,) in by_way], outputs)
+    by_rank = gradients_by_rank(active, [projected], degree)
+    split = split_by_need([needed_along(gradient, 1) for (gradient,) in by_rank], outputs)
     if split is None or not all(
-        _gives(experts, split.take(projected, way, 1), active[:, run.start : run.stop])
-        for way, run in enumerate(chunks(active.shape[1], ways))
+        _gives(experts, split.take(projected, tp_rank, 1), active[:, run.start : run.stop])
+        for tp_rank, run in enumerate(chunk_ranges(active.shape[1], degree))
     ):
         return {}
-    splits = {first: split, last: Split.even(inputs, active.shape[1], ways)}
+    splits = {first: split, last: Split.even(inputs, active.shape[1], degree)}
     return splits | {f"{first}_bias": replace(split, dim=1)} if experts.has_bias else splits
 
 
-def apply_split_experts(experts: Any, peers: Peers) -> None:
+def apply_split_experts(experts: Any, group: Group) -> None:
     require_names("experts")
-    experts.forward = functools.partial(_forward, experts, peers)
+    experts.forward = functools.partial(_forward, experts, group)
 
 
 def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:
@@ -53,10 +53,10 @@ def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:
         return False
 
 
-def _forward(experts: Any, peers: Peers, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(experts: Any, group: Group, *args: Any, **kwargs: Any) -> Tensor:
     hidden, chosen, weights = routing_arguments(args, kwargs)
     routing = Routing(chosen, len(experts.down_proj))
     rows = run_experts(
-        experts, routing.spread(hidden), Groups(routing.counts), with_last_bias=peers.rank == 0
+        experts, routing.spread(hidden), GroupSizes(routing.counts), with_last_bias=group.rank == 0
     )
-    return peers.sum(routing.combine(experts, rows, weights)).to(hidden.dtype)
+    return group.all_reduce(routing.combine(experts, rows, weights)).to(hidden.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory.models.layers import is_experts
 
-from ..context.state import current_passage
+from ..context.state import current_cp_state
 from ..mesh import Mesh
 from .compute import count_tokens, routing_arguments
 
@@ -27,14 +27,14 @@ class ExpertUsage:
     def take(self) -> dict[str, Tensor]:
         if not self._counts:
             return {}
-        totals = self._mesh.context_peers.sum(torch.cat(list(self._counts.values())))
+        totals = self._mesh.cp.all_reduce(torch.cat(list(self._counts.values())))
         totals = self._mesh.sum_over_data_ranks(totals).cpu()
         sizes = [len(counts.zero_()) for counts in self._counts.values()]
         return dict(zip(self._counts, totals.split(sizes), strict=True))
 
     def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        passage = current_passage()
-        is_copy = self._mesh.context_peers.rank > 0 and not (passage and passage.shares.peers.size > 1)
+        state = current_cp_state()
+        is_copy = self._mesh.cp.rank > 0 and not (state and state.sharding.group.size > 1)
         if module.training and not (is_in_backward() or is_copy):
             _, chosen, _ = routing_arguments(args, kwargs)
             self._counts[name] += count_tokens(chosen, len(self._counts[name]))

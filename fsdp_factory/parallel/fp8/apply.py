@@ -7,18 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base import log
-from fsdp_factory.models.layers import LOW_PRECISION
+from fsdp_factory.models.layers import FP8_MATMULS
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
-from fsdp_factory.ops.fp8.matmul import product
+from fsdp_factory.ops.fp8.matmul import matmul
 from fsdp_factory.ops.fp8.selection import choose_arithmetic, kernels_need
-from fsdp_factory.ops.grouped import Groups
+from fsdp_factory.ops.grouped import GroupSizes
 
-from .resolve import LowPrecisionLayout
+from .resolve import FP8Layout
 
 
-def apply_low_precision(
-    model: nn.Module, layout: LowPrecisionLayout, device: torch.device
-) -> Arithmetic | None:
+def apply_fp8(model: nn.Module, layout: FP8Layout, device: torch.device) -> Arithmetic | None:
     if layout.scheme is None:
         return None
     arithmetic, recipe = choose_arithmetic(layout.scheme, device), layout.plan.recipe_name
@@ -26,7 +24,7 @@ def apply_low_precision(
         module = model.get_submodule(name)
         multiply = functools.partial(_multiply, arithmetic, module, conversion.input_dims)
         # For split and dealt-out layers, which get another forward than the converter's.
-        vars(module)[LOW_PRECISION] = {
+        vars(module)[FP8_MATMULS] = {
             leaf: functools.partial(multiply, leaf) for leaf in conversion.input_dims
         }
         conversion.converter.convert(module, multiply)
@@ -49,7 +47,7 @@ def _multiply(
     input_dims: Mapping[str, int],
     name: str,
     inputs: Tensor,
-    counts: Tensor | Groups | None = None,
+    counts: Tensor | GroupSizes | None = None,
 ) -> Tensor:
-    groups = Groups(counts) if isinstance(counts, Tensor) else counts
-    return product(arithmetic, inputs, getattr(module, name), input_dims[name], groups)
+    groups = GroupSizes(counts) if isinstance(counts, Tensor) else counts
+    return matmul(arithmetic, inputs, getattr(module, name), input_dims[name], groups)

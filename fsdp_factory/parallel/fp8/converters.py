@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fsdp_factory._base.errors import PlanError, did_you_mean
-from fsdp_factory.models.layers import is_experts, output_dim, product, projection_names
+from fsdp_factory.models.layers import is_experts, matmul, output_dim, projection_names
 
-from ..collectives import Peers
+from ..collectives import Group
 from ..expert.tensor_parallel import apply_split_experts
 
 
@@ -34,7 +34,7 @@ class QuantConverter(ABC):
         _converters[name] = converter
 
 
-class _Linear(QuantConverter):
+class _LinearConverter(QuantConverter):
     def weights(self, module: Any) -> Mapping[str, int]:
         return {} if (dim := output_dim(module)) is None else {"weight": -1 - dim}
 
@@ -42,18 +42,18 @@ class _Linear(QuantConverter):
         module.forward = functools.partial(_with_bias, module)
 
 
-class _Experts(QuantConverter):
+class _ExpertsConverter(QuantConverter):
     def weights(self, module: Any) -> Mapping[str, int]:
         return (
             dict.fromkeys(projection_names(module), -1 - module.is_transposed) if is_experts(module) else {}
         )
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        apply_split_experts(module, Peers(None))
+        apply_split_experts(module, Group(None))
 
 
 def _with_bias(layer: nn.Linear, input: Tensor) -> Tensor:
-    outputs = product(layer, input)
+    outputs = matmul(layer, input)
     return outputs if layer.bias is None else outputs + layer.bias
 
 
@@ -64,7 +64,9 @@ def usual_converters(is_mx: bool) -> tuple[str, ...]:
 _converters: dict[str, QuantConverter] = {
     name: converter
     for is_mx in (True, False)
-    for name, converter in zip(usual_converters(is_mx), (_Linear(), _Experts()), strict=True)
+    for name, converter in zip(
+        usual_converters(is_mx), (_LinearConverter(), _ExpertsConverter()), strict=True
+    )
 }
 
 

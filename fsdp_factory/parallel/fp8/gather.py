@@ -15,19 +15,19 @@ from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.matmul import GatheredWeight, weight_scalings
 from fsdp_factory.ops.fp8.scaling import Quantized, Scaling
 
-from ..collectives import Peers, padded
+from ..collectives import Group, padded
 from ..layout import Layout
 from ..mesh import Mesh
 
 
 @dataclass
-class Parcel:
+class QuantizedShard:
     """One copy of one shard."""
 
     shard: Tensor
     scaling: Scaling
     dim: int
-    peers: Peers
+    group: Group
     scales: Tensor | None = None
     """Of the whole weight, if the ranks had to agree on them. Otherwise they travel with the bytes."""
 
@@ -43,20 +43,20 @@ class Parcel:
 
     def peaks(self) -> Tensor:
         """For all of the weight's tiles, from this shard's part of each."""
-        magnitudes = self.scaling.magnitudes(self._in_whole_tiles)
+        magnitudes = self.scaling.magnitudes(self._in_full_tiles)
         if self.step:
             length = self.shard.shape[self.dim]
-            total = math.ceil(length * self.peers.size / self.step)
+            total = math.ceil(length * self.group.size / self.step)
             magnitudes = padded(magnitudes, self.dim, total, self._start // self.step)
         return self.scaling.peaks(magnitudes)
 
-    def contents(self, arithmetic: Arithmetic) -> list[Tensor]:
+    def payload(self, arithmetic: Arithmetic) -> list[Tensor]:
         if self.scales is None:
             own = arithmetic.quantize(self.shard, self.scaling)
             return [own.data, own.scales]
         if self.step is None:
             return [self.scaling.quantize(self.shard, self.scales).data]
-        (first, offset), tiles = divmod(self._start, self.step), self._in_whole_tiles
+        (first, offset), tiles = divmod(self._start, self.step), self._in_full_tiles
         own = self.scaling.quantize(
             tiles, self.scales.narrow(self.dim, first, tiles.shape[self.dim] // self.step)
         )
@@ -64,10 +64,10 @@ class Parcel:
 
     @property
     def _start(self) -> int:
-        return self.shard.shape[self.dim] * self.peers.rank
+        return self.shard.shape[self.dim] * self.group.rank
 
     @functools.cached_property
-    def _in_whole_tiles(self) -> Tensor:
+    def _in_full_tiles(self) -> Tensor:
         if self.step is None:
             return self.shard
         offset = self._start % self.step
@@ -75,50 +75,48 @@ class Parcel:
         return padded(self.shard, self.dim, tiles * self.step, offset)
 
 
-def agree_on_scales(parcels: Sequence[Parcel], peers: Peers) -> None:
+def agree_on_scales(shards: Sequence[QuantizedShard], group: Group) -> None:
     """In one all-reduce, for those whose tiles straddle shards."""
-    parcels = [parcel for parcel in parcels if not parcel.is_self_contained]
-    if tables := [parcel.peaks() for parcel in parcels]:
-        peaks = peers.max_(torch.cat([table.flatten() for table in tables]))
-        scales = parcels[0].scaling.scales(peaks).split([table.numel() for table in tables])
-        for parcel, table, own in zip(parcels, tables, scales, strict=True):
-            parcel.scales = own.view(table.shape)
+    shards = [quantized for quantized in shards if not quantized.is_self_contained]
+    if tables := [quantized.peaks() for quantized in shards]:
+        peaks = group.all_reduce_max_(torch.cat([table.flatten() for table in tables]))
+        scales = shards[0].scaling.scales(peaks).split([table.numel() for table in tables])
+        for quantized, table, own in zip(shards, tables, scales, strict=True):
+            quantized.scales = own.view(table.shape)
 
 
-def gather_in_low_precision(
-    model: nn.Module, layout: Layout, mesh: Mesh, arithmetic: Arithmetic | None
-) -> None:
+def apply_fp8_all_gather(model: nn.Module, layout: Layout, mesh: Mesh, arithmetic: Arithmetic | None) -> None:
     if arithmetic is None:
         return
-    input_dims = layout.low_precision.gathered
+    input_dims = layout.fp8.gathered
     names = {model.get_parameter(name): name for name in input_dims}
     for unit_name, unit in layout.units.items():
-        convoy = _Convoy(arithmetic, mesh.shard_peers(unit.grid))
+        bucket = _Bucket(arithmetic, mesh.shard_group(unit.grid))
         for handle in ShardHandle.all_of(model.get_submodule(unit_name)):
             if name := names.get(handle.stored):
                 scalings = weight_scalings(arithmetic.scheme.weights, input_dims[name])
-                handle.send_with(_Courier(convoy, handle, scalings, model, name, layout, mesh))
+                handle.send_with(_FP8Extension(bucket, handle, scalings, model, name, layout, mesh))
 
 
-class _Convoy:
+class _Bucket:
     """The converted weights of one unit, which FSDP asks for one after the other."""
 
-    def __init__(self, arithmetic: Arithmetic, peers: Peers) -> None:
-        self.arithmetic, self.peers = arithmetic, peers
-        self.couriers: list[_Courier] = []
-        self._waiting: dict[_Courier, list[Parcel]] = {}
+    def __init__(self, arithmetic: Arithmetic, group: Group) -> None:
+        self.arithmetic, self.group = arithmetic, group
+        self.extensions: list[_FP8Extension] = []
+        self._waiting: dict[_FP8Extension, list[QuantizedShard]] = {}
 
-    def take(self, courier: "_Courier") -> list[Parcel]:
-        if courier is self.couriers[0]:
-            self._waiting = {each: each.parcels() for each in self.couriers}
-            agree_on_scales([parcel for own in self._waiting.values() for parcel in own], self.peers)
-        return self._waiting.pop(courier)
+    def take(self, extension: "_FP8Extension") -> list[QuantizedShard]:
+        if extension is self.extensions[0]:
+            self._waiting = {each: each.shards() for each in self.extensions}
+            agree_on_scales([quantized for own in self._waiting.values() for quantized in own], self.group)
+        return self._waiting.pop(extension)
 
 
-class _Courier:
+class _FP8Extension:
     def __init__(
         self,
-        convoy: _Convoy,
+        bucket: _Bucket,
         handle: ShardHandle,
         scalings: tuple[Scaling, Scaling],
         model: nn.Module,
@@ -126,9 +124,9 @@ class _Courier:
         layout: Layout,
         mesh: Mesh,
     ) -> None:
-        placement, plan = layout.placements[name], layout.low_precision.plan
-        shape = placement.slice_shape(placement.grid.coordinates(mesh.rank)[2])
-        self._convoy, self._handle, self._scalings, self._dim = convoy, handle, scalings, placement.shard_dim
+        placement, plan = layout.placements[name], layout.fp8.plan
+        shape = placement.unsharded_shape(placement.grid.coordinates(mesh.rank)[2])
+        self._bucket, self._handle, self._scalings, self._dim = bucket, handle, scalings, placement.shard_dim
         self._sends_both = plan.fsdp_low_precision_all_gather_mode == "all"
         self._is_recomputed = bool(enclosing(name, layout.recomputed))
         self._enclosing = [model.get_submodule(outer) for outer in ancestors(name)]
@@ -136,19 +134,20 @@ class _Courier:
         weight = GatheredWeight(shape, layout.compute_dtype, mesh.device)
         self._copies = weight.copies = {}
         self.gathered = nn.Parameter(weight)
-        convoy.couriers.append(self)
+        bucket.extensions.append(self)
 
-    def parcels(self) -> list[Parcel]:
+    def shards(self) -> list[QuantizedShard]:
         # By way of the compute dtype, as it would be if it were gathered first.
         shard = self._handle.padded().to(self.gathered.device, non_blocking=True).to(self.gathered.dtype)
         return [
-            Parcel(shard, scaling, self._dim, self._convoy.peers) for scaling in dict.fromkeys(self._needed())
+            QuantizedShard(shard, scaling, self._dim, self._bucket.group)
+            for scaling in dict.fromkeys(self._needed())
         ]
 
     def pack(self) -> list[Tensor]:
-        parcels = self._convoy.take(self)
-        self._sent = {parcel.scaling: parcel.scales for parcel in parcels}
-        return [part for parcel in parcels for part in parcel.contents(self._convoy.arithmetic)]
+        shards = self._bucket.take(self)
+        self._sent = {quantized.scaling: quantized.scales for quantized in shards}
+        return [part for quantized in shards for part in quantized.payload(self._bucket.arithmetic)]
 
     def unpack(self, arrived: Sequence[Tensor]) -> None:
         parts, shape = iter(arrived), self.gathered.shape

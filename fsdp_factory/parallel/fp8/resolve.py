@@ -36,7 +36,7 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class LowPrecisionLayout:
+class FP8Layout:
     plan: QuantizeConfig
     scheme: Scheme | None = None
     converted: dict[str, Conversion] = field(default_factory=dict)
@@ -47,14 +47,14 @@ class LowPrecisionLayout:
     warnings: tuple[str, ...] = ()
 
 
-def resolve_low_precision(
+def resolve_fp8(
     plan: QuantizeConfig,
     model: PreTrainedModel,
     placements: Mapping[str, Placement],
     output_layer: str | None,
-) -> LowPrecisionLayout:
+) -> FP8Layout:
     if plan.recipe_name is None:
-        return LowPrecisionLayout(plan)
+        return FP8Layout(plan)
     scheme, renamed, adapted = Scheme.of(plan), adapted_names(model), read_by_adapters(model)
     with bare(model):
         plan = _completed(plan, model, scheme)
@@ -76,7 +76,7 @@ def resolve_low_precision(
     gathered = {renamed[name]: dims[name] for name in travelling if own_placements[name].grid.shards > 1}
     if gathered:
         require_names("gather")
-    return LowPrecisionLayout(
+    return FP8Layout(
         plan, scheme, converted, tuple(map(renamed.__getitem__, dims)), gathered, tuple(warnings)
     )
 
@@ -168,7 +168,7 @@ def _weights_of(name: str, module: nn.Module, conversion: Conversion) -> list[st
 
 def _misfit(placements: Iterable[Placement], alignment: int) -> str | None:
     for placement in placements:
-        slices = (placement.slice_shape(way) for way in range(placement.grid.ways))
+        slices = (placement.unsharded_shape(way) for way in range(placement.grid.degree))
         for what, shapes in (("a width", [placement.shape]), ("a tensor-parallel slice's width", slices)):
             if odd := [size for shape in shapes for size in shape[-2:] if size % alignment or not size]:
                 return f"{what} of {odd[0]} is no multiple of {alignment}"

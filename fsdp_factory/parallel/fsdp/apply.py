@@ -32,7 +32,7 @@ from ..tensor.apply import sum_shared_gradients
 
 def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
-    _slice_parameters(model, layout, mesh, compute_dtype)
+    _split_parameters(model, layout, mesh, compute_dtype)
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
     for name, unit in reversed(layout.units.items()):
         module = model.get_submodule(name)
@@ -62,12 +62,12 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         if mesh.device.type == "cpu":
             module.set_custom_reduce_scatter(_HostReduceScatter(unit.grid.shards, DTYPES[plan.reduce_dtype]))
         gather_as_plain_tensors(module)
-        sum_over_tp_peers(model, name, layout, mesh)
+        all_reduce_over_tp(model, name, layout, mesh)
         if isinstance(module, PreTrainedModel):
             module.__class__ = _under_own_name(original_class)
 
 
-def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtype: torch.dtype) -> None:
     """Gives each parameter the shape of this rank's slice, and the dtype in which it is stored."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
@@ -75,24 +75,26 @@ def _slice_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
         name, dtype = names[id(parameter)], stored_dtype(parameter, compute_dtype)
         placement = layout.placements[name]
         grid, split = placement.grid, placement.split
-        own = torch.empty(placement.slice_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta")
-        if grid.ways == 1 or name in layout.replicated or (split and not split.is_even):
+        own = torch.empty(
+            placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
+        )
+        if grid.degree == 1 or name in layout.replicated or (split and not split.is_even):
             return own
         # Where DTensor can say how the slice lies in the whole, torch's own tools give right answers too.
         placements = [Shard(split.dim) if split else Replicate()]
         return DTensor.from_local(
-            own, mesh.for_ways(grid), placements, shape=parameter.shape, stride=parameter.stride()
+            own, mesh.for_model_parallel(grid), placements, shape=parameter.shape, stride=parameter.stride()
         )
 
     map_parameters(model, sliced)
 
 
-def sum_over_tp_peers(model: nn.Module, name: str, layout: Layout, mesh: Mesh) -> None:
+def all_reduce_over_tp(model: nn.Module, name: str, layout: Layout, mesh: Mesh) -> None:
     """Hooks those gradients of a unit that several tensor-parallel peers hold."""
     if name not in layout.experts.grids and layout.sizes.tp > 1:
         unit = layout.units[name]
         splits = {n: layout.placements[n].split for n in unit.parameters}
-        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.peers(unit.grid))
+        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.group(unit.grid))
 
 
 def casts_inputs(layout: Layout, unit: str) -> bool:

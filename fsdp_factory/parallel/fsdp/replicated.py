@@ -115,7 +115,7 @@ class ReplicatedParameters:
     def _store(self, trainable: list[_Replica], flat: Tensor) -> None:
         dist.all_reduce(flat)
         self._mesh.average_(flat)
-        for replica, piece in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
+        for replica, chunk in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
             stored = replica.stored
-            grad = self._as_dtensor(piece.view(stored.shape).to(stored.dtype))
+            grad = self._as_dtensor(chunk.view(stored.shape).to(stored.dtype))
             stored.grad = grad if stored.grad is None else stored.grad.add_(grad)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.errors import PlanError, did_you_mean
-from fsdp_factory.models.hf_files.read import Destination, copy_pieces
+from fsdp_factory.models.hf_files.read import Destination, copy_chunks
 from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at
 
 from ..collectives import padded
@@ -28,22 +28,22 @@ class Shards:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh, self._placements = model, mesh, layout.placements
         self.parameters = dict(model.named_parameters())
-        self._pieces = {name: placement.pieces(mesh.rank) for name, placement in layout.placements.items()}
+        self._chunks = {name: placement.chunks(mesh.rank) for name, placement in layout.placements.items()}
         self._first_name = first_names(parameter_aliases(model))
-        model.register_load_state_dict_pre_hook(self.shard_whole_tensors)
+        model.register_load_state_dict_pre_hook(self.shard_full_tensors)
 
     def destinations(self) -> dict[str, Destination]:
         destinations: dict[str, Destination] = {
-            name: [(whole(buffer.shape), buffer)]
+            name: [(full_box(buffer.shape), buffer)]
             for name, buffer in self._model.named_buffers(remove_duplicate=False)
         }
-        return destinations | {name: self.pieces(name, tensor) for name, tensor in self.parameters.items()}
+        return destinations | {name: self.chunks(name, tensor) for name, tensor in self.parameters.items()}
 
-    def pieces(self, name: str, tensor: Tensor, first_copies: bool = False) -> Destination:
+    def chunks(self, name: str, tensor: Tensor, first_copies: bool = False) -> Destination:
         """Of a parameter, or of a tensor that is sharded as it is. First copies hold each element once."""
         held = local(tensor).detach()
-        wanted = (piece for piece in self._pieces[name] if piece.is_first_copy or not first_copies)
-        return [(piece.in_whole, held[piece.in_local]) for piece in wanted]
+        wanted = (chunk for chunk in self._chunks[name] if chunk.is_first_copy or not first_copies)
+        return [(chunk.in_full, held[chunk.in_local]) for chunk in wanted]
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._placements[name].shape
@@ -54,24 +54,24 @@ class Shards:
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
-    def gradient_pieces(self) -> tuple[list[Tensor], list[Tensor]]:
+    def gradient_chunks(self) -> tuple[list[Tensor], list[Tensor]]:
         """Those that hold each element of the whole gradient once over all ranks, and the further copies."""
         first, further = list[Tensor](), list[Tensor]()
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                for piece in self._pieces[name]:
-                    values = local(parameter.grad).detach()[piece.in_local]
-                    (first if piece.is_first_copy else further).append(values)
+                for chunk in self._chunks[name]:
+                    values = local(parameter.grad).detach()[chunk.in_local]
+                    (first if chunk.is_first_copy else further).append(values)
         return first, further
 
-    def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    def full_tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of a parameter or buffer."""
         if name not in self._first_name and name in dict(self._model.named_buffers(remove_duplicate=False)):
             return tensor_at(self._model, name).to(dtype=dtype, copy=True)
         name = self._resolve(name)
         return self._gather(local(self.parameters[name]).detach().to(dtype=dtype), self._placements[name])
 
-    def whole_gradient(self, name: str) -> Tensor | None:
+    def full_gradient(self, name: str) -> Tensor | None:
         name = self._resolve(name)
         grad = self.parameters[name].grad
         return None if grad is None else self.gather(name, grad)
@@ -80,7 +80,7 @@ class Shards:
         """Makes whole a tensor that is sharded as this parameter is."""
         return self._gather(local(tensor).detach(), self._placements[name])
 
-    def shard_whole_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    def shard_full_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""
         for alias, name in self._first_name.items():
             given = state.get(prefix + alias)
@@ -90,7 +90,7 @@ class Shards:
                         f"{alias} needs the shape {list(self.shape(name))}, not {list(given.shape)}."
                     )
                 state[prefix + alias] = torch.empty_like(self.parameters[name])
-                copy_pieces(self.pieces(name, state[prefix + alias]), given)
+                copy_chunks(self.chunks(name, state[prefix + alias]), given)
 
     def _resolve(self, name: str) -> str:
         if name not in self._first_name:
@@ -99,16 +99,16 @@ class Shards:
 
     def _gather(self, held: Tensor, placement: Placement) -> Tensor:
         grid, tensor = placement.grid, held.to(self._mesh.device, copy=True)
-        way = grid.coordinates(self._mesh.rank)[2]
+        mp_rank = grid.coordinates(self._mesh.rank)[2]
         if grid.shards > 1:
-            size = placement.slice_shape(way)[placement.shard_dim]
-            tensor = self._mesh.shard_peers(grid).gather(tensor, placement.shard_dim, size)
+            size = placement.unsharded_shape(mp_rank)[placement.shard_dim]
+            tensor = self._mesh.shard_group(grid).all_gather(tensor, placement.shard_dim, size)
         if (split := placement.split) is None:
             return tensor
-        widest = max(map(split.size, range(grid.ways)))
-        slices = self._mesh.peers(grid).gather(padded(tensor, split.dim, widest)[None], 0)
+        widest = max(map(split.size, range(grid.degree)))
+        slices = self._mesh.group(grid).all_gather(padded(tensor, split.dim, widest)[None], 0)
         result = tensor.new_empty(placement.shape)
-        for way, its_slice in enumerate(slices):
-            for piece in placement.slice_pieces(way):
-                result[piece.in_whole] = its_slice[piece.in_local]
+        for mp_rank, its_slice in enumerate(slices):
+            for chunk in placement.unsharded_chunks(mp_rank):
+                result[chunk.in_full] = its_slice[chunk.in_local]
         return result

@@ -15,7 +15,7 @@ from fsdp_factory._base.compat.torch_internals import after_backward, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, input_embeddings, tensor_at
 
-from ..batch_norm import pooled_norms
+from ..batch_norm import synchronized_norms
 from ..fsdp.units import ROOT
 from ..layout import Layout
 from ..mesh import Mesh
@@ -24,7 +24,7 @@ from ..mesh import Mesh
 def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """Runs once the model is sharded."""
     inputs, idle = layout.modalities.inputs, layout.modalities.idle
-    waiting = (name for name in (*layout.units, *pooled_norms(model, layout)) if name != ROOT)
+    waiting = (name for name in (*layout.units, *synchronized_norms(model, layout)) if name != ROOT)
     culprit = next((name for name in waiting if idle is None or name in idle), None)
     if inputs and culprit and mesh.dp_size > 1:
         wrap_forward(model, _with_like_batches, inputs, culprit, mesh)

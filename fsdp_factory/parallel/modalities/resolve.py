@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.models.structure import find_blocks
 
-from ..dry_run.proxy import Shadow
+from ..dry_run.proxy import ProxyModel
 
 _MODALITY = re.compile(
     r"(.*_)?(pixel_values.*|input_(features|values)|images|image_patches|cross_attention_states)"
@@ -35,21 +35,21 @@ def find_modalities(model: PreTrainedModel) -> Modalities:
     if "input_ids" not in takes or not (inputs or len(generalize(blocks)) > 1):
         return Modalities()
     try:
-        idle = _idle_on_text(Shadow(model))
+        idle = _idle_on_text(ProxyModel(model))
     except Exception:
         return Modalities(inputs, idle=None)
     optional = tuple(name for name in blocks if name in idle)
     return Modalities(inputs, optional, idle) if inputs or optional else Modalities()
 
 
-def _idle_on_text(shadow: Shadow) -> frozenset[str]:
-    idle = {name for name, _ in shadow.model.named_modules()}
+def _idle_on_text(proxy: ProxyModel) -> frozenset[str]:
+    idle = {name for name, _ in proxy.model.named_modules()}
 
     def note(name: str, *_: object) -> None:
         idle.discard(name)
 
     with ExitStack() as stack:
-        for name, module in shadow.model.named_modules():
+        for name, module in proxy.model.named_modules():
             stack.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
-        shadow.run(shadow.linear)
+        proxy.run(proxy.linear)
     return frozenset(idle)

@@ -11,47 +11,47 @@ from transformers.pytorch_utils import Conv1D
 
 from fsdp_factory._base.chain import Forward, wrap_forward
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.layers import product, widths
+from fsdp_factory.models.layers import matmul, widths
 from fsdp_factory.models.structure import tensor_at
 
-from ..collectives import Peers
+from ..collectives import Group
 from ..expert.tensor_parallel import apply_split_experts
 from ..mesh import Mesh
-from ..placement import Split, chunks
-from ..rng import LocalRandomness, draw_seed, seeded
+from ..placement import Split, chunk_ranges
+from ..rng import LocalRNG, draw_seed, seeded
 from .attributes import local_attributes
 from .regions import Region
 from .resolve import TensorLayout
-from .sequence import SequenceSplit
+from .sequence import SequenceParallel
 
 
 def apply_tensor_parallel(
     model: PreTrainedModel, layout: TensorLayout, mesh: Mesh, adapters: Mapping[str, Any]
-) -> list[SequenceSplit]:
+) -> list[SequenceParallel]:
     """Runs before the parameters are sliced, while their shapes still tell the whole widths.
 
     `adapters` has LoRA's wrappers, by the layer whose split their factors follow.
     """
     if mesh.sizes.tp == 1:
         return []
-    peers = mesh.peers(mesh.sizes.dense)
-    sequences = [SequenceSplit(model, stack, peers, mesh.device) for stack in layout.stacks]
+    group = mesh.group(mesh.sizes.dense)
+    sequences = [SequenceParallel(model, stack, group, mesh.device) for stack in layout.spans]
     for region in layout.regions:
         sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
-        _apply_region(model, region, peers, LocalRandomness(peers.rank, mesh.device))
-        _connect(model, region, peers, sequence, adapters)
-        for dropout in adapters[region.row].lora_dropout.values() if region.row in adapters else ():
+        _apply_region(model, region, group, LocalRNG(group.rank, mesh.device))
+        _connect(model, region, group, sequence, adapters)
+        for dropout in adapters[region.rowwise].lora_dropout.values() if region.rowwise in adapters else ():
             if isinstance(dropout, nn.Dropout):
-                wrap_forward(dropout, _on_own_features, peers.rank, mesh.device)
+                wrap_forward(dropout, _on_own_features, group.rank, mesh.device)
     for name in layout.gathered:
         layer = model.get_submodule(name)
         _, width = widths(layer)
-        _set_outputs(layer, len(chunks(width, peers.size)[peers.rank]))
-        wrap_forward(layer, _gathered, peers, width)
+        _set_outputs(layer, len(chunk_ranges(width, group.size)[group.rank]))
+        wrap_forward(layer, _gathered, group, width)
     for name in layout.embeddings:
-        apply_split_embedding(model.get_submodule(name), peers)
+        apply_split_embedding(model.get_submodule(name), group)
     for name in layout.experts:
-        apply_split_experts(model.get_submodule(name), peers)
+        apply_split_experts(model.get_submodule(name), group)
     wrap_forward(model, _without_attention_weights, model)
     return sequences
 
@@ -59,26 +59,26 @@ def apply_tensor_parallel(
 def _apply_region(
     model: nn.Module,
     region: Region,
-    peers: Peers,
-    randomness: LocalRandomness,
+    group: Group,
+    rng: LocalRNG,
 ) -> None:
-    for module, name, value in list(local_attributes(model, region, peers.rank, peers.size)):
+    for module, name, value in list(local_attributes(model, region, group.rank, group.size)):
         vars(module)[name] = value
-    row = model.get_submodule(region.row)
-    model.get_submodule(region.module).register_forward_pre_hook(randomness.forget)
-    row.register_forward_pre_hook(randomness.leave)
-    for name, split in region.columns.items():
-        column = model.get_submodule(name)
-        column.register_forward_pre_hook(randomness.enter)
+    rowwise = model.get_submodule(region.rowwise)
+    model.get_submodule(region.module).register_forward_pre_hook(rng.forget)
+    rowwise.register_forward_pre_hook(rng.leave)
+    for name, split in region.colwise.items():
+        layer = model.get_submodule(name)
+        layer.register_forward_pre_hook(rng.enter)
         if split:
-            _set_outputs(column, split.size(peers.rank))
+            _set_outputs(layer, split.size(group.rank))
 
 
 def _connect(
     model: nn.Module,
     region: Region,
-    peers: Peers,
-    sequence: SequenceSplit | None,
+    group: Group,
+    sequence: SequenceParallel | None,
     adapters: Mapping[str, Any],
 ) -> None:
     """LoRA's second factor is one more of the region's columns, and its first one more row."""
@@ -89,14 +89,14 @@ def _connect(
             *(getattr(adapters[name], factor).values() if name in adapters else ()),
         ]
 
-    columns = [layer for name in region.columns for layer in with_factors(name, "lora_B")]
-    reduce = sequence.reduction_for(region, columns) if sequence else peers.sum
-    for row in with_factors(region.row, "lora_A"):
-        row.forward = functools.partial(_summed, row, reduce)
+    colwise = [layer for name in region.colwise for layer in with_factors(name, "lora_B")]
+    reduce = sequence.reduction_for(region, colwise) if sequence else group.all_reduce
+    for rowwise in with_factors(region.rowwise, "lora_A"):
+        rowwise.forward = functools.partial(_summed, rowwise, reduce)
 
 
-def _on_own_features(way: int, device: torch.device, forward: Forward, inputs: Tensor) -> Tensor:
-    with seeded(draw_seed() + way, device):
+def _on_own_features(tp_rank: int, device: torch.device, forward: Forward, inputs: Tensor) -> Tensor:
+    with seeded(draw_seed() + tp_rank, device):
         return forward(inputs)
 
 
@@ -106,12 +106,12 @@ def _set_outputs(layer: nn.Module, width: int) -> None:
 
 
 def _summed(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    output = reduce(product(layer, inputs))
+    output = reduce(matmul(layer, inputs))
     return output if layer.bias is None else output + layer.bias
 
 
-def _gathered(peers: Peers, width: int, forward: Forward, inputs: Tensor) -> Tensor:
-    return peers.gather(forward(inputs), -1, width)
+def _gathered(group: Group, width: int, forward: Forward, inputs: Tensor) -> Tensor:
+    return group.all_gather(forward(inputs), -1, width)
 
 
 def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,34 +120,34 @@ def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *arg
     return forward(*args, **kwargs)
 
 
-def localize(tokens: Tensor, peers: Peers, vocabulary_size: int) -> tuple[Tensor, Tensor]:
+def localize(tokens: Tensor, group: Group, vocabulary_size: int) -> tuple[Tensor, Tensor]:
     """Each token's index in this peer's slice, or 0, and whether it is there.
 
     A token that is nobody's stays out of range, so that it fails as it does in one process.
     """
-    own = chunks(vocabulary_size, peers.size)[peers.rank]
+    own = chunk_ranges(vocabulary_size, group.size)[group.rank]
     is_elsewhere = (tokens >= 0) & (tokens < own.start) | (tokens >= own.stop) & (tokens < vocabulary_size)
     return (tokens - own.start).masked_fill_(is_elsewhere, 0), ~is_elsewhere
 
 
-def apply_split_embedding(embedding: Any, peers: Peers) -> None:
+def apply_split_embedding(embedding: Any, group: Group) -> None:
     forward, size, padding = embedding.forward, len(embedding.weight), embedding.padding_idx
-    own = chunks(size, peers.size)[peers.rank]
+    own = chunk_ranges(size, group.size)[group.rank]
     embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
 
     def look_up(tokens: Tensor) -> Tensor:
-        index, is_own = localize(tokens, peers, size)
-        return peers.sum(forward(index).where(is_own.unsqueeze(-1), 0))
+        index, is_own = localize(tokens, group, size)
+        return group.all_reduce(forward(index).where(is_own.unsqueeze(-1), 0))
 
     embedding.forward = look_up
 
 
 def sum_shared_gradients(
-    model: nn.Module, unit: nn.Module, splits: Mapping[str, Split | None], peers: Peers
+    model: nn.Module, unit: nn.Module, splits: Mapping[str, Split | None], group: Group
 ) -> None:
     """Hooks the gathered parameters, which see each backward's gradient before it joins earlier ones."""
     waiting = {
-        name: functools.partial(_sum_runs, peers, split) if split else functools.partial(_sum_whole, peers)
+        name: functools.partial(_sum_runs, group, split) if split else functools.partial(_sum_full, group)
         for name, split in splits.items()
         if split is None or _shared_runs(split)
     }
@@ -161,19 +161,19 @@ def sum_shared_gradients(
     unit.register_forward_pre_hook(hook_gathered)
 
 
-def _sum_whole(peers: Peers, grad: Tensor) -> Tensor:
-    return peers.sum(grad.float()).to(grad.dtype)
+def _sum_full(group: Group, grad: Tensor) -> Tensor:
+    return group.all_reduce(grad.float()).to(grad.dtype)
 
 
-def _sum_runs(peers: Peers, split: Split, grad: Tensor) -> Tensor:
+def _sum_runs(group: Group, split: Split, grad: Tensor) -> Tensor:
     """For replicated KV heads: all such runs travel in one buffer, with zeros for those held elsewhere."""
-    shared, own = _shared_runs(split), dict(split.placed(peers.rank))
+    shared, own = _shared_runs(split), dict(split.placed(group.rank))
     rows = grad.movedim(split.dim, 0).clone()
     parts = [
         rows[own[run] :][: len(run)] if run in own else rows.new_zeros(len(run), *rows.shape[1:])
         for run in shared
     ]
-    totals = _sum_whole(peers, torch.cat(parts)).split([len(run) for run in shared])
+    totals = _sum_full(group, torch.cat(parts)).split([len(run) for run in shared])
     for part, total in zip(parts, totals, strict=True):
         part.copy_(total)
     return rows.movedim(0, split.dim)

@@ -9,7 +9,7 @@ from torch import nn
 from fsdp_factory.models.layers import widths
 from fsdp_factory.models.structure import ancestors
 
-from ..placement import chunks
+from ..placement import chunk_ranges
 from .regions import Region
 
 # The names that modules give them. A model that uses another fails its rehearsal, and is split the plain way.
@@ -25,24 +25,24 @@ class Heads:
     query: int
     key_value: int
 
-    def allow(self, ways: int) -> bool:
-        return self.query % ways == 0 and (self.key_value % ways == 0 or ways % self.key_value == 0)
+    def allow(self, degree: int) -> bool:
+        return self.query % degree == 0 and (self.key_value % degree == 0 or degree % self.key_value == 0)
 
 
 class LocalConfig:
     """A module's view of the model's config, with this rank's head counts."""
 
     def __init__(self, config: Any, **local: int) -> None:
-        vars(self).update(local, _shared=config)
+        vars(self).update(local, _sharded=config)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_shared"), name)
+        return getattr(vars(self).get("_sharded"), name)
 
 
 def count_heads(model: nn.Module, region: Region) -> Heads | None:
     """None unless the region is attention."""
     owners = _owners(model, region)
-    width, _ = widths(model.get_submodule(region.row))
+    width, _ = widths(model.get_submodule(region.rowwise))
     head_width = _first(owners, _HEAD_WIDTHS)
     query = _first(owners, _HEADS) or (head_width and width // head_width)
     groups = _first(owners, _GROUPS)
@@ -51,18 +51,20 @@ def count_heads(model: nn.Module, region: Region) -> Heads | None:
     return Heads(query, query // groups if groups else _first(owners, _KV_HEADS) or query)
 
 
-def local_attributes(model: nn.Module, region: Region, way: int, ways: int) -> Iterator[tuple[Any, str, Any]]:
+def local_attributes(
+    model: nn.Module, region: Region, tp_rank: int, degree: int
+) -> Iterator[tuple[Any, str, Any]]:
     """Yields (module, attribute, value). The model must not be sliced yet."""
-    width, _ = widths(model.get_submodule(region.row))
-    changes = dict.fromkeys(_WIDTHS, (width, len(chunks(width, ways)[way])))
+    width, _ = widths(model.get_submodule(region.rowwise))
+    changes = dict.fromkeys(_WIDTHS, (width, len(chunk_ranges(width, degree)[tp_rank])))
     if heads := count_heads(model, region):
-        query, key_value = heads.query // ways, max(heads.key_value // ways, 1)
+        query, key_value = heads.query // degree, max(heads.key_value // degree, 1)
         changes |= dict.fromkeys(_HEADS, (heads.query, query))
         changes |= dict.fromkeys(_KV_HEADS, (heads.key_value, key_value))
         changes |= dict.fromkeys(_GROUPS, (heads.query // heads.key_value, query // key_value))
     for owner in _owners(model, region):
-        for name, (whole, local) in changes.items():
-            if isinstance(vars(owner).get(name), int) and vars(owner)[name] == whole:
+        for name, (full, local) in changes.items():
+            if isinstance(vars(owner).get(name), int) and vars(owner)[name] == full:
                 yield owner, name, local
         if heads and "config" in vars(owner):
             yield (

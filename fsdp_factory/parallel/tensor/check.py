@@ -14,8 +14,8 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import widths
 from fsdp_factory.models.structure import find_blocks
 
-from ..dry_run.proxy import DirectReads, Shadow, alike
-from ..placement import chunks
+from ..dry_run.proxy import DirectReads, ProxyModel, alike
+from ..placement import chunk_ranges
 from ..rng import seeded
 from .attributes import local_attributes
 from .regions import Region, find_regions
@@ -36,7 +36,7 @@ class BlockCall:
 
 
 @dataclass
-class Survey:
+class ProxyTrace:
     calls: list[LayerCall] = field(default_factory=list)
     samples: dict[str, BlockCall] = field(default_factory=dict)
     """A call of the first block of each kind."""
@@ -48,34 +48,34 @@ class Survey:
     """Parameters that are used other than by calling their layer."""
 
 
-def take_survey(shadow: Shadow, ways: int) -> Survey:
-    survey, first_of_kind = Survey(), dict[object, str]()
+def trace_proxy(proxy: ProxyModel, degree: int) -> ProxyTrace:
+    trace, first_of_kind = ProxyTrace(), dict[object, str]()
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
-        terms = shadow.terms(name, inputs)
-        shares = [terms[..., run.start : run.stop].sum(-1) for run in chunks(terms.shape[-1], ways)]
-        survey.calls.append(call := LayerCall(name, torch.stack(shares, -1)))
-        return shadow.expand(name, call.shares.sum(-1))
+        terms = proxy.terms(name, inputs)
+        shares = [terms[..., run.start : run.stop].sum(-1) for run in chunk_ranges(terms.shape[-1], degree)]
+        trace.calls.append(call := LayerCall(name, torch.stack(shares, -1)))
+        return proxy.expand(name, call.shares.sum(-1))
 
     def on_block(name: str, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        survey.kinds[name] = first = first_of_kind.setdefault(_kind(block), name)
-        survey.samples.setdefault(first, BlockCall(name, args, kwargs))
+        trace.kinds[name] = first = first_of_kind.setdefault(_kind(block), name)
+        trace.samples.setdefault(first, BlockCall(name, args, kwargs))
 
     with ExitStack() as stack:
-        for name in find_blocks(shadow.model):
-            block = shadow.model.get_submodule(name)
+        for name in find_blocks(proxy.model):
+            block = proxy.model.get_submodule(name)
             stack.enter_context(
                 block.register_forward_pre_hook(functools.partial(on_block, name), with_kwargs=True)
             )
-        survey.read_directly = stack.enter_context(DirectReads(shadow.model)).names
-        modules = list(shadow.model.modules())
-        shadow.run(on_linear, also_in_eval=True)
-    if modules != list(shadow.model.modules()):
+        trace.read_directly = stack.enter_context(DirectReads(proxy.model)).names
+        modules = list(proxy.model.modules())
+        proxy.run(on_linear, also_in_eval=True)
+    if modules != list(proxy.model.modules()):
         raise ValueError("it replaces some of its modules as it runs")
-    for name, call in survey.samples.items():
+    for name, call in trace.samples.items():
         with seeded(0, torch.device("cpu")):
-            survey.regions[name] = find_regions(shadow, name, call.args, call.kwargs, ways)
-    return survey
+            trace.regions[name] = find_regions(proxy, name, call.args, call.kwargs, degree)
+    return trace
 
 
 def _kind(block: nn.Module) -> object:
@@ -87,60 +87,62 @@ def _kind(block: nn.Module) -> object:
     return modules, tuple(parameter.shape for parameter in block.parameters())
 
 
-class _Departure(Exception):
+class _LayerMismatch(Exception):
     pass
 
 
-def find_fault(shadow: Shadow, survey: Survey, regions: Sequence[Region], ways: int) -> Region | None:
+def find_fault(proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], degree: int) -> Region | None:
     """The first region that a rank would compute wrongly. Gradients then follow, as `mesh.py` explains."""
-    return next(filter(None, (_rehearse(shadow, survey, regions, way, ways) for way in range(ways))), None)
+    return next(
+        filter(None, (_check_rank(proxy, trace, regions, tp_rank, degree) for tp_rank in range(degree))), None
+    )
 
 
-def _rehearse(
-    shadow: Shadow, survey: Survey, regions: Sequence[Region], way: int, ways: int
+def _check_rank(
+    proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], tp_rank: int, degree: int
 ) -> Region | None:
     if not regions:
         return None
     region_of = {name: region for region in regions for name in region.layers}
-    expected, suspect = iter(survey.calls), regions[0]
+    expected, suspect = iter(trace.calls), regions[0]
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
         nonlocal suspect
         call, region = next(expected), region_of.get(name)
         suspect = region or suspect
         fingerprint = call.shares.sum(-1)
-        if region and name == region.row:
-            width, _ = widths(shadow.linears[name])
-            run = chunks(width, ways)[way]
+        if region and name == region.rowwise:
+            width, _ = widths(proxy.linears[name])
+            run = chunk_ranges(width, degree)[tp_rank]
             is_right = inputs.shape[-1] == len(run)
             is_right = is_right and alike(
-                shadow.terms(name, inputs, run.start, width).sum(-1), call.shares[..., way]
+                proxy.terms(name, inputs, run.start, width).sum(-1), call.shares[..., tp_rank]
             )
         else:
-            is_right = not inputs.numel() or alike(shadow.terms(name, inputs).sum(-1), fingerprint)
+            is_right = not inputs.numel() or alike(proxy.terms(name, inputs).sum(-1), fingerprint)
         if name != call.name or not is_right:
-            raise _Departure
-        output = shadow.expand(name, fingerprint)
-        split = region.columns.get(name) if region else None
-        return split.take(output, way, -1) if split else output
+            raise _LayerMismatch
+        output = proxy.expand(name, fingerprint)
+        split = region.colwise.get(name) if region else None
+        return split.take(output, tp_rank, -1) if split else output
 
     with ExitStack() as stack:
         for region in regions:
-            stack.enter_context(_as_on_rank(shadow.model, region, way, ways))
+            stack.enter_context(_as_on_rank(proxy.model, region, tp_rank, degree))
         try:
-            shadow.run(on_linear, also_in_eval=way == ways - 1)
+            proxy.run(on_linear, also_in_eval=tp_rank == degree - 1)
         except Exception:  # mostly the model's own complaint about a shape
             return suspect
     return None
 
 
 @contextmanager
-def _as_on_rank(model: nn.Module, region: Region, way: int, ways: int) -> Iterator[None]:
+def _as_on_rank(model: nn.Module, region: Region, tp_rank: int, degree: int) -> Iterator[None]:
     with ExitStack() as stack:
-        for module, name, value in list(local_attributes(model, region, way, ways)):
+        for module, name, value in list(local_attributes(model, region, tp_rank, degree)):
             stack.enter_context(overridden(module, name, value))
         for name, split in region.per_head.items():
-            whole = model.get_parameter(name)
-            put(model, name, nn.Parameter(split.take(whole.detach(), way, split.dim)))
-            stack.callback(put, model, name, whole)
+            full = model.get_parameter(name)
+            put(model, name, nn.Parameter(split.take(full.detach(), tp_rank, split.dim)))
+            stack.callback(put, model, name, full)
         yield

@@ -20,28 +20,30 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import output_dim
 from fsdp_factory.models.structure import ancestors, contains
 
-from ..dry_run.dependence import gradients_by_way, needed_along, split_by_need
-from ..dry_run.proxy import BATCH, LENGTH, Shadow
+from ..dry_run.dependence import gradients_by_rank, needed_along, split_by_need
+from ..dry_run.proxy import BATCH, LENGTH, ProxyModel
 from ..placement import Split
 
 
 @dataclass(frozen=True)
 class Region:
-    row: str
+    rowwise: str
     """The layer that is split by input. Its outputs are summed over the ranks."""
-    columns: dict[str, Split | None]
+    colwise: dict[str, Split | None]
     """The layers that feed the row alone, with the outputs that each rank needs, or None for all."""
     per_head: dict[str, Split]
     """Other parameters of which each rank needs a part."""
 
     @property
     def layers(self) -> list[str]:
-        return [*self.columns, self.row]
+        return [*self.colwise, self.rowwise]
 
     @property
     def module(self) -> str:
         """The innermost module around the layers."""
-        return next(outer for outer in ancestors(self.row) if all(contains(outer, n) for n in self.columns))
+        return next(
+            outer for outer in ancestors(self.rowwise) if all(contains(outer, n) for n in self.colwise)
+        )
 
     def moved(self, source: str, target: str) -> "Region":
         """The same region in another block."""
@@ -50,45 +52,45 @@ class Region:
             return target + name.removeprefix(source)
 
         return Region(
-            rename(self.row),
-            {rename(name): split for name, split in self.columns.items()},
+            rename(self.rowwise),
+            {rename(name): split for name, split in self.colwise.items()},
             {rename(name): split for name, split in self.per_head.items()},
         )
 
 
-def find_regions(shadow: Shadow, block: str, args: Any, kwargs: Any, ways: int) -> list[Region]:
+def find_regions(proxy: ProxyModel, block: str, args: Any, kwargs: Any, degree: int) -> list[Region]:
     """`args` and `kwargs` are those of a call of the block."""
-    run_block = functools.partial(shadow.model.get_submodule(block), *args, **kwargs)
+    run_block = functools.partial(proxy.model.get_submodule(block), *args, **kwargs)
     sequences = (t for t in tensors_in((args, kwargs)) if t.is_floating_point() and t.ndim == 3)
     token_counts = {BATCH * LENGTH, *(t.shape[:-1].numel() for t in sequences)}
-    inputs, outputs, other_uses = _trace(shadow, run_block, token_counts)
+    inputs, outputs, other_uses = _trace(proxy, run_block, token_counts)
     feeds = {name: _reached([tensor], outputs) for name, tensor in inputs.items()}
     consumers = Counter(source for sources in feeds.values() for source in sources)
     consumers.update(_reached(other_uses, outputs))
     small = {
-        f"{block}.{n}": p for n, p in shadow.model.get_submodule(block).named_parameters() if p.requires_grad
+        f"{block}.{n}": p for n, p in proxy.model.get_submodule(block).named_parameters() if p.requires_grad
     }
     regions: list[Region] = []
     # Last layer first: in a chain of three, as in MLA, the middle one belongs with the last.
-    for row in reversed(inputs):
-        columns = {name: outputs[name] for name in feeds[row] if consumers[name] == 1}
-        if columns and not any(row in region.columns for region in regions):
-            regions.append(_region(shadow, row, inputs[row], columns, small, ways))
+    for rowwise in reversed(inputs):
+        colwise = {name: outputs[name] for name in feeds[rowwise] if consumers[name] == 1}
+        if colwise and not any(rowwise in region.colwise for region in regions):
+            regions.append(_region(proxy, rowwise, inputs[rowwise], colwise, small, degree))
     return regions[::-1]
 
 
 def _trace(
-    shadow: Shadow, run_block: Callable[[], object], token_counts: set[int]
+    proxy: ProxyModel, run_block: Callable[[], object], token_counts: set[int]
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Tensor]]:
     """Each layer's output is a new leaf, so a graph leads from an input back to the nearest layers only."""
     calls: list[tuple[str, Tensor, Tensor]] = []
 
     def record(name: str, inputs: Tensor) -> Tensor:
-        output = shadow.linear(name, inputs.detach()).requires_grad_()
+        output = proxy.linear(name, inputs.detach()).requires_grad_()
         calls.append((name, inputs.clone(), output))
         return output.clone()
 
-    with overridden(shadow, "on_linear", record), torch.enable_grad():
+    with overridden(proxy, "on_linear", record), torch.enable_grad():
         hidden = next(tensors_in(run_block()))  # the rest, such as attention weights, is not passed on
     # A layer that runs twice, or on the tokens that a router picks, is no part of a region.
     counts = Counter(name for name, _, _ in calls)
@@ -108,19 +110,19 @@ def _reached(tensors: list[Tensor], leaves: dict[str, Tensor]) -> list[str]:
 
 
 def _region(
-    shadow: Shadow,
-    row: str,
-    row_input: Tensor,
-    columns: dict[str, Tensor],
+    proxy: ProxyModel,
+    rowwise: str,
+    rowwise_input: Tensor,
+    colwise: dict[str, Tensor],
     small: dict[str, Tensor],
-    ways: int,
+    degree: int,
 ) -> Region:
-    sources = columns | small
-    by_way = gradients_by_way(row_input, list(sources.values()), ways)
+    sources = colwise | small
+    by_rank = gradients_by_rank(rowwise_input, list(sources.values()), degree)
     splits, per_head = {}, {}
-    for name, gradients in zip(sources, zip(*by_way, strict=True), strict=True):
-        if name in columns:
-            dim = output_dim(shadow.linears[name]) or 0
+    for name, gradients in zip(sources, zip(*by_rank, strict=True), strict=True):
+        if name in colwise:
+            dim = output_dim(proxy.linears[name]) or 0
             splits[name] = split_by_need([needed_along(gradient, -1) for gradient in gradients], dim)
         elif gradients[0] is not None:
             candidates = (
@@ -129,4 +131,4 @@ def _region(
             )
             if split := next(filter(None, candidates), None):
                 per_head[name] = split
-    return Region(row, splits, per_head)
+    return Region(rowwise, splits, per_head)

@@ -19,15 +19,15 @@ from fsdp_factory.models.structure import (
     parameter_aliases,
 )
 
-from ..dry_run.proxy import Shadow
+from ..dry_run.proxy import ProxyModel
 from ..dry_run.run import Memo
 from ..expert.tensor_parallel import split_inside_experts
-from ..placement import Split, chunks
+from ..placement import Split, chunk_ranges
 from ..selection import as_patterns, select_callable
 from .attributes import count_heads
-from .check import Survey, find_fault, take_survey
+from .check import ProxyTrace, find_fault, trace_proxy
 from .regions import Region
-from .spans import Stack, find_stacks
+from .spans import SPSpan, find_spans
 
 
 @dataclass(frozen=True)
@@ -42,30 +42,30 @@ class TensorLayout:
     """Modules in which every expert is split as an MLP is."""
     splits: dict[str, Split] = field(default_factory=dict)
     """By parameter. All others are whole on every peer."""
-    stacks: tuple[Stack, ...] = ()
+    spans: tuple[SPSpan, ...] = ()
 
 
 def resolve_tensor_layout(
     config: ParallelEngineConfig, model: PreTrainedModel, world: int, reserved: Collection[str], memo: Memo
 ) -> TensorLayout:
     """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
-    plan, ways = config.tp_plan, config.tensor_parallel_size
-    if ways == 1:
+    plan, degree = config.tp_plan, config.tensor_parallel_size
+    if degree == 1:
         if plan.sequence_parallel:
             raise PlanError(
                 "sequence_parallel=True splits the sequence among tp_size ranks. Set tp_size too."
             )
         return TensorLayout(plan)
     try:
-        shadow = memo.recall("shadow", lambda: Shadow(model))
-        survey = memo.recall(("survey", ways), lambda: take_survey(shadow, ways))
+        proxy = memo.recall("shadow", lambda: ProxyModel(model))
+        trace = memo.recall(("survey", degree), lambda: trace_proxy(proxy, degree))
     except Exception as error:
         raise PlanError(
-            f"tp_size={ways} cannot be used: {type(model).__name__} could not be traced without weights "
+            f"tp_size={degree} cannot be used: {type(model).__name__} could not be traced without weights "
             f"({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
-    resolver = _Resolver(plan, model, shadow, survey, ways, reserved)
-    return memo.recall(("tensor", ways, frozenset(reserved)), lambda: resolver.resolve(world))
+    resolver = _Resolver(plan, model, proxy, trace, degree, reserved)
+    return memo.recall(("tensor", degree, frozenset(reserved)), lambda: resolver.resolve(world))
 
 
 class _Resolver:
@@ -73,25 +73,25 @@ class _Resolver:
         self,
         plan: TPPlanConfig,
         model: PreTrainedModel,
-        shadow: Shadow,
-        survey: Survey,
-        ways: int,
+        proxy: ProxyModel,
+        trace: ProxyTrace,
+        degree: int,
         reserved: Collection[str],
     ) -> None:
-        self._plan, self._model, self._shadow, self._survey, self._ways = plan, model, shadow, survey, ways
+        self._plan, self._model, self._proxy, self._trace, self._degree = plan, model, proxy, trace, degree
         self._aliases = parameter_aliases(model)
-        self._reserved, self._unsplittable = set(reserved), {*reserved, *survey.read_directly}
+        self._reserved, self._unsplittable = set(reserved), {*reserved, *trace.read_directly}
         self._found = [
             region.moved(first, block)
-            for block, first in survey.kinds.items()
-            for region in survey.regions[first]
+            for block, first in trace.kinds.items()
+            for region in trace.regions[first]
         ]
         self._is_users = plan.colwise_parallel is not None or plan.rowwise_parallel is not None
 
     def resolve(self, world: int) -> TensorLayout:
         wanted, gathered = self._users_regions() if self._is_users else self._models_regions()
         self._check_heads(wanted, world)
-        regions, failed = self._rehearsed(wanted)
+        regions, failed = self._checked(wanted)
         if failed and self._is_users:
             raise PlanError(
                 f"tp_colwise and tp_rowwise would compute something else: {self._why(failed[0])}. "
@@ -100,7 +100,7 @@ class _Resolver:
         paired = {name for region in regions for name in region.layers}
         gathered += [name for region in failed for name in region.layers]
         unpaired = set(gathered) - paired
-        gathered = [name for name in self._shadow.linears if name in unpaired and self._can_gather(name)]
+        gathered = [name for name in self._proxy.linears if name in unpaired and self._can_gather(name)]
         experts = self._split_experts()
         if not (regions or gathered or experts):
             cause = "tp_colwise and tp_rowwise name none" if self._is_users else "none can be"
@@ -108,23 +108,25 @@ class _Resolver:
                 cause += (
                     ": ignored_modules, and adapters other than plain LoRA, keep theirs whole. Use tp_size=1"
                 )
-            raise PlanError(f"tp_size={self._ways} needs layers in the model's blocks to split, and {cause}.")
-        stacks = (
-            find_stacks(self._shadow, self._survey, regions, gathered) if self._plan.sequence_parallel else []
+            raise PlanError(
+                f"tp_size={self._degree} needs layers in the model's blocks to split, and {cause}."
+            )
+        spans = (
+            find_spans(self._proxy, self._trace, regions, gathered) if self._plan.sequence_parallel else []
         )
-        embeddings, head = vocabulary_layers(self._model, self._ways, self._unsplittable)
+        embeddings, head = vocabulary_layers(self._model, self._degree, self._unsplittable)
         plan = TPPlanConfig(
             colwise_parallel=as_patterns(
-                self._model, [name for region in regions for name in region.columns]
+                self._model, [name for region in regions for name in region.colwise]
             ),
-            rowwise_parallel=as_patterns(self._model, [region.row for region in regions]),
+            rowwise_parallel=as_patterns(self._model, [region.rowwise for region in regions]),
             gathered_parallel=as_patterns(self._model, gathered),
             sequence_parallel=self._plan.sequence_parallel,
         )
-        splits = parameter_splits(self._model, self._ways, regions, gathered + head, embeddings)
+        splits = parameter_splits(self._model, self._degree, regions, gathered + head, embeddings)
         splits |= {f"{name}.{leaf}": split for name, own in experts.items() for leaf, split in own.items()}
         return TensorLayout(
-            plan, tuple(regions), (*gathered, *head), tuple(embeddings), tuple(experts), splits, tuple(stacks)
+            plan, tuple(regions), (*gathered, *head), tuple(embeddings), tuple(experts), splits, tuple(spans)
         )
 
     def _models_regions(self) -> tuple[list[Region], list[str]]:
@@ -133,18 +135,18 @@ class _Resolver:
             name: style
             for pattern, style in (self._model.tp_plan or {}).items()
             if isinstance(style, str) and re.search("colwise|rowwise", style)
-            for name in filter(re.compile(pattern.replace("*", "[0-9]+")).fullmatch, self._shadow.linears)
-            if enclosing(name, self._survey.kinds)
+            for name in filter(re.compile(pattern.replace("*", "[0-9]+")).fullmatch, self._proxy.linears)
+            if enclosing(name, self._trace.kinds)
         }
         regions = [
-            _with_columns(region, styles)
-            if region.row in styles and styles.keys() & region.columns
+            _with_colwise(region, styles)
+            if region.rowwise in styles and styles.keys() & region.colwise
             else region
             for region in self._found
         ]
         usable = [region for region in regions if all(map(self._can_split, region.layers))]
         if not (regions or styles or self._plan.gathered_parallel):  # no pairs, so each layer by itself
-            return [], [name for name in self._shadow.linears if enclosing(name, self._survey.kinds)]
+            return [], [name for name in self._proxy.linears if enclosing(name, self._trace.kinds)]
         return usable, [
             *styles,
             *self._selected("gathered_parallel", self._plan.gathered_parallel, Problems()),
@@ -152,21 +154,21 @@ class _Resolver:
 
     def _users_regions(self) -> tuple[list[Region], list[str]]:
         plan, problems = self._plan, Problems()
-        columns = self._selected("tp_colwise", plan.colwise_parallel, problems)
+        colwise = self._selected("tp_colwise", plan.colwise_parallel, problems)
         rows = self._selected("tp_rowwise", plan.rowwise_parallel, problems)
         gathered = self._selected("gathered_parallel", plan.gathered_parallel, problems)
         regions = [
-            region if plan.colwise_parallel is None else _with_columns(region, columns)
+            region if plan.colwise_parallel is None else _with_colwise(region, colwise)
             for region in self._found
-            if (plan.rowwise_parallel is None or region.row in rows)
-            and (plan.colwise_parallel is None or not region.columns.keys().isdisjoint(columns))
+            if (plan.rowwise_parallel is None or region.rowwise in rows)
+            and (plan.colwise_parallel is None or not region.colwise.keys().isdisjoint(colwise))
         ]
-        if stray := [name for name in columns if not any(name in region.columns for region in regions)]:
+        if stray := [name for name in colwise if not any(name in region.colwise for region in regions)]:
             problems.append(
                 f"tp_colwise would compute something else: the output of {abridge(stray)} does not go to a "
                 "layer in tp_rowwise alone. Add that layer there, or leave both out to have a plan found."
             )
-        if stray := [name for name in rows if not any(name == region.row for region in regions)]:
+        if stray := [name for name in rows if not any(name == region.rowwise for region in regions)]:
             problems.append(
                 f"tp_rowwise would compute something else: the input of {abridge(stray)} does not come from "
                 "layers in tp_colwise. Add those layers there, or leave both out to have a plan found."
@@ -184,75 +186,77 @@ class _Resolver:
         names = [name for p in patterns or () for name in select_callable(self._model, field, p, problems)]
         modules = {name: self._model.get_submodule(name) for name in names}
         if others := [
-            n for n, m in modules.items() if n not in self._shadow.linears and not isinstance(m, nn.Embedding)
+            n for n, m in modules.items() if n not in self._proxy.linears and not isinstance(m, nn.Embedding)
         ]:
             problems.append(
                 f"{field}: {abridge(others)} is no linear layer. Name the linear layers themselves."
             )
         return [
-            name for name in modules if name in self._shadow.linears and enclosing(name, self._survey.kinds)
+            name for name in modules if name in self._proxy.linears and enclosing(name, self._trace.kinds)
         ]
 
     def _check_heads(self, regions: list[Region], world: int) -> None:
         counts = {heads for region in regions if (heads := count_heads(self._model, region))}
-        if odd := next((heads for heads in counts if not heads.allow(self._ways)), None):
+        if odd := next((heads for heads in counts if not heads.allow(self._degree)), None):
             fitting = [size for size in divisors(odd.query) if all(heads.allow(size) for heads in counts)]
             here = [size for size in fitting if world % size == 0]
             raise PlanError(
-                f"tp_size={self._ways} does not fit {odd.query} attention heads with {odd.key_value} "
+                f"tp_size={self._degree} does not fit {odd.query} attention heads with {odd.key_value} "
                 f"key-value heads. Sizes that do: {listed(fitting)}; "
                 f"on these {world} ranks: {listed(here)}."
             )
 
-    def _rehearsed(self, wanted: list[Region]) -> tuple[list[Region], list[Region]]:
+    def _checked(self, wanted: list[Region]) -> tuple[list[Region], list[Region]]:
         """Returns the regions that pass, and those that do not."""
         # A layer whose outputs all ranks need, as a lone KV head's are, stays whole.
-        regions = [replace(r, columns={n: split for n, split in r.columns.items() if split}) for r in wanted]
-        regions = [region for region in regions if region.columns]
-        while fault := find_fault(self._shadow, self._survey, regions, self._ways):
+        regions = [replace(r, colwise={n: split for n, split in r.colwise.items() if split}) for r in wanted]
+        regions = [region for region in regions if region.colwise]
+        while fault := find_fault(self._proxy, self._trace, regions, self._degree):
             regions = [region for region in regions if self._kind(region) != self._kind(fault)]
-        passed = {region.row for region in regions}
-        return regions, [region for region in wanted if region.row not in passed]
+        passed = {region.rowwise for region in regions}
+        return regions, [region for region in wanted if region.rowwise not in passed]
 
     def _why(self, failed: Region) -> str:
-        (whole,) = (region for region in self._found if region.row == failed.row)
-        if left_out := [name for name in whole.columns if name not in failed.columns]:
-            return f"{failed.row} is also fed by {abridge(left_out)}, which tp_colwise leaves out"
-        return f"what happens between {abridge(failed.columns)} and {failed.row} needs their outputs whole"
+        (full,) = (region for region in self._found if region.rowwise == failed.rowwise)
+        if left_out := [name for name in full.colwise if name not in failed.colwise]:
+            return f"{failed.rowwise} is also fed by {abridge(left_out)}, which tp_colwise leaves out"
+        return (
+            f"what happens between {abridge(failed.colwise)} and {failed.rowwise} needs their outputs whole"
+        )
 
     def _kind(self, region: Region) -> tuple[str, str]:
-        block = enclosing(region.row, self._survey.kinds)
-        return self._survey.kinds[block], region.row.removeprefix(block)
+        block = enclosing(region.rowwise, self._trace.kinds)
+        return self._trace.kinds[block], region.rowwise.removeprefix(block)
 
     def _can_split(self, layer: str) -> bool:
         own = [f"{layer}.{leaf}" for leaf, _ in self._model.get_submodule(layer).named_parameters()]
         return all(self._aliases.get(name) == (name,) and name not in self._unsplittable for name in own)
 
     def _can_gather(self, layer: str) -> bool:
-        return self._can_split(layer) and can_share(widths(self._model.get_submodule(layer))[1], self._ways)
+        return self._can_split(layer) and can_share(widths(self._model.get_submodule(layer))[1], self._degree)
 
     def _split_experts(self) -> dict[str, dict[str, Split]]:
         found = {
-            name: split_inside_experts(module, self._ways)
+            name: split_inside_experts(module, self._degree)
             for name, module in self._model.named_modules()
-            if is_experts(module) and enclosing(name, self._survey.kinds)
+            if is_experts(module) and enclosing(name, self._trace.kinds)
         }
         return {
             n: own for n, own in found.items() if own and self._reserved.isdisjoint(f"{n}.{k}" for k in own)
         }
 
 
-def _with_columns(region: Region, chosen: Collection[str]) -> Region:
-    return replace(region, columns={name: split for name, split in region.columns.items() if name in chosen})
+def _with_colwise(region: Region, chosen: Collection[str]) -> Region:
+    return replace(region, colwise={name: split for name, split in region.colwise.items() if name in chosen})
 
 
-def can_share(size: int, ways: int) -> bool:
+def can_share(size: int, degree: int) -> bool:
     """Whether each peer gets something."""
-    return all(chunks(size, ways))
+    return all(chunk_ranges(size, degree))
 
 
 def vocabulary_layers(
-    model: PreTrainedModel, ways: int, unsplittable: Collection[str]
+    model: PreTrainedModel, degree: int, unsplittable: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """The embeddings and output layers to split. A tied weight is split for all its users or for none."""
     ends = (input_embeddings(model), model.get_output_embeddings())
@@ -260,7 +264,7 @@ def vocabulary_layers(
     embeddings: list[str] = []
     heads: list[str] = []
     for name, tied in parameter_aliases(model).items():
-        if id(weight := model.get_parameter(name)) not in weights or not can_share(len(weight), ways):
+        if id(weight := model.get_parameter(name)) not in weights or not can_share(len(weight), degree):
             continue
         users = {path: model.get_submodule(path) for path in (next(ancestors(n)) for n in tied)}
         own = {id(parameter) for module in users.values() for parameter in module.parameters()}
@@ -272,22 +276,24 @@ def vocabulary_layers(
 
 
 def parameter_splits(
-    model: PreTrainedModel, ways: int, regions: list[Region], gathered: list[str], embeddings: list[str]
+    model: PreTrainedModel, degree: int, regions: list[Region], gathered: list[str], embeddings: list[str]
 ) -> dict[str, Split]:
     splits: dict[str, Split] = {}
-    by_output = {name: split for region in regions for name, split in region.columns.items() if split}
+    by_output = {name: split for region in regions for name, split in region.colwise.items() if split}
     for name in gathered:
         layer = model.get_submodule(name)
-        by_output[name] = Split.even(output_dim(layer) or 0, widths(layer)[1], ways)
+        by_output[name] = Split.even(output_dim(layer) or 0, widths(layer)[1], degree)
     for name, split in by_output.items():
         splits[f"{name}.weight"] = split
         if model.get_submodule(name).bias is not None:
             splits[f"{name}.bias"] = replace(split, dim=0)
     for region in regions:
-        layer = model.get_submodule(region.row)
-        splits[f"{region.row}.weight"] = Split.even(1 - (output_dim(layer) or 0), widths(layer)[0], ways)
+        layer = model.get_submodule(region.rowwise)
+        splits[f"{region.rowwise}.weight"] = Split.even(
+            1 - (output_dim(layer) or 0), widths(layer)[0], degree
+        )
         splits |= region.per_head
     for name in embeddings:
-        splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), ways)
+        splits[f"{name}.weight"] = Split.even(0, len(model.get_submodule(name).weight), degree)
     first_name = first_names(parameter_aliases(model))
     return {first_name[name]: split for name, split in splits.items()}

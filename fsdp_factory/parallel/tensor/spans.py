@@ -21,20 +21,20 @@ from fsdp_factory.models.layers import is_experts
 from fsdp_factory.models.reduced_depth import StandIn
 from fsdp_factory.models.structure import ancestors, contains, is_callable
 
-from ..dry_run.proxy import BATCH, LENGTH, Shadow, alike
+from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
 from ..rng import seeded
-from .check import BlockCall, Survey
+from .check import BlockCall, ProxyTrace
 from .regions import Region
 
 HIDDEN = "hidden_states"
 
 
 @dataclass(frozen=True)
-class Stack:
+class SPSpan:
     """Blocks that hand their output straight to the next. The sequence stays split throughout."""
 
     blocks: tuple[str, ...]
-    mixers: dict[str, str | None]
+    sublayers: dict[str, str | None]
     """Each with the row layer whose output it returns as it is: that layer can scatter its sum."""
 
 
@@ -54,34 +54,37 @@ def with_hidden_out(output: Any, hidden: Tensor) -> Any:
     return hidden if isinstance(output, Tensor) else type(output)((hidden, *output[1:]))
 
 
-def find_stacks(
-    shadow: Shadow, survey: Survey, regions: Sequence[Region], gathered: Collection[str]
-) -> list[Stack]:
-    mixers: dict[str, dict[str, str | None]] = {}
-    for block, first in survey.kinds.items():
-        own = [region for region in regions if contains(block, region.row)]
-        names = _mixers(shadow, block, own)
+def find_spans(
+    proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], gathered: Collection[str]
+) -> list[SPSpan]:
+    sublayers: dict[str, dict[str, str | None]] = {}
+    for block, first in trace.kinds.items():
+        own = [region for region in regions if contains(block, region.rowwise)]
+        names = _sublayers(proxy, block, own)
         try:
             if any(contains(block, n) and not any(contains(m, n) for m in names) for n in gathered):
                 raise ValueError("a layer outside its attention and MLP is split")
             if block == first:
-                mixers[block] = _prove_tokenwise(shadow, survey.samples[block], names, own)
+                sublayers[block] = _prove_tokenwise(proxy, trace.samples[block], names, own)
         except Exception as error:
             raise _refusal(
                 f"{block} does not treat each token by itself between its layers ({error})"
             ) from error
-        rows = {region.row for region in own}
+        rows = {region.rowwise for region in own}
         direct = {
             block + n.removeprefix(first): r and block + r.removeprefix(first)
-            for n, r in mixers[first].items()
+            for n, r in sublayers[first].items()
         }
-        mixers[block] = {name: direct.get(name) if direct.get(name) in rows else None for name in names}
-    lists = [tuple(blocks) for _, blocks in groupby(survey.kinds, key=lambda name: next(ancestors(name)))]
-    _prove_chained(shadow, lists)
-    return [Stack(blocks, {name: row for b in blocks for name, row in mixers[b].items()}) for blocks in lists]
+        sublayers[block] = {name: direct.get(name) if direct.get(name) in rows else None for name in names}
+    lists = [tuple(blocks) for _, blocks in groupby(trace.kinds, key=lambda name: next(ancestors(name)))]
+    _prove_chained(proxy, lists)
+    return [
+        SPSpan(blocks, {name: rowwise for b in blocks for name, rowwise in sublayers[b].items()})
+        for blocks in lists
+    ]
 
 
-def _mixers(shadow: Shadow, block: str, regions: Sequence[Region]) -> list[str]:
+def _sublayers(proxy: ProxyModel, block: str, regions: Sequence[Region]) -> list[str]:
     # A region that spans children, as OPT's MLP does, gathers and scatters at its own layers instead.
     spanning = [name for region in regions if region.module == block for name in region.layers]
 
@@ -92,27 +95,27 @@ def _mixers(shadow: Shadow, block: str, regions: Sequence[Region]) -> list[str]:
             if not is_callable(child):
                 found += search(name, child)
             elif not any(contains(name, layer) for layer in spanning) and any(
-                inner in shadow.linears or is_experts(m)
+                inner in proxy.linears or is_experts(m)
                 for inner, m in child.named_modules(prefix=name)
                 if inner != name
             ):
                 found.append(name)
         return found
 
-    return search(block, shadow.model.get_submodule(block))
+    return search(block, proxy.model.get_submodule(block))
 
 
 @torch.no_grad()
 def _prove_tokenwise(
-    shadow: Shadow, call: BlockCall, mixers: list[str], regions: Sequence[Region]
+    proxy: ProxyModel, call: BlockCall, sublayers: list[str], regions: Sequence[Region]
 ) -> dict[str, str | None]:
     """Runs the block whole, then on part of the sequence with its mixers replayed, and compares."""
-    block, part = shadow.model.get_submodule(call.name), slice(LENGTH // 4, LENGTH // 2 + 1)
+    block, part = proxy.model.get_submodule(call.name), slice(LENGTH // 4, LENGTH // 2 + 1)
     seen: dict[str, tuple[Tensor, list[torch.Size], Any]] = {}
     layer_outputs: dict[str, Tensor] = {}
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
-        layer_outputs[name] = shadow.linear(name, inputs)
+        layer_outputs[name] = proxy.linear(name, inputs)
         return layer_outputs[name].clone()
 
     def others(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Size]:
@@ -134,29 +137,29 @@ def _prove_tokenwise(
     def run(stand_in: Callable[..., Any], hidden: Tensor) -> Tensor:
         with ExitStack() as stack:
             stack.enter_context(seeded(0, torch.device("cpu")))
-            stack.enter_context(overridden(shadow, "on_linear", on_linear))
-            for name in mixers:
-                mixer = shadow.model.get_submodule(name)
+            stack.enter_context(overridden(proxy, "on_linear", on_linear))
+            for name in sublayers:
+                sublayer = proxy.model.get_submodule(name)
                 stack.enter_context(
-                    overridden(mixer, "forward", functools.partial(stand_in, name, mixer.forward))
+                    overridden(sublayer, "forward", functools.partial(stand_in, name, sublayer.forward))
                 )
             args, kwargs = with_hidden_in(call.args, call.kwargs, hidden.clone())
             return hidden_out(block(*args, **kwargs))
 
     hidden = hidden_in(call.args, call.kwargs)
-    whole = run(record, hidden)
+    full = run(record, hidden)
     returned = {
-        name: region.row
+        name: region.rowwise
         for name, (_, _, output) in seen.items()
         for region in regions
-        if region.module == name and torch.equal(hidden_out(output), layer_outputs[region.row])
+        if region.module == name and torch.equal(hidden_out(output), layer_outputs[region.rowwise])
     }
-    if not alike(run(replay, hidden[:, part]), whole[:, part]):
+    if not alike(run(replay, hidden[:, part]), full[:, part]):
         raise ValueError("its output would differ")
-    return {name: returned.get(name) for name in mixers}
+    return {name: returned.get(name) for name in sublayers}
 
 
-def _prove_chained(shadow: Shadow, lists: list[tuple[str, ...]]) -> None:
+def _prove_chained(proxy: ProxyModel, lists: list[tuple[str, ...]]) -> None:
     """Anything that the model does between two blocks would see a share of the sequence."""
     order: list[str] = []
     is_chained: dict[str, bool] = {}
@@ -171,14 +174,14 @@ def _prove_chained(shadow: Shadow, lists: list[tuple[str, ...]]) -> None:
 
     with ExitStack() as stack:
         for name in (name for blocks in lists for name in blocks):
-            block = shadow.model.get_submodule(name)
+            block = proxy.model.get_submodule(name)
             stack.enter_context(
                 block.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
             )
             stack.enter_context(block.register_forward_hook(after))
-        shadow.run(shadow.linear)
+        proxy.run(proxy.linear)
     for blocks in lists:
-        members = shadow.model.get_submodule(next(ancestors(blocks[0])))
+        members = proxy.model.get_submodule(next(ancestors(blocks[0])))
         all_members = sum(not isinstance(member, StandIn) for member in members)
         if len(blocks) != all_members or any(order.count(name) != 1 for name in blocks):
             raise _refusal(f"the blocks beside {blocks[0]} do not each run once")

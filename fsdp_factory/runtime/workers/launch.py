@@ -31,17 +31,17 @@ class LocalRanks:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.pipes: list[Connection] = []
         # In a process group of their own, a Ctrl-C reaches the ranks only if the parent passes it on.
-        warden = subprocess.Popen(
+        reaper = subprocess.Popen(
             [sys.executable, "-IS", Path(__file__).with_name("reaper.py"), str(os.getpid()), self.folder],
             stdin=subprocess.PIPE,
             process_group=0,
         )
         self.close = weakref.finalize(
-            self, _end, os.getpid(), warden, self.processes, self.pipes, self.folder
+            self, _end, os.getpid(), reaper, self.processes, self.pipes, self.folder
         )
         try:
             for rank in range(size):
-                self._start(rank, size, module, arguments, warden.pid)
+                self._start(rank, size, module, arguments, reaper.pid)
         except BaseException:
             self.close()
             raise
@@ -86,7 +86,7 @@ class LocalRanks:
 
 def _end(
     parent: int,
-    warden: subprocess.Popen[bytes],
+    reaper: subprocess.Popen[bytes],
     processes: list[subprocess.Popen[bytes]],
     pipes: list[Connection],
     folder: Path,
@@ -94,8 +94,8 @@ def _end(
     if os.getpid() != parent:  # a fork is exiting
         return
     with contextlib.suppress(ProcessLookupError, PermissionError):  # all have ended
-        os.killpg(warden.pid, signal.SIGKILL)
-    for process in (warden, *processes):
+        os.killpg(reaper.pid, signal.SIGKILL)
+    for process in (reaper, *processes):
         process.kill()
         process.communicate()
     for pipe in pipes:

@@ -38,7 +38,7 @@ class RanksHang(Exception):
     pass
 
 
-class Crew:
+class WorkerPool:
     """After a crash or a hang, the next call starts new ones."""
 
     def __init__(self, size: int, device: str = "cpu", timeout: float = 600) -> None:
@@ -112,11 +112,11 @@ class Crew:
         for rank in ranks:
             self._ranks.processes[rank].send_signal(signal.SIGUSR1)
         time.sleep(1)
-        stacks = (
+        spans = (
             f"Rank {rank}: " + self._log(rank).read_bytes()[start:].decode(errors="replace")[:2500]
             for rank, start in read.items()
         )
-        return "\n".join([f"no answer within {self.timeout:g} s.", *stacks])
+        return "\n".join([f"no answer within {self.timeout:g} s.", *spans])
 
     def _log(self, rank: int) -> Path:
         return self._ranks.log(rank, "stderr")

@@ -1,4 +1,4 @@
-"""The main program of a `Crew`'s ranks."""
+"""The main program of a `WorkerPool`'s ranks."""
 
 import faulthandler
 import pickle

@@ -79,7 +79,7 @@ def load(shell: Any) -> None:
     shell.register_magics(shell.magics_manager.registry.get(RankMagics.__name__, RankMagics))
 
 
-class _Parser(argparse.ArgumentParser):
+class _MagicParser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, add_help=False)
 
@@ -87,8 +87,8 @@ class _Parser(argparse.ArgumentParser):
         raise PlanError(f"{self.prog}: {message}. For help, run %ranks?")
 
 
-def _line_parser() -> _Parser:
-    parser = _Parser(prog="%ranks")
+def _line_parser() -> _MagicParser:
+    parser = _MagicParser(prog="%ranks")
     commands = parser.add_subparsers(dest="command", prog="%ranks")
     start = commands.add_parser("start")
     start.add_argument("size", type=int)
@@ -101,10 +101,10 @@ def _line_parser() -> _Parser:
     return parser
 
 
-def _cell_parser() -> _Parser:
+def _cell_parser() -> _MagicParser:
     def ranks(text: str) -> Shown:
         return "all" if text == "all" else [int(rank) for rank in text.split(",")]
 
-    parser = _Parser(prog="%%ranks")
+    parser = _MagicParser(prog="%%ranks")
     parser.add_argument("--show", type=ranks, default=0)
     return parser

@@ -8,9 +8,9 @@ from fsdp_factory.runtime.workers.launch import Stream
 RANK_VARIABLE = "FSDP_FACTORY_NOTEBOOK_RANK"
 """Set in a rank's environment."""
 
-Group = tuple[str, tuple[int, ...]]
+GroupKey = tuple[str, tuple[int, ...]]
 """A process group's name and members."""
-Collectives = dict[Group, int | None]
+Collectives = dict[GroupKey, int | None]
 """How many a rank has begun in this task. None if the backend does not count."""
 TaskKind = Literal["join", "cell", "call", "push", "pull", "clean_up"]
 

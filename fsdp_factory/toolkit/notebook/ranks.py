@@ -204,8 +204,8 @@ def _unpacked(tensors: bytes, rest: bytes) -> Any:
     """The counterpart of `on_rank.values.pack`."""
     loaded = pickle.loads(tensors)
 
-    class Unpickler(pickle.Unpickler):
+    class WithTensors(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
             return loaded[index]
 
-    return Unpickler(io.BytesIO(rest)).load()
+    return WithTensors(io.BytesIO(rest)).load()

@@ -17,7 +17,7 @@ from fsdp_factory.models.adapters.wrappers import bare, inner_model
 from fsdp_factory.models.census import take_census
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
-from fsdp_factory.models.reduced_depth import Outline, outline_of
+from fsdp_factory.models.reduced_depth import ReducedDepth, reduce_depth
 from fsdp_factory.parallel.defaults import plan_from_arguments
 
 from . import inputs, wording
@@ -72,16 +72,18 @@ def plan(
         model = inner_model(adapt(skeleton, args.model))
         batch = inputs.text_batch(model, micro_batch, seq_len) if seq_len else inputs.own_batch(batch)
 
-        def plan_on(outline: Outline) -> Plan:
-            return _plan(model, _study(outline, args, hardware, batch, micro_batches), args, world, limit)
+        def plan_on(reduced: ReducedDepth) -> Plan:
+            return _plan(model, _study(reduced, args, hardware, batch, micro_batches), args, world, limit)
 
-        outline = outline_of(model, _patterns(args))
+        reduced = reduce_depth(model, _patterns(args))
         try:
-            return plan_on(outline)
+            return plan_on(reduced)
         except Untraceable:
-            if not outline.prototypes:
+            if not reduced.prototypes:
                 raise
-            return plan_on(Outline(model))  # its blocks may talk to each other in ways that stand-ins do not
+            return plan_on(
+                ReducedDepth(model)
+            )  # its blocks may talk to each other in ways that stand-ins do not
 
 
 @contextmanager
@@ -102,11 +104,11 @@ def _patterns(args: Arguments) -> list[str]:
 
 
 def _study(
-    outline: Outline, args: Arguments, hardware: Hardware, batch: Mapping[str, Any], micro_batches: int
+    reduced: ReducedDepth, args: Arguments, hardware: Hardware, batch: Mapping[str, Any], micro_batches: int
 ) -> Study:
-    with bare(outline.model):
-        config = with_features(plan_from_arguments(outline.model, args, switched_on(args.optimization)))
-    return Study(outline, config, hardware, batch, micro_batches)
+    with bare(reduced.model):
+        config = with_features(plan_from_arguments(reduced.model, args, switched_on(args.optimization)))
+    return Study(reduced, config, hardware, batch, micro_batches)
 
 
 def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, memory: int) -> Plan:
@@ -122,7 +124,7 @@ def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, mem
 
     def details(layout: Estimate) -> Details:
         with _undisturbed():
-            return details_of(model, study.outline, study.layout(layout.choice, world), args.parallel)
+            return details_of(model, study.reduced, study.layout(layout.choice, world), args.parallel)
 
     first = study.layout(layouts[0].choice, world)
     shape = " x ".join(map(str, next(v for v in study.batch.values() if isinstance(v, torch.Tensor)).shape))

@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class UnitCosts:
     """What the dense units, or the experts, add to an average micro-batch. Arrays are by instant."""
 
     storage: Storage
@@ -55,9 +55,9 @@ class Part:
     sending: float
 
 
-def part_of(
+def unit_costs(
     storage: Storage, replay: Replay, layout: Layout, hardware: Hardware, micro_batches: int, is_experts: bool
-) -> Part:
+) -> UnitCosts:
     sizes = np.array([storage.buffers.get(kind, np.zeros(len(Buffer))) for kind in replay.kinds])
     gradients = replay.held[:, :, Buffer.GRADIENT] @ sizes[:, Buffer.GRADIENT]
     gathered = replay.held.reshape(len(replay.held), -1) @ sizes.ravel() - gradients
@@ -66,26 +66,29 @@ def part_of(
     sums = 2 / (micro_batches if layout.defers_replicas else 1)  # an all-reduce sends everything twice
     for kind, buffers in storage.buffers.items():
         grid, reductions = storage.grids[kind], replay.reductions[kind]
-        stays_whole = kind in layout.units and not layout.units[kind].reshard_after_forward
-        gathers = replay.gathers[kind] / (micro_batches if stays_whole else 1)
-        wholes, reduced = gathers * buffers[Buffer.WHOLE], reductions * buffers[Buffer.REDUCE_INPUT]
-        copied += 2 * (wholes + reduced)
+        stays_unsharded = kind in layout.units and not layout.units[kind].reshard_after_forward
+        gathers = replay.gathers[kind] / (micro_batches if stays_unsharded else 1)
+        gathers_bytes, reduced = (
+            gathers * buffers[Buffer.UNSHARDED],
+            reductions * buffers[Buffer.REDUCE_INPUT],
+        )
+        copied += 2 * (gathers_bytes + reduced)
         summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
         widening = summed.itemsize / sent_dtype(layout, grid, hardware.device_type).itemsize
-        for axis, peers, stride, volume, calls in (
-            (shard_axis, grid.shards, grid.ways, wholes + reduced, gathers + reductions),
+        for axis, size, stride, volume, calls in (
+            (shard_axis, grid.shards, grid.degree, gathers_bytes + reduced, gathers + reductions),
             (
                 replica_axis,
                 grid.replicas,
-                grid.ways * grid.shards,
+                grid.degree * grid.shards,
                 sums * reduced * widening / grid.shards,
                 sums * reductions,
             ),
         ):
             if volume:
-                own, seconds = _collectives(volume, calls, peers, hardware.bandwidth(peers, stride), hardware)
+                own, seconds = _collectives(volume, calls, size, hardware.bandwidth(size, stride), hardware)
                 sent[axis], sending = sent[axis] + own, sending + seconds
-    return Part(storage, gathered, gradients, sent, float(copied) / hardware.memory_bandwidth, sending)
+    return UnitCosts(storage, gathered, gradients, sent, float(copied) / hardware.memory_bandwidth, sending)
 
 
 class Step:
@@ -98,7 +101,7 @@ class Step:
         between = replay.is_between_events[:, None]
         self._uses = np.where(between, trace.peaks[replay.event_of], trace.starts[replay.event_of])
         self._traced, self._most = self._uses.sum(1), self._uses.max(0).tolist()
-        ep = sizes.experts.ways if sizes.experts else 1
+        ep = sizes.experts.degree if sizes.experts else 1
         links = {
             "tp": (sizes.tp, hardware.bandwidth(sizes.tp, 1)),
             "cp": (sizes.cp, hardware.bandwidth(sizes.cp, sizes.tp)),
@@ -109,11 +112,11 @@ class Step:
             self._sent[axis], seconds = _collectives(volume, calls, *links[axis], hardware)
             self._sending += seconds
 
-    def cost(self, parts: Sequence[Part]) -> Cost:
+    def cost(self, parts: Sequence[UnitCosts]) -> Cost:
         hardware, count = self._hardware, self._micro_batches
         weights = sum(part.storage.weights for part in parts)
         gradients = sum(part.storage.gradients for part in parts)
-        gathered = sum((part.gathered for part in parts), self._uses[:, Use.WHOLE_GRADIENTS])
+        gathered = sum((part.gathered for part in parts), self._uses[:, Use.UNSHARDED_GRADIENTS])
         in_passes = sum((part.gathered + part.gradients for part in parts), self._traced)
         instant = int(in_passes.argmax())
         activations, loss, _ = self._uses[instant].tolist()
@@ -150,8 +153,8 @@ def _memory(*sizes: float) -> Memory:
 
 
 def _collectives(
-    volume: float, calls: float, peers: int, bandwidth: float, hardware: Hardware
+    volume: float, calls: float, size: int, bandwidth: float, hardware: Hardware
 ) -> tuple[float, float]:
     """The bytes that a rank sends, and the seconds that it takes."""
-    sent = float(volume) * (peers - 1) / peers
-    return sent, sent / bandwidth + calls * hops(peers) * hardware.latency
+    sent = float(volume) * (size - 1) / size
+    return sent, sent / bandwidth + calls * hops(size) * hardware.latency

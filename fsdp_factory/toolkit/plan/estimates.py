@@ -10,7 +10,7 @@ from fsdp_factory.config.arguments import ParallelArguments
 from fsdp_factory.config.patterns import ModulePattern
 from fsdp_factory.engine.display.pictures import Place, place_of
 from fsdp_factory.models.adapters.wrappers import bare
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.selection import as_patterns, select
 
@@ -19,27 +19,29 @@ from .hardware import Hardware
 from .study import Choice
 
 
-class Match(NamedTuple):
+class PatternMatch(NamedTuple):
     field: str
     pattern: str
     modules: tuple[str, ...]
 
 
 class Details(NamedTuple):
-    matches: tuple[Match, ...]
+    matches: tuple[PatternMatch, ...]
     placements: tuple[Place, ...]
 
 
-def details_of(model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments) -> Details:
-    with bare(model), bare(outline.model):
-        matches = tuple(_matches(model, outline, layout, given))
-    places = (place_of(name, outline.kept_name(name), layout) for name, _ in model.named_parameters())
+def details_of(
+    model: PreTrainedModel, reduced: ReducedDepth, layout: Layout, given: ParallelArguments
+) -> Details:
+    with bare(model), bare(reduced.model):
+        matches = tuple(_matches(model, reduced, layout, given))
+    places = (place_of(name, reduced.kept_name(name), layout) for name, _ in model.named_parameters())
     return Details(matches, tuple(places))
 
 
 def _matches(
-    model: PreTrainedModel, outline: Outline, layout: Layout, given: ParallelArguments
-) -> Iterator[Match]:
+    model: PreTrainedModel, reduced: ReducedDepth, layout: Layout, given: ParallelArguments
+) -> Iterator[PatternMatch]:
     plan, is_split = layout.config, layout.sizes.tp > 1
     resolved: dict[str, Iterable[str] | None] = {
         "fsdp_modules": plan.fsdp_plan.apply_modules,
@@ -50,16 +52,18 @@ def _matches(
         "tp, gathered": plan.tp_plan.gathered_parallel if is_split else (),
         "ep_modules": plan.ep_plan.apply_modules if layout.sizes.experts else (),
         "ep_fsdp_modules": plan.ep_plan.apply_efsdp_modules if layout.sizes.experts else (),
-        "quant_apply_modules": plan.quantization_plan.apply_modules if layout.low_precision.scheme else (),
+        "quant_apply_modules": plan.quantization_plan.apply_modules if layout.fp8.scheme else (),
     }
-    kept_names = {name: outline.kept_name(name) for name, _ in model.named_modules() if name}
+    kept_names = {name: reduced.kept_name(name) for name, _ in model.named_modules() if name}
     for name, patterns in resolved.items():
         if not patterns:
             continue
         if (own := getattr(given, name, None)) is None:  # those that were found name the outline's blocks
-            kept = {name for pattern in patterns for name in select(outline.model, pattern)}
+            kept = {name for pattern in patterns for name in select(reduced.model, pattern)}
             own = as_patterns(model, [name for name in kept_names if kept_names[name] in kept])
-        yield from (Match(name, pattern, tuple(ModulePattern(pattern).select(kept_names))) for pattern in own)
+        yield from (
+            PatternMatch(name, pattern, tuple(ModulePattern(pattern).select(kept_names))) for pattern in own
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,28 +14,28 @@ from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.features.fusion import attention as fused_attention
 from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
 from fsdp_factory.features.fusion.rebinding import Call
-from fsdp_factory.parallel.collectives import Peers
+from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.mesh import Mesh
 
-from .fake_tensor import Hollow
+from .fake_tensor import FakeTensor
 from .hardware import Hardware
 from .shapes import ATTENTION_BACKWARD, attention_flops
-from .tracker import Ledger
+from .tracker import Tracker
 
 
-class ImaginedPeers(Peers):
-    """Allocates as `Peers` does. Every peer holds what this rank holds."""
+class FakeGroup(Group):
+    """Allocates as `Group` does. Every peer holds what this rank holds."""
 
-    def __init__(self, size: int, axis: str, ledger: Ledger) -> None:
-        self.group, self.size, self.rank = None, size, 0
-        self._send = functools.partial(ledger.send, axis)
+    def __init__(self, size: int, axis: str, tracker: Tracker) -> None:
+        self.process_group, self.size, self.rank = None, size, 0
+        self._send = functools.partial(tracker.send, axis)
 
-    def max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             self._send(2 * tensor.nbytes)
         return tensor
 
-    def pass_on(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
         if self.size == 1:
             return lambda: rows
         sent, received = [rows.contiguous()], rows.new_empty(count, *rows.shape[1:])
@@ -72,16 +72,16 @@ class ImaginedPeers(Peers):
         return rows[torch.arange(sum(received)) % sent[0]]
 
 
-class ImaginedMesh(Mesh):
-    def __init__(self, sizes: Sizes, ledger: Ledger) -> None:
+class FakeMesh(Mesh):
+    def __init__(self, sizes: Sizes, tracker: Tracker) -> None:
         self.sizes, self.device, self.rank = sizes, torch.device("cpu"), 0
-        self.dp_size, self.dp_rank, self._ledger = sizes.dp, 0, ledger
-        self.all_peers = Peers(None)  # they exchange a few statistics
-        self.batch_peers = ImaginedPeers(sizes.ranks_per_batch, "cp" if sizes.cp > 1 else "tp", ledger)
-        self.context_peers = ImaginedPeers(sizes.cp, "cp", ledger)
+        self.dp_size, self.dp_rank, self._tracker = sizes.dp, 0, tracker
+        self.stage = Group(None)  # they exchange a few statistics
+        self.batch = FakeGroup(sizes.ranks_per_batch, "cp" if sizes.cp > 1 else "tp", tracker)
+        self.cp = FakeGroup(sizes.cp, "cp", tracker)
 
-    def peers(self, grid: Grid) -> Peers:
-        return ImaginedPeers(grid.ways, "tp" if grid is self.sizes.dense else "ep", self._ledger)
+    def group(self, grid: Grid) -> Group:
+        return FakeGroup(grid.degree, "tp" if grid is self.sizes.dense else "ep", self._tracker)
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         return tensor.detach() * self.dp_size
@@ -93,7 +93,7 @@ def ordinary_attention() -> Iterator[None]:
     read = fused_attention.schedule_of
 
     def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:
-        if not isinstance(call.mask, Hollow):
+        if not isinstance(call.mask, FakeTensor):
             return read(call, reader)
         rows, _, queries, _ = call.query.shape
         keys = call.key.shape[2]
@@ -108,7 +108,7 @@ def ordinary_attention() -> Iterator[None]:
 
 
 @contextmanager
-def accelerator_kernels(ledger: Ledger, hardware: Hardware) -> Iterator[None]:
+def accelerator_kernels(tracker: Tracker, hardware: Hardware) -> Iterator[None]:
     """The CPU holds all attention scores under dropout or with unequal heads, and a wider dropout mask."""
 
     def attention(
@@ -122,7 +122,7 @@ def accelerator_kernels(ledger: Ledger, hardware: Hardware) -> Iterator[None]:
     ) -> Tensor:
         seconds = hardware.seconds(attention_flops(query, value, is_causal), 0, query.dtype)
         bias = None if attn_mask is None else attn_mask.to(query.dtype)
-        return _FusedAttention.apply(query, key, value, bias, lambda times: ledger.work(times * seconds))
+        return _FusedAttention.apply(query, key, value, bias, lambda times: tracker.work(times * seconds))
 
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return torch.native_dropout(input, p, True)[0] if training and p else input

@@ -21,8 +21,8 @@ from fsdp_factory._base.compat.torch_dispatch import (
 from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors, tensors_in
 
 from .hardware import Hardware
-from .shapes import Outcome, Result, outcome_of
-from .tracker import Booking, Ledger
+from .shapes import OpOutcome, OpResult, outcome_of
+from .tracker import Allocation, Tracker
 
 _aten = torch.ops.aten
 _MOST_REAL_FLOATS = 64
@@ -34,15 +34,15 @@ _FILLERS = {
 """They read no value of their argument."""
 
 
-class Hollow(StridedWrapper):
-    booking: Booking
+class FakeTensor(StridedWrapper):
+    allocation: Allocation
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Hollow":
+    def of(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "FakeTensor":
         """One that no ledger counts."""
         meta = torch.empty(shape, dtype=dtype, device="meta")
         tensor = cls(shape, meta.stride(), 0, dtype)
-        tensor.booking = Booking(None, meta.nbytes)
+        tensor.allocation = Allocation(None, meta.nbytes)
         return tensor
 
     @classmethod
@@ -60,20 +60,20 @@ class Hollow(StridedWrapper):
         return f"Hollow({list(self.shape)}, {self.dtype})"
 
 
-def booking_of(tensor: Tensor) -> Booking | None:
-    return getattr(tensor if isinstance(tensor, Hollow) else tensor.untyped_storage(), "booking", None)
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    return getattr(tensor if isinstance(tensor, FakeTensor) else tensor.untyped_storage(), "booking", None)
 
 
-class Hollowing(DispatchMode):
+class FakeMode(DispatchMode):
     """Inside it, every large result is hollow."""
 
-    def __init__(self, ledger: Ledger, hardware: Hardware, most_real_integers: int) -> None:
+    def __init__(self, tracker: Tracker, hardware: Hardware, most_real_integers: int) -> None:
         super().__init__()
-        self._ledger, self._hardware, self._most_real_integers = ledger, hardware, most_real_integers
+        self._tracker, self._hardware, self._most_real_integers = tracker, hardware, most_real_integers
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tensors = kwargs or {}, list[Tensor]()
-        if Hollow in types:
+        if FakeTensor in types:
             if operator is item:
                 return 1.0 if args[0].is_floating_point() else 0
             if operator is _aten.equal.default:
@@ -87,55 +87,55 @@ class Hollowing(DispatchMode):
         else:
             outcome = found
         if outcome.moved:
-            self._ledger.work(self._hardware.seconds(outcome.flops, outcome.moved, _dtype(tensors)))
+            self._tracker.work(self._hardware.seconds(outcome.flops, outcome.moved, _dtype(tensors)))
         if all(result.views is not None or self._is_small(result) for result in outcome.results):
-            if Hollow not in types:
+            if FakeTensor not in types:
                 return self._really(operator, args, kwargs)
             if operator.overloadpacket in _FILLERS:
                 return self._really(operator, map_tensors(_without_memory, args), kwargs)
-        return self._imagine(operator, args, kwargs, tensors, outcome)
+        return self._fake(operator, args, kwargs, tensors, outcome)
 
-    def _is_small(self, result: Result) -> bool:
+    def _is_small(self, result: OpResult) -> bool:
         is_inexact = result.dtype.is_floating_point or result.dtype.is_complex
         return result.numel <= (_MOST_REAL_FLOATS if is_inexact else self._most_real_integers)
 
     def _really(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         output = operator(*args, **kwargs)
         for tensor in (output,) if isinstance(output, Tensor) else tensors_in(output):
-            self._book(tensor)
+            self._track(tensor)
         return output
 
-    def _book(self, real: Tensor) -> Tensor:
+    def _track(self, real: Tensor) -> Tensor:
         storage: Any = real.untyped_storage()
         if not hasattr(storage, "booking"):
-            storage.booking = Booking(self._ledger, storage.nbytes())
+            storage.allocation = Allocation(self._tracker, storage.nbytes())
         return real
 
-    def _imagine(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], outcome: Outcome
+    def _fake(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], outcome: OpOutcome
     ) -> Any:
         if torch.Tag.inplace_view in operator.tags:
             with without_dispatch():
                 return operator(*args, **kwargs)
 
         def make(result: Any) -> Any:
-            if not isinstance(result, Result):
+            if not isinstance(result, OpResult):
                 return result
             if result.views is not None:
                 source = tensors[result.views]
-                if is_in_place(operator) or not isinstance(source, Hollow):
+                if is_in_place(operator) or not isinstance(source, FakeTensor):
                     return source
-                booking = source.booking
+                allocation = source.allocation
             elif self._is_small(result):
-                return self._book(_made_up(operator, args, result))
+                return self._track(_made_up(operator, args, result))
             else:
-                booking = Booking(self._ledger, result.size)
-            tensor = Hollow(*result.layout)
-            tensor.booking = booking
+                allocation = Allocation(self._tracker, result.size)
+            tensor = FakeTensor(*result.layout)
+            tensor.allocation = allocation
             return tensor
 
         returned = outcome.returned
-        return make(returned) if isinstance(returned, Result) else map_leaves(make, returned)
+        return make(returned) if isinstance(returned, OpResult) else map_leaves(make, returned)
 
 
 def _dtype(tensors: list[Tensor]) -> torch.dtype:
@@ -144,7 +144,7 @@ def _dtype(tensors: list[Tensor]) -> torch.dtype:
 
 def _outcome_if_known(
     operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
-) -> Outcome | None:
+) -> OpOutcome | None:
     """None if the result depends on values, or the operator has no meta kernel."""
     if operator.is_view or {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
         *operator.tags
@@ -156,7 +156,7 @@ def _outcome_if_known(
         return None
 
 
-def _made_up(operator: Operator, args: Any, result: Result) -> Tensor:
+def _made_up(operator: Operator, args: Any, result: OpResult) -> Tensor:
     """A small result of hollow arguments. Choices go round, so that all experts get equally many tokens."""
     shape, strides, _, dtype = result.layout
     tensor = torch.empty_strided(shape, strides, dtype=dtype)
@@ -184,7 +184,7 @@ def _without_masks(operator: Operator, args: Any) -> tuple[Operator, Any]:
 
 def _check_lookup(table: Tensor, indices: Tensor) -> None:
     """A row that is longer than a table of positions must fail here, as it would in training."""
-    if not isinstance(indices, Hollow) and indices.numel() and (last := int(indices.max())) >= len(table):
+    if not isinstance(indices, FakeTensor) and indices.numel() and (last := int(indices.max())) >= len(table):
         raise IndexError(f"an embedding with {len(table)} entries is asked for entry {last}")
 
 

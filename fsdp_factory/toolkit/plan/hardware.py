@@ -113,8 +113,8 @@ def _measured(hardware: Hardware, figures: Figures, world: int) -> Hardware:
     )
 
 
-def hops(peers: int) -> int:
-    return (peers - 1).bit_length()
+def hops(size: int) -> int:
+    return (size - 1).bit_length()
 
 
 @functools.cache

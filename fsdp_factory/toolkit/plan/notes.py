@@ -53,11 +53,11 @@ def _advice(model: PreTrainedModel, args: Arguments, layout: Layout) -> Iterator
 
 
 def _caveats(args: Arguments, layout: Layout, hardware: Hardware) -> Iterator[str]:
-    if layout.low_precision.scheme:
+    if layout.fp8.scheme:
         yield "The figures are those without the 8-bit recipe, which is only checked."
     if layout.compiled:
         yield "The figures are those without compile, which mostly needs less."
-    if layout.experts.banks:
+    if layout.experts.customs:
         yield "These experts pick rows by value, so the figures leave out some of their work and traffic."
     if hardware.is_accelerator and layout.config.features:
         yield "The kernel switches are traced with the CPU's kernels. The device's own may need less."

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, prefetch_lists
 from fsdp_factory.parallel.layout import Layout
 
@@ -29,26 +29,26 @@ class Replay:
     gathers: Counter[str]
     reductions: Counter[str]
 
-    def __init__(self, events: Sequence[Event], outline: Outline, layout: Layout) -> None:
+    def __init__(self, events: Sequence[Event], reduced: ReducedDepth, layout: Layout) -> None:
         self.kinds, self.gathers, self.reductions = [*layout.units, REPLICATED], Counter(), Counter()
         self._layout, self._plan = layout, layout.config.fsdp_plan
-        self._kind = {name: outline.kept_name(name) for _, name in events} | {n: n for n in self.kinds}
+        self._kind = {name: reduced.kept_name(name) for _, name in events} | {n: n for n in self.kinds}
         self._row = {kind: row for row, kind in enumerate(self.kinds)}
         self._trains = {
             kind
             for kind, unit in layout.units.items()
-            if any(outline.model.get_parameter(name).requires_grad for name in unit.parameters)
+            if any(reduced.model.get_parameter(name).requires_grad for name in unit.parameters)
         }
         called = dict.fromkeys(name for moment, name in events if moment is Moment.FORWARD)
         self._list_of = {name: names for names in prefetch_lists(called) for name in names}
         self._kept = first_in_backward(called, layout.head.output_layer)
         self._now = np.zeros((len(self.kinds), len(Buffer)), dtype=np.float64)
         self._instants: list[tuple[np.ndarray, int, bool]] = []
-        self._arriving, self._whole, self._finished = set[str](), set[str](), list[str]()
+        self._arriving, self._unsharded, self._finished = set[str](), set[str](), list[str]()
         self._last_received: str | None = None
         self._last_reduced: str | None = None
 
-        self._change(REPLICATED, Buffer.WHOLE, 1)
+        self._change(REPLICATED, Buffer.UNSHARDED, 1)
         for self._index, (moment, name) in enumerate(events):
             self._handle(moment, name)
             self._note(is_between_events=True)
@@ -89,7 +89,7 @@ class Replay:
         return self._finished[: self._finished.index(unit)][-1:] if count else []
 
     def _start_gather(self, unit: str) -> None:
-        if unit not in self._arriving and unit not in self._whole:
+        if unit not in self._arriving and unit not in self._unsharded:
             self._arriving.add(unit)
             self.gathers[self._kind[unit]] += 1
             with self._briefly(unit, Buffer.CAST):
@@ -97,21 +97,21 @@ class Replay:
 
     def _unshard(self, unit: str, in_forward: bool) -> None:
         self._start_gather(unit)
-        if unit in self._whole:
+        if unit in self._unsharded:
             return
         self._arriving.remove(unit)
-        self._whole.add(unit)
+        self._unsharded.add(unit)
         with self._briefly(unit, Buffer.REARRANGED):
-            self._change(unit, Buffer.WHOLE, 1)
+            self._change(unit, Buffer.UNSHARDED, 1)
         if in_forward:
             self._keep_received(unit)
         else:
             self._change(unit, Buffer.RECEIVED, -1)
 
     def _reshard(self, unit: str) -> None:
-        if unit in self._whole:
-            self._whole.remove(unit)
-            self._change(unit, Buffer.WHOLE, -1)
+        if unit in self._unsharded:
+            self._unsharded.remove(unit)
+            self._change(unit, Buffer.UNSHARDED, -1)
 
     def _keep_received(self, unit: str | None) -> None:
         """In forward, each gather's buffer lives until the next one has been copied out."""

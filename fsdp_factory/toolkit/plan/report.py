@@ -87,9 +87,9 @@ def content(findings: Findings, details: Details) -> Iterator[Element]:
 
 
 def _sizes(choice: Choice, world: int) -> Sizes:
-    def grid(shards: int | None, ways: int) -> Grid:
-        shards = shards or world // ways
-        return Grid(world // (shards * ways), shards, ways)
+    def grid(shards: int | None, degree: int) -> Grid:
+        shards = shards or world // degree
+        return Grid(world // (shards * degree), shards, degree)
 
     experts = grid(choice.ep_fsdp_size, choice.ep_size) if choice.ep_fsdp_size else None
     return Sizes(grid(choice.fsdp_size, choice.tp_size), experts, choice.cp_size)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Sizes, divisors, resolve_sizes
-from fsdp_factory.models.custom_experts import count_experts, find_banks
+from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
 
-from .costs import Cost, Part, Step
+from .costs import Cost, Step, UnitCosts
 from .study import Choice, Study, Untraceable
 from .trace import Trace
 
@@ -63,7 +63,7 @@ class Search:
     def _accepted_options(self) -> dict[str, list[Any]]:
         """Tries each value beside the first accepted ones of the other fields."""
         study, sizes = self._study, divisors(self._world)
-        experts = list(count_experts(study.outline.model, find_banks(study.outline.model)).values())
+        experts = list(count_experts(study.reduced.model, find_custom_experts(study.reduced.model)).values())
         most_cp = min(_MOST_CP, study.tokens)
         candidates: dict[str, list[Any]] = {
             "tp_size": [n for n in sizes if n <= max(_MOST_TP, study.hardware.devices_per_node)],
@@ -116,25 +116,30 @@ class Search:
         except PlanError as refusal:
             # Where the least split layout fails, so would the others, if on another rank than the one traced.
             is_first = choice == next(iter(self._choices))
-            if isinstance(refusal, Untraceable) and (is_first or study.outline.prototypes):
+            if isinstance(refusal, Untraceable) and (is_first or study.reduced.prototypes):
                 raise
             self.refusals.setdefault(_described(choice), refusal)
             return []
 
-        def parts(base: Choice, field: str, ways: int) -> Iterator[tuple[int | None, tuple[Part, ...]]]:
-            for size in self._values(field, divisors(world // ways)[-1 if only_leanest else 0 :]):
+        def parts(
+            base: Choice, field: str, degree: int
+        ) -> Iterator[tuple[int | None, tuple[UnitCosts, ...]]]:
+            for size in self._values(field, divisors(world // degree)[-1 if only_leanest else 0 :]):
                 if self._accepts(sharded := base._replace(**{field: size}), _described(sharded)):
                     yield size, (study.part(sharded, world, replay, field == "ep_fsdp_size"),)
 
         sizes = resolve_sizes(world, study.config(choice))
         step = Step(trace, replay, sizes, study.hardware, study.micro_batches)
         found = []
-        for (fsdp, own), (ep_fsdp, dealt) in itertools.product(
+        for (fsdp, own), (ep_fsdp, distributed) in itertools.product(
             parts(dense, "fsdp_size", choice.tp_size),
             parts(experts, "ep_fsdp_size", choice.ep_size) if choice.ep_size > 1 else [(None, ())],
         ):
-            cost, whole = step.cost((*own, *dealt)), choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp)
-            found.append(Found(whole, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
+            cost, full = (
+                step.cost((*own, *distributed)),
+                choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp),
+            )
+            found.append(Found(full, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
         return found
 
     def _alike(self, field: str, choice: Choice) -> list[Choice]:

@@ -26,7 +26,7 @@ ATTENTION_BACKWARD = 2.5
 """A fused attention's backward has five matrix products to its forward's two."""
 
 
-class Result:
+class OpResult:
     """One tensor that an operator returns."""
 
     def __init__(self, meta: Tensor, views: int | None) -> None:
@@ -36,20 +36,20 @@ class Result:
         """Which of the tensor arguments it shares its storage with."""
 
 
-class Outcome(NamedTuple):
+class OpOutcome(NamedTuple):
     returned: Any
-    """With a `Result` for each tensor."""
-    results: list[Result]
+    """With a `OpResult` for each tensor."""
+    results: list[OpResult]
     flops: float
     moved: int
     """Bytes read and written."""
 
 
-_OUTCOMES: dict[Hashable, Outcome] = {}
+_OUTCOMES: dict[Hashable, OpOutcome] = {}
 _MOST_OUTCOMES = 100_000
 
 
-def outcome_of(operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Outcome:
+def outcome_of(operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> OpOutcome:
     """Appends the tensor arguments to `tensors`. Meta kernels are slow, so their answers are kept."""
     key = (operator, _key(args, tensors), _key(tuple(kwargs.items()), tensors) if kwargs else None)
     if (outcome := _OUTCOMES.get(key)) is None:
@@ -77,27 +77,27 @@ def _key(values: Any, tensors: list[Tensor]) -> Hashable:
     return tuple(parts)
 
 
-def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Outcome:
+def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> OpOutcome:
     args, kwargs = map_leaves(_to_meta, (args, kwargs))
     if takes_device(operator):
         kwargs = kwargs | {"device": torch.device("meta")}
     given = list(tensors_in((args, kwargs)))
-    output = _grouped_product(*args) if is_grouped_mm(operator) else operator(*args, **kwargs)
-    storages, results = [storage_id(tensor) for tensor in given], list[Result]()
+    output = _grouped_gemm(*args) if is_grouped_mm(operator) else operator(*args, **kwargs)
+    storages, results = [storage_id(tensor) for tensor in given], list[OpResult]()
 
     def describe(meta: Tensor) -> Any:
         results.append(
-            Result(meta, storages.index(storage_id(meta)) if storage_id(meta) in storages else None)
+            OpResult(meta, storages.index(storage_id(meta)) if storage_id(meta) in storages else None)
         )
         return results[-1]
 
     returned, packet = map_tensors(describe, output), operator.overloadpacket
     written = sum(result.size for result in results if result.views is None)
     if packet in _ALLOCATORS or (not written and not is_in_place(operator)):
-        return Outcome(returned, results, 0, 0)
+        return OpOutcome(returned, results, 0, 0)
     read = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in given)
     moved = 2 * written if packet in _LOOKUPS else read + (written or given[0].nbytes)
-    return Outcome(returned, results, _flops(operator, args, kwargs, output), moved)
+    return OpOutcome(returned, results, _flops(operator, args, kwargs, output), moved)
 
 
 def _to_meta(value: Any) -> Any:
@@ -108,7 +108,7 @@ def _to_meta(value: Any) -> Any:
     return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> Tensor:
+def _grouped_gemm(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> Tensor:
     """torch's meta kernel has the limits of its CUDA kernel: bf16 only."""
     groups = (len(offs),) if left.ndim == right.ndim else ()
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fsdp_factory._base.boxes import shape_of
 from fsdp_factory.config.sizes import Grid
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import enclosing
 from fsdp_factory.parallel.fsdp.apply import sent_dtype, stored_dtype
 from fsdp_factory.parallel.layout import Layout
@@ -32,7 +32,7 @@ REPLICATED = "<replicated>"
 class Buffer(IntEnum):
     """What FSDP allocates for a unit."""
 
-    WHOLE = 0
+    UNSHARDED = 0
     RECEIVED = auto()
     """What the all-gather fills. The parameters are copied out of it."""
     CAST = auto()
@@ -58,9 +58,9 @@ class Storage:
 
 
 def storage_of(
-    units: Iterable[str], outline: Outline, layout: Layout, hardware: Hardware, accumulates: bool
+    units: Iterable[str], reduced: ReducedDepth, layout: Layout, hardware: Hardware, accumulates: bool
 ) -> Storage:
-    copies = Counter(outline.prototypes.values())
+    copies = Counter(reduced.prototypes.values())
     buffers, grids, weights, gradients, updated = {}, {}, 0, 0, [0]
     for unit in units:
         is_sharded = unit != REPLICATED
@@ -69,7 +69,7 @@ def storage_of(
         # A unit around the blocks, such as the root, holds the parameters of those left out too.
         is_repeated = unit in copies or enclosing(unit, copies)
         for name in layout.units[unit].parameters if is_sharded else layout.replicated:
-            parameter, placement = outline.model.get_parameter(name), layout.placements[name]
+            parameter, placement = reduced.model.get_parameter(name), layout.placements[name]
             count = 1 + copies[enclosing(name, copies)]
             elements = math.prod(shape_of(placement.shard_box(0, 0)))
             dtype = stored_dtype(parameter, layout.compute_dtype) if is_sharded else parameter.dtype
@@ -109,11 +109,11 @@ def _buffers(
     shards, replicas = placement.grid.shards, placement.grid.replicas
     is_offloaded = _is_offloaded(layout, hardware)
     computed = layout.compute_dtype if parameter.is_floating_point() else stored
-    whole = elements * shards * computed.itemsize
-    yield Buffer.WHOLE, whole
+    full = elements * shards * computed.itemsize
+    yield Buffer.UNSHARDED, full
     if shards > 1:
-        yield Buffer.RECEIVED, whole
-        yield Buffer.REARRANGED, whole * bool(placement.shard_dim)
+        yield Buffer.RECEIVED, full
+        yield Buffer.REARRANGED, full * bool(placement.shard_dim)
         casts = (stored != computed) * computed.itemsize + is_offloaded * stored.itemsize
         yield Buffer.CAST, elements * casts
     if parameter.requires_grad:
@@ -133,7 +133,7 @@ def _replicated_buffers(parameter: Tensor, layout: Layout, accumulates: bool) ->
     """As `ReplicatedParameters` allocates: the gradients are cast, joined, summed and cast back."""
     elements, computed = parameter.numel(), layout.compute_dtype
     if parameter.is_floating_point() and parameter.dtype != computed:
-        yield Buffer.WHOLE, elements * computed.itemsize
+        yield Buffer.UNSHARDED, elements * computed.itemsize
     if parameter.requires_grad:
         reduced = DTYPES[layout.config.fsdp_plan.reduce_dtype]
         copies = (reduced != computed) + (reduced != parameter.dtype or accumulates)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.dry_run.run import Memo
 from fsdp_factory.parallel.layout import Layout, resolve_layout
 
-from .costs import Part, part_of
+from .costs import UnitCosts, unit_costs
 from .hardware import Hardware
 from .replay import Replay
 from .storage import REPLICATED, storage_of
@@ -38,13 +38,13 @@ class Untraceable(PlanError):
 class Study:
     def __init__(
         self,
-        outline: Outline,
+        reduced: ReducedDepth,
         plan: ParallelEngineConfig,
         hardware: Hardware,
         batch: Mapping[str, Any],
         micro_batches: int,
     ) -> None:
-        self.outline, self.hardware, self.batch, self.micro_batches = outline, hardware, batch, micro_batches
+        self.reduced, self.hardware, self.batch, self.micro_batches = reduced, hardware, batch, micro_batches
         self.tokens = tokens_in(batch)
         self._plan, self._resolving, self._memo = plan, Memo(), Memo()
         self._traced: set[Choice] = set()
@@ -62,7 +62,7 @@ class Study:
         )
 
     def layout(self, choice: Choice, world: int) -> Layout:
-        model, device_type = self.outline.model, self.hardware.device_type
+        model, device_type = self.reduced.model, self.hardware.device_type
         return self._memo.recall(
             ("layout", choice, world),
             lambda: resolve_layout(self.config(choice), model, world, device_type, self._resolving),
@@ -79,28 +79,28 @@ class Study:
         return trace
 
     def replay(self, trace: Trace, layout: Layout) -> Replay:
-        return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.outline, layout))
+        return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.reduced, layout))
 
-    def part(self, choice: Choice, world: int, replay: Replay, is_experts: bool) -> Part:
+    def part(self, choice: Choice, world: int, replay: Replay, is_experts: bool) -> UnitCosts:
         """What the experts that are dealt out add to a step, or what all other parameters do."""
 
-        def find() -> Part:
+        def find() -> UnitCosts:
             layout = self.layout(choice, world)
             units = [u for u in (*layout.units, REPLICATED) if (u in layout.experts.grids) == is_experts]
-            storage = storage_of(units, self.outline, layout, self.hardware, self.micro_batches > 1)
-            return part_of(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
+            storage = storage_of(units, self.reduced, layout, self.hardware, self.micro_batches > 1)
+            return unit_costs(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
 
         return self._memo.recall(("part", choice, world, replay, is_experts), find)
 
     def _trace(self, choice: Choice, world: int) -> Trace:
         layout = self.layout(choice, world)
         try:
-            runnable = self._memo.recall("runnable", lambda: runnable_copy(self.outline.model))
-            return trace_step(runnable, self.outline, layout, self.batch, self.hardware)
+            runnable = self._memo.recall("runnable", lambda: runnable_copy(self.reduced.model))
+            return trace_step(runnable, self.reduced, layout, self.batch, self.hardware)
         except PlanError:
             raise
         except Exception as error:
-            model = self.outline.model
+            model = self.reduced.model
             positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
             length = self.batch["input_ids"].shape[-1] if "input_ids" in self.batch else 0
             fix = (

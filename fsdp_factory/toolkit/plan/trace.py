@@ -17,19 +17,19 @@ from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.engine.build import apply_passes
-from fsdp_factory.models.reduced_depth import Outline
+from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import configs_in, contains, map_parameters
 from fsdp_factory.models.weights import materialize_buffers
-from fsdp_factory.parallel.fsdp.apply import sum_over_tp_peers
+from fsdp_factory.parallel.fsdp.apply import all_reduce_over_tp
 from fsdp_factory.parallel.layout import Layout
-from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.normalizer import TokenNormalizer
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.training.loss.objective import loss_of
 
-from .fake_cluster import ImaginedMesh, accelerator_kernels, ordinary_attention
-from .fake_tensor import Hollow, Hollowing
+from .fake_cluster import FakeMesh, accelerator_kernels, ordinary_attention
+from .fake_tensor import FakeMode, FakeTensor
 from .hardware import Hardware
-from .tracker import Event, Hooks, Ledger, Moment, Segment
+from .tracker import Event, Hooks, Moment, Segment, Tracker
 
 
 @dataclass(frozen=True)
@@ -53,29 +53,33 @@ class Trace:
 
 
 def trace_step(
-    runnable: PreTrainedModel, outline: Outline, layout: Layout, batch: Mapping[str, Any], hardware: Hardware
+    runnable: PreTrainedModel,
+    reduced: ReducedDepth,
+    layout: Layout,
+    batch: Mapping[str, Any],
+    hardware: Hardware,
 ) -> Trace:
-    model, ledger = copy.deepcopy(runnable), Ledger()
-    mesh = ImaginedMesh(layout.sizes, ledger)
+    model, tracker = copy.deepcopy(runnable), Tracker()
+    mesh = FakeMesh(layout.sizes, tracker)
     # The CPU only emulates 8 bits, at a cost that says nothing of an accelerator's.
-    unquantized = dataclasses.replace(layout.low_precision, scheme=None)
-    plain = dataclasses.replace(layout, low_precision=unquantized, compiled=())
+    unquantized = dataclasses.replace(layout.fp8, scheme=None)
+    plain = dataclasses.replace(layout, fp8=unquantized, compiled=())
     objective = apply_passes(model, plain, mesh).objective
-    _hollow_out(model, layout)
+    _fake_parameters(model, layout)
     for name in layout.units:
-        sum_over_tp_peers(model, name, layout, mesh)
-    hooks = Hooks(model, layout, ledger)
+        all_reduce_over_tp(model, name, layout, mesh)
+    hooks = Hooks(model, layout, tracker)
     # Routing holds some integers for each token and chosen expert.
     most_integers = max(2**22, 64 * tokens_in(batch))
-    kernels = accelerator_kernels(ledger, hardware) if hardware.is_accelerator else nullcontext()
-    with kernels, ordinary_attention(), _without_collections(), Hollowing(ledger, hardware, most_integers):
+    kernels = accelerator_kernels(tracker, hardware) if hardware.is_accelerator else nullcontext()
+    with kernels, ordinary_attention(), _without_collections(), FakeMode(tracker, hardware, most_integers):
         inputs = dict(objective.admit(map_tensors(torch.clone, dict(batch))))
-        with objective.lean(Pool(mesh), 1.0):
+        with objective.lean(TokenNormalizer(mesh), 1.0):
             if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
                 raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
             loss.backward()
         hooks.finish()
-        return _summed(list(_at_full_depth(ledger.segments, outline)))
+        return _summed(list(_at_full_depth(tracker.segments, reduced)))
 
 
 def tokens_in(batch: Mapping[str, Any]) -> int:
@@ -106,18 +110,18 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _hollow_out(model: PreTrainedModel, layout: Layout) -> None:
+def _fake_parameters(model: PreTrainedModel, layout: Layout) -> None:
     """Each parameter as it is once FSDP has gathered it."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
-    def hollow(parameter: Tensor) -> Tensor:
+    def fake(parameter: Tensor) -> Tensor:
         dtype = layout.compute_dtype if parameter.is_floating_point() else parameter.dtype
-        return Hollow.of(layout.placements[names[id(parameter)]].slice_shape(0), dtype)
+        return FakeTensor.of(layout.placements[names[id(parameter)]].unsharded_shape(0), dtype)
 
-    map_parameters(model, hollow)
+    map_parameters(model, fake)
 
 
-def _at_full_depth(segments: list[Segment], outline: Outline) -> Iterator[tuple[Event, Segment]]:
+def _at_full_depth(segments: list[Segment], reduced: ReducedDepth) -> Iterator[tuple[Event, Segment]]:
     """Repeats, for each block that was left out, what happened in the one that is like it."""
     runs: list[list[Segment]] = [[]]
     for segment in segments:
@@ -125,11 +129,11 @@ def _at_full_depth(segments: list[Segment], outline: Outline) -> Iterator[tuple[
             runs.append([])
         runs[-1].append(segment)
     by_event = {run[0].event: run for run in runs}
-    if outline.prototypes and len(by_event) < len(runs):
+    if reduced.prototypes and len(by_event) < len(runs):
         raise RuntimeError("a block runs more than once")
 
     def repeated(moment: Moment, block: str) -> Iterator[tuple[Event, Segment]]:
-        prototype = outline.prototypes[block]
+        prototype = reduced.prototypes[block]
         for segment in by_event.get(Event(moment, prototype), ()):
             own = segment.event.module
             name = block + own.removeprefix(prototype) if contains(prototype, own) else own
@@ -137,7 +141,7 @@ def _at_full_depth(segments: list[Segment], outline: Outline) -> Iterator[tuple[
 
     for run in runs:
         moment, block = run[0].event
-        followers = outline.followers.get(block, ())
+        followers = reduced.followers.get(block, ())
         if moment is Moment.BLOCK_BACKWARD:
             for follower in reversed(followers):
                 yield from repeated(moment, follower)

@@ -15,7 +15,7 @@ from fsdp_factory.models.structure import find_blocks
 from fsdp_factory.parallel.fsdp.apply import casts_inputs, without_views
 from fsdp_factory.parallel.layout import Layout
 
-from .fake_tensor import booking_of
+from .fake_tensor import allocation_of
 
 AXES = ("tp", "cp", "ep")
 """Those on which the model's own passes send. What FSDP sends is worked out apart."""
@@ -24,7 +24,7 @@ AXES = ("tp", "cp", "ep")
 class Use(IntEnum):
     ACTIVATIONS = 0
     LOSS = 1
-    WHOLE_GRADIENTS = 2
+    UNSHARDED_GRADIENTS = 2
     """Of a unit, until FSDP has reduced them."""
 
 
@@ -58,7 +58,7 @@ class Segment:
     calls: list[int] = field(default_factory=lambda: [0] * len(AXES))
 
 
-class Ledger:
+class Tracker:
     def __init__(self) -> None:
         self.segments = [Segment(Event(Moment.START, ""))]
         self.use = Use.ACTIVATIONS
@@ -82,31 +82,31 @@ class Ledger:
         segment.calls[index] += 1
 
 
-class Booking:
+class Allocation:
     """Counts a storage for as long as something refers to it. With no ledger, it is counted elsewhere."""
 
-    __slots__ = ("_ledger", "_use", "size")
+    __slots__ = ("_tracker", "_use", "size")
 
-    def __init__(self, ledger: Ledger | None, size: int) -> None:
-        self._ledger, self.size = ledger, size
-        if ledger:
-            self._use = ledger.use
-            ledger.add(self._use, size)
+    def __init__(self, tracker: Tracker | None, size: int) -> None:
+        self._tracker, self.size = tracker, size
+        if tracker:
+            self._use = tracker.use
+            tracker.add(self._use, size)
 
     def move(self, use: Use) -> None:
-        if self._ledger:
-            self._ledger.add(self._use, -self.size)
-            self._ledger.add(use, self.size)
+        if self._tracker:
+            self._tracker.add(self._use, -self.size)
+            self._tracker.add(use, self.size)
             self._use = use
 
     def __del__(self) -> None:
-        if self._ledger:
-            self._ledger.add(self._use, -self.size)
+        if self._tracker:
+            self._tracker.add(self._use, -self.size)
 
 
 class Hooks:
-    def __init__(self, model: nn.Module, layout: Layout, ledger: Ledger) -> None:
-        self._layout, self._ledger, self._blocks = layout, ledger, set(find_blocks(model))
+    def __init__(self, model: nn.Module, layout: Layout, tracker: Tracker) -> None:
+        self._layout, self._tracker, self._blocks = layout, tracker, set(find_blocks(model))
         self._trainable = {
             name: [p for p in map(model.get_parameter, unit.parameters) if p.requires_grad]
             for name, unit in layout.units.items()
@@ -122,7 +122,7 @@ class Hooks:
             module.register_forward_hook(functools.partial(self._after, name))
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(_book_gradient)
+                parameter.register_post_accumulate_grad_hook(_track_gradient)
         if layer := layout.head.output_layer:
             model.get_submodule(layer).register_forward_pre_hook(self._loss_begins)
 
@@ -133,18 +133,18 @@ class Hooks:
                 self._reduce(name)
 
     def _loss_begins(self, *_: object) -> None:
-        self._ledger.use = Use.LOSS
+        self._tracker.use = Use.LOSS
 
     def _before(self, name: str, _: object, args: Any, kwargs: Any) -> Any:
         is_repeat, inputs = is_in_backward(), (args, kwargs)
         if name in self._blocks and not is_repeat:
-            self._ledger.mark(Moment.BLOCK, name)
+            self._tracker.mark(Moment.BLOCK, name)
         if name not in self._layout.units:
             return None
         if casts_inputs(self._layout, name):
             dtype = self._layout.compute_dtype
             inputs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
-        self._ledger.mark(Moment.RECOMPUTE if is_repeat else Moment.FORWARD, name)
+        self._tracker.mark(Moment.RECOMPUTE if is_repeat else Moment.FORWARD, name)
         if not (needing := [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]):
             return inputs
         hooked = iter(_AtBackward.apply(functools.partial(self._reduce, name), *needing))
@@ -154,32 +154,32 @@ class Hooks:
         if is_in_backward():
             return
         if name in self._layout.units:
-            self._ledger.mark(Moment.FORWARD_ENDS, name)
+            self._tracker.mark(Moment.FORWARD_ENDS, name)
         if needing := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
             register_multi_grad_hook(needing, functools.partial(self._backward_begins, name), mode="any")
 
     def _backward_begins(self, name: str, _: object) -> None:
         if name in self._blocks:
-            self._ledger.use = Use.ACTIVATIONS
-            self._ledger.mark(Moment.BLOCK_BACKWARD, name)
+            self._tracker.use = Use.ACTIVATIONS
+            self._tracker.mark(Moment.BLOCK_BACKWARD, name)
         if name in self._layout.units:
-            self._ledger.mark(Moment.BACKWARD, name)
+            self._tracker.mark(Moment.BACKWARD, name)
 
     def _reduce(self, name: str) -> None:
         self._reduced.add(name)
         for parameter in self._trainable[name]:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-                _book_gradient(parameter)
-        self._ledger.mark(Moment.BACKWARD_ENDS, name)
+                _track_gradient(parameter)
+        self._tracker.mark(Moment.BACKWARD_ENDS, name)
         for parameter in self._trainable[name]:
             parameter.grad = None
-        self._ledger.mark(Moment.GRADIENTS_COPIED, name)
+        self._tracker.mark(Moment.GRADIENTS_COPIED, name)
 
 
-def _book_gradient(parameter: Tensor) -> None:
-    if parameter.grad is not None and (booking := booking_of(parameter.grad)):
-        booking.move(Use.WHOLE_GRADIENTS)
+def _track_gradient(parameter: Tensor) -> None:
+    if parameter.grad is not None and (allocation := allocation_of(parameter.grad)):
+        allocation.move(Use.UNSHARDED_GRADIENTS)
 
 
 class _AtBackward(torch.autograd.Function):

@@ -34,16 +34,16 @@ def comparable(args: Arguments, notes: list[str]) -> Arguments:
 def with_sizes(args: Arguments, sizes: Sizes) -> Arguments:
     changes = {"tp_size": sizes.tp, "cp_size": sizes.cp, "fsdp_size": sizes.dense.shards}
     if sizes.experts:
-        changes |= {"ep_size": sizes.experts.ways, "ep_fsdp_size": sizes.experts.shards}
+        changes |= {"ep_size": sizes.experts.degree, "ep_fsdp_size": sizes.experts.shards}
     return args._replace(parallel=args.parallel.model_copy(update=changes))
 
 
-def without_lost_patterns(section: Any, miniature: nn.Module, notes: list[str]) -> Any:
+def without_lost_patterns(section: Any, tiny: nn.Module, notes: list[str]) -> Any:
     """A pattern may name only layers that shrinking has taken away."""
     changes = {}
     for name, patterns in section:
         if name.endswith(("_modules", "wise")) and patterns:
-            kept = [pattern for pattern in patterns if select(miniature, pattern)]
+            kept = [pattern for pattern in patterns if select(tiny, pattern)]
             if lost := [pattern for pattern in patterns if pattern not in kept]:
                 changes[name] = kept or None
                 notes.append(f"In {name}, nothing in the shrunk model matches {', '.join(lost)}.")
@@ -59,7 +59,7 @@ def axes_of(sizes: Sizes) -> dict[str, int]:
         "replicas": dense.replicas,
         "tp": sizes.tp,
         "cp": sizes.cp,
-        "ep": experts.ways,
+        "ep": experts.degree,
         "ep_fsdp": experts.shards,
         "ep_replicas": experts.replicas,
     }

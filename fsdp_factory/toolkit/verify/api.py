@@ -25,12 +25,12 @@ from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.dry_run.proxy import weightless_copy
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.backends import BACKENDS
-from fsdp_factory.runtime.workers.pool import Crew
+from fsdp_factory.runtime.workers.pool import WorkerPool
 
 from ..doctor.host import available_memory
 from .adjusting import axes_of, comparable, scaled_down, with_sizes, without_lost_patterns
 from .batches import MakeBatch
-from .model_under_test import Specimen
+from .model_under_test import ModelUnderTest
 from .result import Verification
 from .trial import TOLERANCE, Trial
 
@@ -72,18 +72,16 @@ def verify(
         if sizes != wanted:
             axes = ", ".join(f"{axis} {size}" for axis, size in axes_of(wanted).items() if size > 1)
             notes.append(f"Scaled down to fit this machine, with every axis kept, from {axes}.")
-        with Crew(sizes.world, device, timeout) as crew:
-            specimen = Specimen(args.model, real)
+        with WorkerPool(sizes.world, device, timeout) as pool:
+            subject = ModelUnderTest(args.model, real)
             if not full:
-                ways = (sizes.tp, sizes.experts.ways if sizes.experts else 1)
-                specimen = Specimen.shrunk(args.model, real, ways, make_batch, folder / "model")
-                specimen = replace(
-                    specimen, args=without_lost_patterns(specimen.args, specimen.skeleton, notes)
-                )
-                args = args._replace(parallel=without_lost_patterns(args.parallel, specimen.skeleton, notes))
+                degree = (sizes.tp, sizes.experts.degree if sizes.experts else 1)
+                subject = ModelUnderTest.shrunk(args.model, real, degree, make_batch, folder / "model")
+                subject = replace(subject, args=without_lost_patterns(subject.args, subject.skeleton, notes))
+                args = args._replace(parallel=without_lost_patterns(args.parallel, subject.skeleton, notes))
             if args.model.peft_config is not None:
-                specimen = specimen.with_random_adapter(folder / "adapter")
-            trial = Trial(crew, specimen, folder, make_batch, tolerance)
+                subject = subject.with_random_adapter(folder / "adapter")
+            trial = Trial(pool, subject, folder, make_batch, tolerance)
             result = trial.run(with_sizes(args, sizes), axes_of(sizes), setup)
     result.notes[:0] = notes
     return result

@@ -15,11 +15,11 @@ from fsdp_factory.ops import grouped, permutation, rms_norm, rotary, swiglu
 from fsdp_factory.ops.attention.block import Scoring
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.formats import HiFloat8
-from fsdp_factory.ops.fp8.matmul import product
+from fsdp_factory.ops.fp8.matmul import matmul
 from fsdp_factory.ops.fp8.recipes import BUILT_IN, Scheme
-from fsdp_factory.ops.grouped import Groups
-from fsdp_factory.parallel.collectives import Peers
-from fsdp_factory.parallel.context.blockwise import Operands, Visit, attend_blockwise
+from fsdp_factory.ops.grouped import GroupSizes
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_blockwise
 from fsdp_factory.parallel.context.documents import Documents, Spans
 from fsdp_factory.parallel.context.tiles import cover_with_bands
 from fsdp_factory.parallel.expert.dispatch import Dispatcher, OverlappedDispatcher
@@ -63,21 +63,21 @@ def local_cases() -> Iterator[Case]:
     yield from _attention_cases()
 
 
-def mc2_case(peers: Peers) -> Case:
+def mc2_case(group: Group) -> Case:
     """Every rank is given all tokens and experts, and uses its own."""
-    experts, tokens, width = 2 * peers.size, 512, 512
-    chosen = _choices(peers.size * tokens, 2, experts - 1)  # the last expert gets none
+    experts, tokens, width = 2 * group.size, 512, 512
+    chosen = _choices(group.size * tokens, 2, experts - 1)  # the last expert gets none
 
     def fused(*inputs: Tensor) -> Tensor:
         # The same going forward. Going back, this joins the ranks' parts of the gradients.
-        shared = ((peers.sum(tensor.float()) / peers.size).to(tensor.dtype) for tensor in inputs)
-        hidden, weights, first, last = (tensor.chunk(peers.size)[peers.rank] for tensor in shared)
+        shared = ((group.all_reduce(tensor.float()) / group.size).to(tensor.dtype) for tensor in inputs)
+        hidden, weights, first, last = (tensor.chunk(group.size)[group.rank] for tensor in shared)
         layer = SimpleNamespace(down_proj=range(experts), act_fn=F.silu)
-        dispatcher = OverlappedDispatcher(layer, peers, Dispatcher(layer, None, peers, is_fused=True))
+        dispatcher = OverlappedDispatcher(layer, group, Dispatcher(layer, None, group, is_fused=True))
         flags = {"has_gate": False, "has_bias": False, "is_transposed": False}
         vars(layer).update(flags, up_proj=first / 16, down_proj=last)
-        return peers.gather(
-            dispatcher(hidden, chosen.chunk(peers.size)[peers.rank].to(hidden.device), weights), 0
+        return group.all_gather(
+            dispatcher(hidden, chosen.chunk(group.size)[group.rank].to(hidden.device), weights), 0
         )
 
     def reference(hidden: Tensor, weights: Tensor, first: Tensor, last: Tensor) -> Tensor:
@@ -112,9 +112,9 @@ def _multiply(turn: Callable[[Tensor], Tensor], rows: Tensor, weight: Tensor) ->
         """Fresh memory is zero by luck. The allocator hands out again what is freed here."""
         [torch.full_like(weight, torch.nan) for _ in range(8)]
 
-    product = grouped.fused(rows, turn(weight), grouped.Groups(torch.tensor(GROUPS, device=rows.device)))
-    product.register_hook(soil)
-    return product
+    matmul = grouped.fused(rows, turn(weight), grouped.GroupSizes(torch.tensor(GROUPS, device=rows.device)))
+    matmul.register_hook(soil)
+    return matmul
 
 
 def _choices(tokens: int, each: int, experts: int) -> Tensor:
@@ -153,7 +153,7 @@ def _attention_cases() -> Iterator[Case]:
 def _tiled(spans: Spans, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
     operands = Operands(query, torch.cat([key, value], -1), sinks, Scoring(0.2, on_ascend=True))
     return attend_blockwise(
-        operands, [Visit(len(key), list(cover_with_bands(spans, key.device)))], Peers(None)
+        operands, [RingStep(len(key), list(cover_with_bands(spans, key.device)))], Group(None)
     )
 
 
@@ -174,7 +174,7 @@ def schemes() -> dict[str, Scheme]:
     return {name: Scheme.of(QuantizeConfig(recipe_name=name)) for name in BUILT_IN}
 
 
-def low_precision_cases(recipe: str, arithmetic: Arithmetic) -> Iterator[Case]:
+def fp8_cases(recipe: str, arithmetic: Arithmetic) -> Iterator[Case]:
     """The widths are odd multiples of a block, and the rows no multiple."""
     has_emulation = not isinstance(arithmetic.scheme.weights.format, HiFloat8)
     for name, stack, sizes in ((recipe, (), None), (f"{recipe}, experts", (len(GROUPS),), GROUPS)):
@@ -192,8 +192,8 @@ def low_precision_cases(recipe: str, arithmetic: Arithmetic) -> Iterator[Case]:
 
 
 def _in_fp8(arithmetic: Arithmetic, sizes: list[int] | None, rows: Tensor, weight: Tensor) -> Tensor:
-    groups = Groups(torch.tensor(sizes, device=rows.device), sizes) if sizes else None
-    return product(arithmetic, _uneven(rows), _uneven(weight), -1, groups)
+    groups = GroupSizes(torch.tensor(sizes, device=rows.device), sizes) if sizes else None
+    return matmul(arithmetic, _uneven(rows), _uneven(weight), -1, groups)
 
 
 def _exact(sizes: list[int] | None, rows: Tensor, weight: Tensor) -> Tensor:

@@ -12,17 +12,17 @@ from torch.overrides import TorchFunctionMode
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.ops import mc2
 from fsdp_factory.ops.fp8.selection import choose_arithmetic, kernels_need
-from fsdp_factory.parallel.collectives import Peers
+from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.runtime.device import DTYPES
 
-from .kernel_cases import Case, local_cases, low_precision_cases, mc2_case, schemes
+from .kernel_cases import Case, fp8_cases, local_cases, mc2_case, schemes
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 """Of a tensor's largest entry: a few roundings in that dtype."""
 
 
 @dataclass(frozen=True)
-class Result:
+class KernelResult:
     case: str
     dtype: str
     status: str
@@ -33,7 +33,7 @@ class Result:
     backward: float | None = None
 
 
-def check_kernels(device: torch.device) -> Iterator[Result]:
+def check_kernels(device: torch.device) -> Iterator[KernelResult]:
     """Call it on all ranks. Each result is the worst rank's."""
     cases, ranks, skipped = list(local_cases()), dist.get_world_size(), {}
     for recipe, scheme in schemes().items():
@@ -41,7 +41,7 @@ def check_kernels(device: torch.device) -> Iterator[Result]:
             skipped[recipe] = f"needs {need}"
             continue
         try:
-            cases += low_precision_cases(recipe, choose_arithmetic(scheme, device))
+            cases += fp8_cases(recipe, choose_arithmetic(scheme, device))
         except PlanError as error:
             skipped[recipe] = str(error)
     unmet = ["an Ascend NPU"]
@@ -52,16 +52,16 @@ def check_kernels(device: torch.device) -> Iterator[Result]:
     if unmet:
         skipped["MC2"] = f"needs {unmet[0]}".replace("an ep_size", "torchrun, with ranks")
     else:
-        cases.append(mc2_case(Peers(dist.group.WORLD)))
+        cases.append(mc2_case(Group(dist.group.WORLD)))
     for case in cases:
         for name in (name for name, dtype in DTYPES.items() if dtype in case.dtypes):
             results: list[Any] = [None] * ranks
             dist.all_gather_object(results, _check(case, name, device))
             yield max(results, key=lambda result: (result.status != "ok", result.backward or 0))
-    yield from (Result(name, "", "skipped", reason) for name, reason in skipped.items())
+    yield from (KernelResult(name, "", "skipped", reason) for name, reason in skipped.items())
 
 
-def _check(case: Case, dtype_name: str, device: torch.device) -> Result:
+def _check(case: Case, dtype_name: str, device: torch.device) -> KernelResult:
     dtype, generator = DTYPES[dtype_name], torch.Generator().manual_seed(0)
     inputs = [torch.randn(tuple(shape), generator=generator).to(dtype) for shape in case.shapes]
     expected = _both_passes(case.reference, [tensor.float() for tensor in inputs], dtype)
@@ -70,11 +70,11 @@ def _check(case: Case, dtype_name: str, device: torch.device) -> Result:
             actual = _both_passes(case.fused, [tensor.to(device) for tensor in inputs], dtype)
         errors = torch.stack([_error(*pair) for pair in zip(actual, expected, strict=True)])
     except Exception as error:  # the other ops are still worth checking
-        return Result(case.name, dtype_name, "FAILED", f"{type(error).__name__}: {error}")
+        return KernelResult(case.name, dtype_name, "FAILED", f"{type(error).__name__}: {error}")
     tolerance = case.tolerance or TOLERANCES[dtype]
     is_right = (errors <= tolerance).all() and bool(vendor.names) == (device.type == "npu")
     ran = ", ".join(vendor.names) or "torch"
-    return Result(
+    return KernelResult(
         case.name, dtype_name, "ok" if is_right else "FAILED", ran, float(errors[0]), float(errors[1:].max())
     )
 

@@ -22,21 +22,21 @@ from fsdp_factory.models.loader import ModelLoader, build_skeleton
 from fsdp_factory.models.structure import find_blocks, silence_noise, tensor_at
 
 from .batches import Inputs, MakeBatch
-from .shrinking import Cut, Settings, layer_kinds, shrink
+from .shrinking import Settings, ShrinkTarget, layer_kinds, shrink
 
 _DEEPEST_TRIED = 24
 _MOST_PARAMETERS = 300_000_000
 _WITH_A_CHECKPOINT = (ORIGIN_KEY, "dtype", "quantization_config", "transformers_weights")
 
 
-def build_miniature(
+def build_tiny_model(
     original: PreTrainedModel, tp: int, ep: int, make_batch: MakeBatch | None = None
 ) -> PreTrainedModel:
     """The smallest that plain transformers trains."""
     settings = {n: value for n, value in original.config.to_dict().items() if n not in _WITH_A_CHECKPOINT}
     failures: list[Exception] = []
     for width in (8, 32, 128, None):
-        for config in _by_depth(original, settings, Cut(0, tp, ep, width), failures):
+        for config in _by_depth(original, settings, ShrinkTarget(0, tp, ep, width), failures):
             try:
                 model = _randomized(hf_models.construct(type(original), config))
                 Inputs(model, make_batch).check()
@@ -54,7 +54,7 @@ def build_miniature(
 
 
 def _by_depth(
-    original: PreTrainedModel, settings: Settings, cut: Cut, failures: list[Exception]
+    original: PreTrainedModel, settings: Settings, target: ShrinkTarget, failures: list[Exception]
 ) -> Iterator[PreTrainedConfig]:
     """The shallowest config that has every kind of layer, and then the one with all layers."""
     listed, wanted, has_shallow = layer_kinds(settings), _kinds_of_block(original), False
@@ -64,7 +64,7 @@ def _by_depth(
         if has_shallow and depth < most:
             continue
         try:
-            small = copy.deepcopy(shrink(settings, replace(cut, layers=depth)))
+            small = copy.deepcopy(shrink(settings, replace(target, layers=depth)))
             skeleton = construct_on_meta(type(original), type(original.config).from_dict(small))
         except Exception as error:
             failures.append(error)
@@ -106,7 +106,7 @@ def _randomized(model: PreTrainedModel) -> PreTrainedModel:
 
 
 @dataclass(frozen=True)
-class Specimen:
+class ModelUnderTest:
     args: ModelArguments
     skeleton: PreTrainedModel
     """For its class and config."""
@@ -117,12 +117,12 @@ class Specimen:
         cls,
         args: ModelArguments,
         real: PreTrainedModel,
-        ways: tuple[int, int],
+        degree: tuple[int, int],
         make_batch: MakeBatch | None,
         folder: Path,
-    ) -> "Specimen":
+    ) -> "ModelUnderTest":
         """`ways` are the sizes of tensor and expert parallelism."""
-        model = build_miniature(real, *ways, make_batch)
+        model = build_tiny_model(real, *degree, make_batch)
         silence_noise(model)
         if model.can_generate():  # odd sampling settings would not be saved
             model.generation_config = type(model.generation_config)()
@@ -135,7 +135,7 @@ class Specimen:
         skeleton = build_skeleton(small, ModelSource(small), type(real))
         return cls(small, skeleton, [f"Shrunk from {size:,} parameters, with {weights}."])
 
-    def with_random_adapter(self, folder: Path) -> "Specimen":
+    def with_random_adapter(self, folder: Path) -> "ModelUnderTest":
         """A new LoRA's second factors are zero, and then so are the gradients of its first."""
         outer = adapt(self._loaded(), self.args)
         with torch.no_grad():

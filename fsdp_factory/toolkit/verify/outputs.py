@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base.compat.torch_internals import tensors_in
-from fsdp_factory.parallel.context.state import current_passage
+from fsdp_factory.parallel.context.state import current_cp_state
 
 from .batches import Batch
 from .errors import relative_error
@@ -45,11 +45,11 @@ def first_departure(model: nn.Module, batch: Batch, expected: Outputs, tolerance
         is_by_token, wanted = expected[name]
         output, counted = output.cpu(), torch.ones(len(wanted), dtype=torch.bool)
         if is_by_token:
-            counted, passage = _real(batch), current_passage()
+            counted, state = _real(batch), current_cp_state()
             if (by_token := _by_token(output, batch)) is not None:
                 output = by_token
-            elif passage and len(passage.shares.own) in (len(output), output.shape[:2].numel()):
-                wanted, counted = (passage.shares.share(t) for t in (wanted, counted))
+            elif state and len(state.sharding.own) in (len(output), output.shape[:2].numel()):
+                wanted, counted = (state.sharding.shard(t) for t in (wanted, counted))
                 output = output.reshape(len(wanted), -1)
         if output.shape == wanted.shape and relative_error(output[counted], wanted[counted]) > tolerance:
             departed.append(name)

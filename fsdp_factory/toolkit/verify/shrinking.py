@@ -73,7 +73,7 @@ _PATCHES_A_SIDE = 4
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShrinkTarget:
     """How far to shrink."""
 
     layers: int
@@ -92,13 +92,13 @@ class _Scale:
 
 @dataclass
 class _Shrinker:
-    cut: Cut
+    target: ShrinkTarget
     main: Settings
     tokens: dict[int, int] = field(default_factory=dict)
 
     def shrink(self, settings: Settings, outer: _Scale) -> Settings:
-        scale = _scale_of(settings, self.cut) if _first(settings, Role.HIDDEN) else outer
-        depth = self.cut.layers if settings is self.main else 2
+        scale = _scale_of(settings, self.target) if _first(settings, Role.HIDDEN) else outer
+        depth = self.target.layers if settings is self.main else 2
         small = {name: self._entry(name, value, settings, scale, depth) for name, value in settings.items()}
         if (before := _first(settings, Role.LAYERS)) and before > depth:
             small |= _first_layers(small, before, depth)
@@ -109,7 +109,7 @@ class _Shrinker:
             return value if name in ("id2label", "label2id") else self.shrink(value, scale)
         if str(name).endswith("rope_section") and value:
             return _sections(value, scale.head_width)
-        if name == "hidden_sizes" and self.cut.least_head_width and not any(_all(settings, Role.HEADS)):
+        if name == "hidden_sizes" and self.target.least_head_width and not any(_all(settings, Role.HEADS)):
             return [
                 size // max(math.gcd(*value) // _LEAST_HIDDEN, 1) for size in value
             ]  # of a convolutional net
@@ -134,10 +134,10 @@ class _Shrinker:
             case Role.HIDDEN | Role.WIDTH:
                 is_own = role is Role.HIDDEN and value == _width_of(settings)
                 if not is_own and value == _width_of(self.main):  # a tower's way out
-                    scale = _scale_of(self.main, self.cut)
+                    scale = _scale_of(self.main, self.target)
                 return min(value, _rounded_up(value / (scale.heads * scale.head_width), _ALIGNMENT))
             case Role.EXPERTS | Role.EXPERT_GROUPS | Role.CHOSEN_GROUPS:
-                return _routing(role, value, settings, self.cut.ep)
+                return _routing(role, value, settings, self.target.ep)
             case Role.POSITIONS if "factor" not in (settings.get("rope_parameters") or {}):
                 return min(value, 256)
             case Role.WINDOW if "patch_size" in settings:  # it may count pixels
@@ -147,9 +147,9 @@ class _Shrinker:
         return min(value, _LIMITS.get(role, value))
 
 
-def shrink(settings: Settings, cut: Cut) -> Settings:
+def shrink(settings: Settings, target: ShrinkTarget) -> Settings:
     main = main_of(settings)
-    return _Shrinker(cut, main).shrink(settings, _scale_of(main, cut))
+    return _Shrinker(target, main).shrink(settings, _scale_of(main, target))
 
 
 def main_of(settings: Settings) -> Settings:
@@ -166,9 +166,9 @@ def layer_kinds(settings: Settings) -> list[str]:
     return [repr([values[index] for values in lists]) for index in range(count)]
 
 
-def _scale_of(settings: Settings, cut: Cut) -> _Scale:
+def _scale_of(settings: Settings, target: ShrinkTarget) -> _Scale:
     hidden, counts = _width_of(settings), [n for n in _all(settings, Role.HEADS) if n > 1]
-    if not hidden or cut.least_head_width is None:
+    if not hidden or target.least_head_width is None:
         return _Scale()
     widths = [*_all(settings, Role.HEAD_WIDTH)]
     heads = settings.get("num_attention_heads") or max(counts, default=1)
@@ -178,12 +178,12 @@ def _scale_of(settings: Settings, cut: Cut) -> _Scale:
     by_count = [
         by
         for by in divisors(math.gcd(*counts) or 1)
-        if all(n // by > 1 and math.gcd(n // by, cut.tp) == math.gcd(n, cut.tp) for n in counts)
+        if all(n // by > 1 and math.gcd(n // by, target.tp) == math.gcd(n, target.tp) for n in counts)
     ]
     by_width = [
         by
         for by in divisors(math.gcd(*widths))
-        if max(widths) // by >= cut.least_head_width
+        if max(widths) // by >= target.least_head_width
         and all(n % (by * (_ALIGNMENT if n > 8 else 2)) == 0 for n in widths)
         and max(widths) // by * share % 2 == 0
     ]

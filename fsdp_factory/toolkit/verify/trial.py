@@ -11,12 +11,12 @@ from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.models.registry import registered_class
 from fsdp_factory.models.structure import ancestors, tensor_at
-from fsdp_factory.runtime.workers.pool import Crew, RankCrashed, RanksHang
+from fsdp_factory.runtime.workers.pool import RankCrashed, RanksHang, WorkerPool
 
 from . import on_ranks
 from .batches import Inputs, MakeBatch, Round
 from .errors import Errors, step_errors
-from .model_under_test import Specimen
+from .model_under_test import ModelUnderTest
 from .outputs import record_outputs
 from .reference import Reference
 from .result import Check, Verification
@@ -41,14 +41,14 @@ class _Unclear(Exception):
 class Trial:
     def __init__(
         self,
-        crew: Crew,
-        specimen: Specimen,
+        pool: WorkerPool,
+        subject: ModelUnderTest,
         folder: Path,
         make_batch: MakeBatch | None = None,
         tolerance: float = TOLERANCE,
     ) -> None:
-        self._crew, self._specimen, self._folder, self._tolerance = crew, specimen, folder, tolerance
-        self._reference = Reference(specimen.plain())
+        self._pool, self._subject, self._folder, self._tolerance = pool, subject, folder, tolerance
+        self._reference = Reference(subject.plain())
         self._inputs = Inputs(self._reference.model.eval(), make_batch)
         self._reference.outer.train()
 
@@ -61,11 +61,11 @@ class Trial:
         result = self._result = Verification(
             args.model.model_name_or_path, type(model).__name__, size, layout
         )
-        result.notes += [*self._specimen.notes, *self._inputs.notes]
+        result.notes += [*self._subject.notes, *self._inputs.notes]
         try:
             rounds = list(self._inputs.rounds(layout["dp"]))
             self._choose_mode(rounds[0])
-            self._load(args._replace(model=self._specimen.args), setup)
+            self._load(args._replace(model=self._subject.args), setup)
             for step in rounds:
                 self._backward_until_clear(step)
             self._export(self._step())
@@ -83,10 +83,10 @@ class Trial:
         self._stage = "create"
         names = filter(None, (args.model.model_id, self._reference.model.config.model_type))
         classes = {name: cls for name in names if (cls := registered_class(name))}
-        self._result.notes += self._crew.run(
+        self._result.notes += self._pool.run(
             on_ranks.create, args, classes, setup, self._reference.outer.training
         )[0]
-        errors = self._crew.run(on_ranks.compare_state, self._written(self._reference.state()))
+        errors = self._pool.run(on_ranks.compare_state, self._written(self._reference.state()))
         if departed := self._check("weights and buffers", errors, _LOADED):
             raise _Departure(_owner(departed[0]), f"Not as loaded in one process: {abridge(departed)}.")
 
@@ -112,7 +112,7 @@ class Trial:
         self._stage = f"the step ({step.name})"
         loss = self._reference.backward(step)
         try:
-            answers = self._crew.run(
+            answers = self._pool.run(
                 on_ranks.backward, step, loss, self._written(self._reference.gradients())
             )
         except PlanError as error:
@@ -146,7 +146,7 @@ class Trial:
             order = list(dict.fromkeys([*order, *(name for own in outputs for name in own)]))
             if self._reference.couples_rows and len(batches) > 1:
                 continue  # a rank's rows by themselves would give other outputs
-            found = self._crew.run(on_ranks.locate, batches, self._written(outputs), self._tolerance)
+            found = self._pool.run(on_ranks.locate, batches, self._written(outputs), self._tolerance)
             if names := [name for name in found if name is not None]:
                 return _Departure(min(names, key=order.index) or "the model's head", "Its output differs.")
         if has_other_loss:
@@ -164,7 +164,7 @@ class Trial:
         self._stage, norm = "the clipped step", self._reference.norm()
         rate, moves = self._reference.clip_and_step()
         expected = self._written(self._reference.state())
-        answers = self._crew.run(on_ranks.clip_and_step, norm, rate, moves, expected)
+        answers = self._pool.run(on_ranks.clip_and_step, norm, rate, moves, expected)
         if self._check("gradient norm", [{"": error} for error, _ in answers]):
             raise _Departure("clip_grad_norm_", "The gradients agree, but their norm does not.")
         if departed := self._check("after a clipped step", [errors for _, errors in answers]):
@@ -173,9 +173,9 @@ class Trial:
 
     def _export(self, moves: Errors) -> None:
         self._stage, folder, model = "save_pretrained", self._folder / "export", self._reference.model
-        self._crew.run(on_ranks.export, folder)
+        self._pool.run(on_ranks.export, folder)
         try:
-            exported = self._specimen.exported(folder)
+            exported = self._subject.exported(folder)
         except PlanError as error:
             raise _Departure("save_pretrained", f"From the export, {error}") from error
         expected = {name: t for name, t in model.state_dict().items() if name not in never_saved(model)}

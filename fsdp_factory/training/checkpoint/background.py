@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from fsdp_factory._base import log
 from fsdp_factory.runtime.process_groups import new_host_group
-from fsdp_factory.runtime.watchdog import current_watch
+from fsdp_factory.runtime.watchdog import current_watchdog
 
 
-class _Outcome(Future[None]):
+class _SaveFuture(Future[None]):
     was_asked = False
 
     def result(self, timeout: float | None = None) -> None:
@@ -25,12 +25,12 @@ class _Outcome(Future[None]):
         return error
 
 
-class Channel:
+class BackgroundSaver:
     def __init__(self) -> None:
-        watch = current_watch()
-        self.group = new_host_group(watch.timeout)
-        watch.cover([self.group])
-        self._pending: _Outcome | None = None
+        watchdog = current_watchdog()
+        self.group = new_host_group(watchdog.timeout)
+        watchdog.cover([self.group])
+        self._pending: _SaveFuture | None = None
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         def run() -> None:
@@ -41,7 +41,7 @@ class Channel:
                 log.warning(f"An asynchronous checkpoint was not saved: {error}")  # the script may never ask
                 outcome.set_exception(error)
 
-        self._pending = outcome = _Outcome()
+        self._pending = outcome = _SaveFuture()
         outcome.set_running_or_notify_cancel()
         threading.Thread(target=run, name="checkpoint", daemon=False).start()
         return outcome
@@ -56,11 +56,11 @@ class Channel:
                 raise error
 
 
-def current_channel() -> Channel:
+def background_saver() -> BackgroundSaver:
     """All ranks must ask together the first time."""
-    return _channel_of(dist.group.WORLD)
+    return _saver_of(dist.group.WORLD)
 
 
 @functools.lru_cache(maxsize=1)
-def _channel_of(world: object) -> Channel:
-    return Channel()
+def _saver_of(world: object) -> BackgroundSaver:
+    return BackgroundSaver()

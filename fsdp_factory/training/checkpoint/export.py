@@ -10,7 +10,7 @@ from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.models.adapters.export import choose_export
-from fsdp_factory.models.adapters.inject import outline_adapter
+from fsdp_factory.models.adapters.inject import adapter_on_meta
 from fsdp_factory.models.hf_files.hub import CONFIG_FILE, ModelSource
 from fsdp_factory.models.hf_files.keymap import map_keys
 from fsdp_factory.models.hf_files.save import Saver
@@ -41,14 +41,14 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
         )
     keymap = map_keys(model, {key: tensor.on_meta() for key, tensor in record.source.items()})
     if f"{CONFIG}/{ADAPTER.config}" in checkpoint.manifest.files:
-        outer = outline_adapter(model, configs)
+        outer = adapter_on_meta(model, configs)
     for _, *others in parameter_aliases(model).values():
-        for name in stored.outlines.keys() & others:  # the run's source held them apart
+        for name in stored.metas.keys() & others:  # the run's source held them apart
             put(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
     first_name = first_names(state_aliases(model))
 
     def gather(name: str, dtype: torch.dtype | None) -> Tensor:
-        return stored.whole(first_name[name], dtype)
+        return stored.full_tensor(first_name[name], dtype)
 
     choose = functools.partial(choose_export, outer, model, keymap, gather, record.adapter_keys)
     return Saver(choose, _HOST)

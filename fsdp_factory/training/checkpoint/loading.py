@@ -24,7 +24,7 @@ from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, toget
 from .. import gradients
 from ..data.loader import ShardedDataLoader
 from . import random_state, store
-from .background import current_channel
+from .background import background_saver
 from .optimizer import OptimizerRestore, regrouped
 from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file
 from .store import Checkpoint
@@ -56,7 +56,7 @@ def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Chec
 
 
 def find(run: Run, path: Path, with_optimizer: bool) -> Checkpoint:
-    current_channel().finish()
+    background_saver().finish()
     require_agreement({"path": str(path), "optimizer": with_optimizer})
     return newest_whole(path, run.mesh.device, with_optimizer)
 
@@ -69,7 +69,7 @@ class Restore:
         with together(run.mesh.device):
             record = Record.read(checkpoint)
             self._weights = StoredTensors(checkpoint, MODEL)
-            self._check_model(record, self._weights.outlines)
+            self._check_model(record, self._weights.metas)
             if is_peft_model(run.model):
                 check_same_scale(run.model, checkpoint.file(f"{CONFIG}/{ADAPTER.config}"))
             if changed := _changed_settings(inner_model(run.model).config, checkpoint):
@@ -101,7 +101,7 @@ class Restore:
             run.sharded.reshard()
             gradients.take(run.shards)
             destinations = run.shards.destinations()
-            self._weights.read_into({name: destinations[name] for name in self._weights.outlines})
+            self._weights.read_into({name: destinations[name] for name in self._weights.metas})
             if self._optimizer:
                 self._optimizer.run()
             if scheduler is not None:

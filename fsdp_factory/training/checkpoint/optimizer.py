@@ -11,7 +11,7 @@ from fsdp_factory._base.compat.torch_internals import LAST_RATES_KEY
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.parallel.fsdp.shards import Shards
 
-from .tensors import Part, StoredTensors
+from .tensors import LocalChunks, StoredTensors
 
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 """Settings of a group that say how to compute, not what."""
@@ -27,7 +27,7 @@ _BY_GROUP = (
 """Where torch's schedulers keep an entry for each group."""
 
 
-def split_state(optimizer: Any, shards: Shards) -> tuple[dict[str, Any], dict[str, Part]]:
+def split_state(optimizer: Any, shards: Shards) -> tuple[dict[str, Any], dict[str, LocalChunks]]:
     """What every rank has alike, and this rank's part of the rest, under `parameter/entry`."""
     names, parts = _names_by_group(optimizer, shards), {}
     common: dict[str, dict[str, Any]] = {}
@@ -35,7 +35,7 @@ def split_state(optimizer: Any, shards: Shards) -> tuple[dict[str, Any], dict[st
         parameter = shards.parameters[name]
         for entry, value in optimizer.state.get(parameter, {}).items():
             if _is_sharded_like(value, parameter):
-                parts[f"{name}/{entry}"] = Part(shards.shape(name), shards.pieces(name, value, True))
+                parts[f"{name}/{entry}"] = LocalChunks(shards.shape(name), shards.chunks(name, value, True))
             elif isinstance(value, DTensor) or (isinstance(value, Tensor) and value.ndim):
                 raise PlanError(
                     f"{_kind(optimizer)} keeps {entry} of {name} in another form than the weight, so it "
@@ -74,12 +74,12 @@ class OptimizerRestore:
         state = {index_of[name]: dict(own) for name, own in self._saved["state"].items() if name in index_of}
         optimizer.state.clear()  # before its successor takes memory
         destinations = {}
-        for key, outline in self._stored.outlines.items():
+        for key, meta in self._stored.metas.items():
             name, _, entry = key.rpartition("/")
             if name in index_of:
-                tensor = torch.zeros_like(parameters[name], dtype=outline.dtype)
+                tensor = torch.zeros_like(parameters[name], dtype=meta.dtype)
                 state.setdefault(index_of[name], {})[entry] = tensor
-                destinations[key] = self._shards.pieces(name, tensor)
+                destinations[key] = self._shards.chunks(name, tensor)
         self._stored.read_into(destinations)
         groups = [
             group | _settings(self._saved["groups"][origin])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_factory._base.boxes import whole
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.torch_checkpoint import METADATA_FILE, files_of
 from fsdp_factory.models.adapters.files import keys_to_save, save_config
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
@@ -21,10 +21,10 @@ from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, toget
 
 from ..data.loader import ShardedDataLoader
 from . import random_state, store
-from .background import current_channel
+from .background import background_saver
 from .optimizer import split_state
 from .record import CONFIG, MODEL, OPTIMIZER, RECORD, VALUES, Companions, Record, Run, SourceTensor, rank_file
-from .tensors import Part, write_tensors
+from .tensors import LocalChunks, write_tensors
 from .values import encode
 
 _HOST = torch.device("cpu")
@@ -34,7 +34,7 @@ _HOST = torch.device("cpu")
 class _Snapshot:
     """What one rank writes."""
 
-    tensors: Mapping[str, Mapping[str, Part]]
+    tensors: Mapping[str, Mapping[str, LocalChunks]]
     files: Mapping[str, bytes]
 
     def copied(self) -> "_Snapshot":
@@ -45,7 +45,7 @@ class _Snapshot:
 def save(
     run: Run, folder: Path, companions: Companions, extra: object, keep_last: int | None, asynchronous: bool
 ) -> Future[None] | None:
-    channel, name = current_channel(), None
+    channel, name = background_saver(), None
     channel.finish()
     require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
     folder = folder.resolve()  # the working directory may change while it is written
@@ -64,10 +64,11 @@ def save(
 def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
     shards, is_first = run.shards, run.mesh.rank == 0
     weights = {
-        name: Part(shards.shape(name), shards.pieces(name, p, True)) for name, p in shards.parameters.items()
+        name: LocalChunks(shards.shape(name), shards.chunks(name, p, True))
+        for name, p in shards.parameters.items()
     }
     for name, buffer in run.buffers().items():
-        weights[name] = Part(tuple(buffer.shape), [(whole(buffer.shape), buffer)] * is_first)
+        weights[name] = LocalChunks(tuple(buffer.shape), [(full_box(buffer.shape), buffer)] * is_first)
     tensors = {MODEL: weights}
     common = {"extra": extra, "loss_scaler": run.scaler and asdict(run.scaler)}
     own = {"random": random_state.capture(run.mesh.device)}

@@ -174,12 +174,12 @@ def prune(newest: Path, keep_last: int) -> None:
         for f in newest.parent.iterdir()
         if f != newest and pattern.fullmatch(f.name) and not f.is_symlink() and _states_in(f)
     ]
-    whole, unfinished = [], [folder for folder in others if not (folder / MANIFEST).exists()]
+    full, unfinished = [], [folder for folder in others if not (folder / MANIFEST).exists()]
     for folder in others:
         with suppress(PlanError):
-            whole.append(Checkpoint.at(folder))
-    whole.sort(key=lambda checkpoint: checkpoint.manifest.saved_at_ns, reverse=True)
-    for folder in (*unfinished, *(checkpoint.folder for checkpoint in whole[keep_last - 1 :])):
+            full.append(Checkpoint.at(folder))
+    full.sort(key=lambda checkpoint: checkpoint.manifest.saved_at_ns, reverse=True)
+    for folder in (*unfinished, *(checkpoint.folder for checkpoint in full[keep_last - 1 :])):
         (folder / MANIFEST).unlink(missing_ok=True)
         tidy(folder)
         with suppress(OSError):  # the user's own files stay

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from fsdp_factory._base.boxes import Box, shape_of, whole
+from fsdp_factory._base.boxes import Box, full_box, shape_of
 from fsdp_factory._base.compat.torch_checkpoint import METADATA_FILE, data_files, read_metadata
 from fsdp_factory.models.hf_files.read import Destination
 from fsdp_factory.runtime.host_memory import prefer_huge_pages
@@ -25,24 +25,24 @@ from .store import Checkpoint, Damaged
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalChunks:
     """What one rank writes of a tensor."""
 
     shape: tuple[int, ...]
-    pieces: Destination
+    chunks: Destination
 
-    def copied(self) -> "Part":
+    def copied(self) -> "LocalChunks":
         """To host memory, so that training can go on."""
-        pieces = [
-            (box, torch.empty(piece.shape, dtype=piece.dtype, device="cpu")) for box, piece in self.pieces
+        chunks = [
+            (box, torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")) for box, chunk in self.chunks
         ]
-        for (_, copy), (_, piece) in zip(pieces, self.pieces, strict=True):
+        for (_, copy), (_, chunk) in zip(chunks, self.chunks, strict=True):
             prefer_huge_pages(copy)
-            copy.copy_(piece)
-        return Part(self.shape, pieces)
+            copy.copy_(chunk)
+        return LocalChunks(self.shape, chunks)
 
 
-def write_tensors(folder: Path, parts: Mapping[str, Part], group: dist.ProcessGroup) -> None:
+def write_tensors(folder: Path, parts: Mapping[str, LocalChunks], group: dist.ProcessGroup) -> None:
     """Leaves the files unflushed."""
     # Copying ahead would use the training stream.
     writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)
@@ -65,21 +65,21 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, LocalChunks]) -> None:
         super().__init__(flatten_state_dict=False)
         self._parts = parts
-        self._pieces = _by_index({name: part.pieces for name, part in parts.items()})
+        self._chunks = _by_index({name: part.chunks for name, part in parts.items()})
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for name, part in self._parts.items():
-            for box, piece in part.pieces:
-                data = TensorWriteData(_chunk(box), TensorProperties(piece.dtype), torch.Size(part.shape))
+            for box, chunk in part.chunks:
+                data = TensorWriteData(_chunk(box), TensorProperties(chunk.dtype), torch.Size(part.shape))
                 items.append(WriteItem(_index(name, box), WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._pieces[write_item.index]
+        return self._chunks[write_item.index]
 
 
 class StoredTensors:
@@ -91,7 +91,7 @@ class StoredTensors:
             with file.open("rb") as stream:
                 metadata = read_metadata(stream)
             self._entries: dict[str, Any] = metadata.state_dict_metadata
-            self.outlines = {name: _outline(name, entry) for name, entry in self._entries.items()}
+            self.metas = {name: _meta(name, entry) for name, entry in self._entries.items()}
             """Each tensor, on meta."""
             names = data_files(metadata)
         except Exception as error:
@@ -105,29 +105,29 @@ class StoredTensors:
     def read_into(self, destinations: Mapping[str, Destination]) -> None:
         items = [
             item
-            for name, pieces in destinations.items()
+            for name, chunks in destinations.items()
             for item in create_read_items_for_chunk_list(
-                name, self._entries[name], [_chunk(box) for box, _ in pieces]
+                name, self._entries[name], [_chunk(box) for box, _ in chunks]
             )
         ]
         self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(destinations)).wait()
 
-    def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty_like(self.outlines[name], dtype=dtype, device="cpu")
-        self.read_into({name: [(whole(tensor.shape), tensor)]})
+    def full_tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty_like(self.metas[name], dtype=dtype, device="cpu")
+        self.read_into({name: [(full_box(tensor.shape), tensor)]})
         return tensor
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, destinations: Mapping[str, Destination]) -> None:
         super().__init__()
-        self._pieces = _by_index(destinations)
+        self._chunks = _by_index(destinations)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index]
+        return self._chunks[index]
 
 
-def _outline(name: str, entry: Any) -> Tensor:
+def _meta(name: str, entry: Any) -> Tensor:
     if sum(chunk.sizes.numel() for chunk in entry.chunks) != entry.size.numel():
         raise ValueError(f"it lacks a part of {name}")
     return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
@@ -142,4 +142,4 @@ def _index(name: str, box: Box) -> MetadataIndex:
 
 
 def _by_index(tensors: Mapping[str, Destination]) -> dict[MetadataIndex, Tensor]:
-    return {_index(name, box): piece for name, pieces in tensors.items() for box, piece in pieces}
+    return {_index(name, box): chunk for name, chunks in tensors.items() for box, chunk in chunks}

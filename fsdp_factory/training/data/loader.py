@@ -17,7 +17,7 @@ from fsdp_factory.runtime.lockstep import before_batch
 
 
 @dataclass(frozen=True)
-class Fillers:
+class PaddingSamples:
     """What a model allows: -100 means "no target" for tokens and classes, but not for pixels or scores."""
 
     generates: bool = False
@@ -25,7 +25,7 @@ class Fillers:
     balances_routers: bool = False
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Fillers":
+    def of(cls, model: PreTrainedModel) -> "PaddingSamples":
         config = model.config
         return cls(
             generates=model.can_generate(),
@@ -44,17 +44,17 @@ class Fillers:
         """Blanks all rows after the real ones. False if they cannot be, or the collator has joined them."""
         targets = self.targets(batch)
         if can_fill := bool(targets) and (not real_rows or all(len(batch[name]) == rows for name in targets)):
-            self.blank(batch, first_filler=real_rows)
+            self.blank(batch, first_padding=real_rows)
         return can_fill
 
-    def blank(self, batch: MutableMapping[str, Any], first_filler: int) -> None:
+    def blank(self, batch: MutableMapping[str, Any], first_padding: int) -> None:
         blanks = dict.fromkeys(self.targets(batch), IGNORE_INDEX)
         if self.balances_routers and "input_ids" in batch:
             batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
             blanks["attention_mask"] = 0  # the balance loss counts every token that is attended to
         for name, blank in blanks.items():
             batch[name] = batch[name].clone()  # labels are often the very tensor of the inputs
-            batch[name][first_filler:] = blank
+            batch[name][first_padding:] = blank
 
     def _can_blank(self, labels: Any, tokens: Any) -> bool:
         if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
@@ -84,7 +84,7 @@ class ShardedDataLoader:
         shuffle: bool | Callable[[int], Tensor],
         drop_last: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
-        fillers: Fillers | None,
+        padding: PaddingSamples | None,
         loader_options: Mapping[str, Any],
     ) -> None:
         """`shuffle` may give each epoch's order. With no `fillers`, the last step repeats samples."""
@@ -98,8 +98,8 @@ class ShardedDataLoader:
             self._size, self._order_id = len(first), zlib.crc32(first.numpy().data)
         else:
             self._size, self._order_id = len(dataset), shuffle
-        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, fillers)
-        if fillers and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
+        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, padding)
+        if padding and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
             self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
         # Its own generator, or starting a pass would draw from the one that dropout uses.
         self._loader = DataLoader(
@@ -165,7 +165,7 @@ class ShardedDataLoader:
         order = self._order(self.epoch)
         for start in self._step_starts(self._cursor):
             step = order[start : start + self.batch_size * self._dp_size]
-            if self._batches.fillers is None:
+            if self._batches.padding is None:
                 step = torch.cat([step, order[torch.arange(-len(step) % self._dp_size) % len(order)]])
             yield step.tensor_split(self._dp_size)[self._dp_rank].tolist()
 
@@ -187,14 +187,14 @@ class _Batches(Dataset[Any]):
     dataset: Any
     batch_size: int
     collate: Callable[[list[Any]], Any]
-    fillers: Fillers | None
+    padding: PaddingSamples | None
 
     def __getitem__(self, rows: list[int]) -> Any:
-        if len(rows) == self.batch_size or self.fillers is None:
+        if len(rows) == self.batch_size or self.padding is None:
             return self._collated(rows)
         # Copies of a row that is there anyway do not change how far the batch is padded.
         batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))
-        if self.fillers.fill(batch, len(rows), self.batch_size):
+        if self.padding.fill(batch, len(rows), self.batch_size):
             return batch
         if not rows:
             raise PlanError(

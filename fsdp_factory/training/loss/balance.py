@@ -16,7 +16,7 @@ from fsdp_factory.parallel.mesh import Mesh
 FUNCTION_NAME = "load_balancing_loss_func"
 
 
-def pooled_balance_loss(
+def global_balance_loss(
     gate_logits: Sequence[Tensor] | None,
     num_experts: int,
     top_k: int = 2,

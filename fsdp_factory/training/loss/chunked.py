@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.head import DeferredLogits, Step, replay
-from fsdp_factory.parallel.collectives import Peers
+from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.tensor.apply import localize
 
 _SLICES = 8
@@ -24,7 +24,7 @@ def chunked_cross_entropy(
     ignore_index: int,
     chunk_size: int,
     expected_gradient: Tensor,
-    peers: Peers,
+    group: Group,
 ) -> Tensor:
     """The sum over all targets. `peers` hold the other slices of the vocabulary; no logits pass between them.
 
@@ -34,7 +34,7 @@ def chunked_cross_entropy(
     projection = logits.projection
     counted = (targets != ignore_index).nonzero().squeeze(1)
     hidden = projection.hidden.flatten(0, -2).index_select(0, counted)
-    softmax = _Softmax(logits.steps, expected_gradient, peers, projection.vocabulary_size)
+    softmax = _Softmax(logits.steps, expected_gradient, group, projection.vocabulary_size)
     return _ChunkedCrossEntropy.apply(
         hidden, projection.weight, projection.bias, targets[counted], softmax, chunk_size
     )
@@ -44,13 +44,13 @@ def chunked_cross_entropy(
 class _Softmax:
     steps: Sequence[Step]
     scale: Tensor
-    peers: Peers
+    group: Group
     vocabulary_size: int
 
     def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
         # Each slice would cost peers two collectives, and their logits are a fraction already.
-        if self.peers.size > 1 or (raw.dtype == torch.float32 and not self.steps):
+        if self.group.size > 1 or (raw.dtype == torch.float32 and not self.steps):
             return self._at_once(raw, targets)
         losses = []
         for logits, own in zip(raw.chunk(_SLICES), targets.chunk(_SLICES), strict=True):
@@ -71,10 +71,12 @@ class _Softmax:
 
     def _in_place(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Turns the logits into their gradient."""
-        peers, targets = self.peers, targets.unsqueeze(1)
-        index, is_own = localize(targets, peers, self.vocabulary_size)
-        chosen = logits.sub_(peers.max_(logits.amax(1, keepdim=True))).gather(1, index).where(is_own, 0)
-        partition, chosen = peers.sum(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
+        group, targets = self.group, targets.unsqueeze(1)
+        index, is_own = localize(targets, group, self.vocabulary_size)
+        chosen = (
+            logits.sub_(group.all_reduce_max_(logits.amax(1, keepdim=True))).gather(1, index).where(is_own, 0)
+        )
+        partition, chosen = group.all_reduce(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
         grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
         return (partition.log() - chosen).sum(), grad
 
@@ -107,12 +109,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if needs_weight and is_one_chunk:
                 grad_weight = grad.T @ hidden
             elif grad_weight is not None:
-                _add_product_(grad_weight, grad.T, hidden[rows])
+                _addmm_(grad_weight, grad.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del grad  # before the next chunk's logits exist
         # Every peer's loss depends on this slice, and they all send back the same gradient.
-        ctx.gradients, ctx.factor = (grad_hidden, grad_weight, grad_bias), softmax.peers.size / softmax.scale
+        ctx.gradients, ctx.factor = (grad_hidden, grad_weight, grad_bias), softmax.group.size / softmax.scale
         return loss
 
     @staticmethod
@@ -122,7 +124,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None)
 
 
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:

@@ -21,34 +21,36 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.head import DeferredLogits, deferring
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from fsdp_factory.parallel.collectives import Peers
-from fsdp_factory.parallel.context.apply import Streams
-from fsdp_factory.parallel.context.state import current_passage
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.context.apply import ContextParallel
+from fsdp_factory.parallel.context.state import current_cp_state
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.normalizer import TokenNormalizer
 
 from . import balance
 from .chunked import chunked_cross_entropy
-from .targets import PooledMeans, check_labels, count_candidates
+from .targets import GlobalMeans, check_labels, count_candidates
 
 
 @dataclass(frozen=True)
 class _MicroBatch:
-    pool: Pool | None
+    normalizer: TokenNormalizer | None
     backward_scale: float
 
 
 class Objective:
     """Wraps the model's forward. The model's own code still puts its loss together from the terms."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh, streams: Streams) -> None:
-        self._model, self._mesh, self._streams = model, mesh, streams
+    def __init__(
+        self, model: PreTrainedModel, layout: Layout, mesh: Mesh, context_parallel: ContextParallel
+    ) -> None:
+        self._model, self._mesh, self._context_parallel = model, mesh, context_parallel
         self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
         is_split = self._output_layer in layout.tensor.gathered
-        self._vocabulary_peers = mesh.peers(layout.sizes.dense) if is_split else Peers(None)
+        self._vocabulary_group = mesh.group(layout.sizes.dense) if is_split else Group(None)
         self._balance_module = balance.find_balance_loss(model)
-        self._whole_head = WholeHead(model, layout, mesh)
+        self._full_head = FullHead(model, layout, mesh)
         self._micro_batch: _MicroBatch | None = None
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
         """Which of `count_candidates` this kind of model most likely divides by."""
@@ -58,13 +60,13 @@ class Objective:
         """Checks a batch, and returns it with the labels that count."""
         if self._output_layer:
             check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
-        return self._streams.admit(batch)
+        return self._context_parallel.admit(batch)
 
     @contextmanager
-    def lean(self, pool: Pool | None, backward_scale: float) -> Iterator[None]:
+    def lean(self, normalizer: TokenNormalizer | None, backward_scale: float) -> Iterator[None]:
         """For one micro-batch's two passes: logits stay uncomputed. With a pool, `.loss` is local."""
         with ExitStack() as stack:
-            stack.enter_context(overridden(self, "_micro_batch", _MicroBatch(pool, backward_scale)))
+            stack.enter_context(overridden(self, "_micro_batch", _MicroBatch(normalizer, backward_scale)))
             if self._output_layer:
                 stack.enter_context(deferring(self._model.get_submodule(self._output_layer)))
             yield
@@ -72,21 +74,23 @@ class Objective:
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(forward, *args)
         if self._micro_batch:
-            if (passage := current_passage()) and self._output_layer and has_stock_causal_loss(self._model):
-                passage.ends_whole = False
-            if self._micro_batch.pool:
-                return self._local(self._micro_batch.pool, forward, kwargs)
+            if (state := current_cp_state()) and self._output_layer and has_stock_causal_loss(self._model):
+                state.gathers_output = False
+            if self._micro_batch.normalizer:
+                return self._local(self._micro_batch.normalizer, forward, kwargs)
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
             # own arrives at the same convention as the pooled terms when it is given an even share.
             total = torch.as_tensor(items, device=self._mesh.device).float().reshape(())
             output = self._local(
-                Pool(self._mesh, lambda _: total), forward, kwargs | {"num_items_in_batch": total / ranks}
+                TokenNormalizer(self._mesh, lambda _: total),
+                forward,
+                kwargs | {"num_items_in_batch": total / ranks},
             )
             loss = loss_of(output)
             return output if loss is None else _with_loss(output, loss / ranks)
-        output = self._local(Pool(self._mesh), forward, kwargs)
+        output = self._local(TokenNormalizer(self._mesh), forward, kwargs)
         if (loss := loss_of(output)) is None:
             return output
         # The value of the global loss, with the gradient of the local one.
@@ -94,33 +98,33 @@ class Objective:
             output, self._mesh.sum_over_data_ranks(loss.float()) / ranks + (loss - loss.detach())
         )
 
-    def _local(self, pool: Pool, forward: Forward, kwargs: dict[str, Any]) -> Any:
+    def _local(self, normalizer: TokenNormalizer, forward: Forward, kwargs: dict[str, Any]) -> Any:
         model = self._model
-        is_stock, means = has_stock_causal_loss(model), PooledMeans(pool)
+        is_stock, means = has_stock_causal_loss(model), GlobalMeans(normalizer)
         with ExitStack() as stack:
             if is_stock:
                 stack.enter_context(
-                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, pool))
+                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, normalizer))
                 )
             if not (is_stock and self._output_layer):
                 stack.enter_context(means)
             balance_module = self._balance_module
             if is_trls := kwargs.get(FUSED_HEAD):
-                stack.enter_context(overridden(model, "get_output_embeddings", self._whole_head))
+                stack.enter_context(overridden(model, "get_output_embeddings", self._full_head))
                 balance_module = importlib.import_module(TRL_BALANCE_MODULE)
             if balance_module:
-                pooled = functools.partial(balance.pooled_balance_loss, mesh=self._mesh)
+                pooled = functools.partial(balance.global_balance_loss, mesh=self._mesh)
                 stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, pooled))
             output = forward(**kwargs)
         loss = loss_of(output)
-        if loss is None or pool.parts == 1:
+        if loss is None or normalizer.parts == 1:
             return output
         if not balance_module:
             self._refuse_unpooled_balance(output)
-        if pool.counts or kwargs.get("num_items_in_batch") is not None:
+        if normalizer.counts or kwargs.get("num_items_in_batch") is not None:
             return output
         if loss is means.last_sum:
-            return _with_loss(output, loss * pool.parts)
+            return _with_loss(output, loss * normalizer.parts)
         if not is_trls:
             log.warning_once(
                 f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
@@ -128,11 +132,11 @@ class Objective:
                 "If it is anything else, the loss and gradients differ from those of one process."
             )
         count = count_candidates(kwargs)[self.usual_count]
-        return _with_loss(output, (loss if count else loss.nan_to_num()) * count * pool.weight(count))
+        return _with_loss(output, (loss if count else loss.nan_to_num()) * count * normalizer.weight(count))
 
     def _causal_loss(
         self,
-        pool: Pool,
+        normalizer: TokenNormalizer,
         logits: Tensor,
         labels: Tensor,
         vocab_size: int,
@@ -144,23 +148,23 @@ class Objective:
         """Stands in for transformers' `ForCausalLMLoss`."""
         targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         targets = targets.to(logits.device).reshape(-1)
-        weight = pool.weight((targets != ignore_index).sum())
-        peers = Peers(None)
-        if (passage := current_passage()) and not passage.ends_whole:
-            if len(targets) != len(passage.shares.documents):
-                raise PlanError(f"{len(targets)} labels do not fit {len(passage.shares.documents)} tokens.")
-            targets, peers = passage.shares.share(targets), passage.shares.peers
+        weight = normalizer.weight((targets != ignore_index).sum())
+        group = Group(None)
+        if (state := current_cp_state()) and not state.gathers_output:
+            if len(targets) != len(state.sharding.documents):
+                raise PlanError(f"{len(targets)} labels do not fit {len(state.sharding.documents)} tokens.")
+            targets, group = state.sharding.shard(targets), state.sharding.group
         if self._micro_batch and isinstance(logits, DeferredLogits) and logits.computed is None:
             if len(targets) != logits.shape[:-1].numel():
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
-            expected = weight * self._micro_batch.backward_scale * peers.size
+            expected = weight * self._micro_batch.backward_scale * group.size
             total = chunked_cross_entropy(
-                logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_peers
+                logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_group
             )
         else:
             flat = logits.float().reshape(-1, vocab_size)
             total = F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
-        return weight * peers.sum(total)
+        return weight * group.all_reduce(total)
 
     def _refuse_unpooled_balance(self, output: Any) -> None:
         has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
@@ -186,12 +190,12 @@ def _with_loss(output: Any, loss: Tensor) -> Any:
     return output
 
 
-class WholeHead:
+class FullHead:
     """Stands in for `get_output_embeddings` during a pass. Gradients find their way back to the shards."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._layer: Any = model.get_output_embeddings()
-        self._layout, self._peers = layout, mesh.peers(layout.sizes.dense)
+        self._layout, self._group = layout, mesh.group(layout.sizes.dense)
         self._name = next((name for name, module in model.named_modules() if module is self._layer), None)
 
     def __call__(self) -> nn.Module:
@@ -207,9 +211,9 @@ class WholeHead:
                 tensors = layer()
         if isinstance(tensors["weight"], DTensor):
             raise PlanError(f"TRL reads {self._name} directly. In fsdp_modules, name nothing around it.")
-        vars(head).update({"bias": None} | {name: self._whole(tensor) for name, tensor in tensors.items()})
+        vars(head).update({"bias": None} | {name: self._full(tensor) for name, tensor in tensors.items()})
         return head
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _full(self, tensor: Tensor) -> Tensor:
         is_split = self._name in self._layout.tensor.gathered
-        return self._peers.gather(tensor, 0, self._layer.out_features) if is_split else tensor
+        return self._group.all_gather(tensor, 0, self._layer.out_features) if is_split else tensor

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from fsdp_factory.parallel.normalizer import Pool
+from fsdp_factory.parallel.normalizer import TokenNormalizer
 
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
 _OVER_ELEMENTS = (
@@ -28,12 +28,12 @@ _SIGNATURES: dict[Any, inspect.Signature] = {
 }
 
 
-class PooledMeans(TorchFunctionMode):
+class GlobalMeans(TorchFunctionMode):
     """While active, a loss function with `reduction="mean"` gives its share of the global mean."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, normalizer: TokenNormalizer) -> None:
         super().__init__()
-        self._pool = pool
+        self._normalizer = normalizer
         self.last_sum: Tensor | None = None
         """The result of the last call with `reduction="sum"`."""
 
@@ -55,7 +55,7 @@ class PooledMeans(TorchFunctionMode):
             losses = losses / torch.as_tensor(given["target_lengths"], device=losses.device).clamp(min=1)
         has_class_targets = func in _OVER_CLASSES and not given["target"].is_floating_point()
         count = _class_count(given) if has_class_targets else losses.numel()
-        return losses.float().sum() * self._pool.weight(count)
+        return losses.float().sum() * self._normalizer.weight(count)
 
 
 def _class_count(given: Mapping[str, Any]) -> Tensor:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from fsdp_factory._base.compat.torch_internals import collectives_issued, groups_made
 from fsdp_factory._base.errors import PlanError, did_you_mean
-from fsdp_factory.engine.ipython.hooks import Watch, clean_up
+from fsdp_factory.engine.ipython.hooks import CellHooks, clean_up
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.runtime.lockstep import supervisor
 from fsdp_factory.runtime.ranks import join_local_ranks
@@ -31,7 +31,7 @@ class Worker:
     def __init__(self, line: Line, folder: str, device_type: str) -> None:
         self.device, self._line = join_for_good(folder, device_type), line
         self._shell = RankShell.start(folder)
-        self._watch = Watch(self._shell, is_alone=False)
+        self._hooks = CellHooks(self._shell, is_alone=False)
         self._tickets = itertools.count()
         self._issued_before = collectives_issued()
         self._is_interruptible = self._was_signalled = self._is_winding_down = False
@@ -41,7 +41,7 @@ class Worker:
         self._shell.display_pub.send = self._line.send if dist.get_rank() in task.shown else None
         self._issued_before = collectives_issued()
         self._was_signalled = self._is_winding_down = False
-        self._watch.training.before_cell()
+        self._hooks.training.before_cell()
         signal.signal(signal.SIGINT, self._on_signal)
         supervisor.set(self)
         value = failure = None
@@ -102,13 +102,13 @@ class Worker:
             raise KeyboardInterrupt
 
     def _stop_if_due(self) -> None:
-        if self._is_winding_down and self._watch.training.is_between_steps():
+        if self._is_winding_down and self._hooks.training.is_between_steps():
             self._is_winding_down = False
             self._line.send(WoundDown())
             raise KeyboardInterrupt
 
     def _progress(self) -> Progress:
-        training = self._watch.training
+        training = self._hooks.training
         facts = training.progress() | {("the process groups that they made",): groups_made()}
         for name, value in list(self._shell.user_ns.items()):
             if type(value) is ShardedDataLoader:
