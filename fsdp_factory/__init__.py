@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from .features.adaptor import repatch as repatch
     from .features.feature import Feature as Feature
     from .features.patches import PatchManager as PatchManager
+    from .models.classes import ModelRegistry as ModelRegistry
     from .models.loader import ModelLoader as ModelLoader
-    from .models.registry import ModelRegistry as ModelRegistry
     from .ops.builder import OpBuilder as OpBuilder
     from .ops.fp8.recipes import QuantRecipe as QuantRecipe
     from .parallel.fp8.converters import QuantConverter as QuantConverter
@@ -53,7 +53,7 @@ _HOMES = {
     "ModelArguments": ".config.arguments",
     "ModelFactory": ".engine.factory",
     "ModelLoader": ".models.loader",
-    "ModelRegistry": ".models.registry",
+    "ModelRegistry": ".models.classes",
     "OpBuilder": ".ops.builder",
     "OptimizationArguments": ".config.arguments",
     "PackingCollator": ".training.data.packing",

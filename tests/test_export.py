@@ -82,6 +82,8 @@ def test_refusals_write_nothing(ranks, checkpoint, tmp_path):
 
 
 def test_help_imports_no_torch():
-    code = "import sys, fsdp_factory.toolkit.cli as c\n"
+    code = (
+        "import sys, fsdp_factory.toolkit.cli as c\n"
         "try: c.main(['-h'])\nfinally: assert 'torch' not in sys.modules"
+    )
     assert b"export" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout

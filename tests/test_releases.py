@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 
-from .parallel import test_fsdp, test_relay
 from .fp8.test_parity import assert_as_one_process
+from .parallel import test_fsdp, test_relay
 from .support.loop import resumed, straight
 from .support.low_precision import wide
 from .support.parity import assert_identical, assert_tensors_close

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import trl
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.head import DeferredLogits
+from fsdp_factory.toolkit.verify.on_ranks import create
 
 from .support import trainers, zoo
 from .support.parity import (
@@ -141,6 +143,24 @@ def test_what_would_go_wrong_is_refused(ranks, checkpoint, tmp_path, parallel, o
         PlanError, build, "sft", checkpoint("mixtral"), tmp_path, parallel, **options
     )
     assert cause in messages[1]
+
+
+def _distil(path, out):
+    model, arguments = create(path), trl.DistillationConfig(str(out), use_cpu=True, **trainers.SETTINGS)
+    type("Mine", (ParallelTrainerMixin, trl.DistillationTrainer), {})(
+        model=model,
+        teacher_model=zoo.plain(path),
+        args=arguments,
+        processing_class=trainers.tokenizer(),
+        train_dataset=trainers.samples("dpo", 4),
+    )
+
+
+def test_a_trainer_that_reads_the_sharded_head_is_refused(ranks, checkpoint, tmp_path):
+    assert (
+        "DistillationTrainer computes"
+        in ranks(2).refusals(PlanError, _distil, checkpoint("qwen3"), tmp_path)[1]
+    )
 
 
 def test_the_mixin_comes_first():

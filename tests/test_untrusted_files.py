@@ -159,16 +159,13 @@ def test_code_in_a_models_folder_does_not_run_untrusted(checkpoint, tmp_path):
 
 
 def test_a_config_cannot_choose_a_kernel_from_the_hub(llama):
-    change_config(llama, _attn_implementation="someone/kernel")
-    with contextlib.suppress(
-        PlanError
-    ):  # newer releases of transformers drop this key, and the others read it
-        assert skeleton(llama).config._attn_implementation == "sdpa"
-    change_config(llama, _attn_implementation=None)
     change_config(llama, attn_implementation="someone/kernel")
     with pytest.raises(PlanError, match="trust_remote_code=True"):
         skeleton(llama)
     assert skeleton(llama, attn_implementation="eager").config._attn_implementation == "eager"
+    change_config(llama, attn_implementation=None, _attn_implementation="someone/kernel")
+    with contextlib.suppress(PlanError):  # newer releases of transformers drop this key, and others read it
+        assert skeleton(llama).config._attn_implementation == "sdpa"
 
 
 SLIPS_IN_FILES = [

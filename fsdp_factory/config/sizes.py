@@ -1,4 +1,4 @@
-"""How the ranks of a job divide into slices, shards and replicas."""
+"""How the ranks of a job divide into TP or EP groups, FSDP groups and replicas."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from .plans import ParallelEngineConfig
 
 @dataclass(frozen=True)
 class Grid:
-    """One view of all ranks as (replicas, shards, ways), the last axis fastest.
+    """The ranks of one stage as (replicas, shards, degree), the last axis fastest.
 
-    A weight is first split `ways` ways, by tensor or expert parallelism. FSDP then shards each slice.
+    TP or EP first splits a weight among `degree` ranks. FSDP then shards each of their shards again.
     """
 
     replicas: int
@@ -23,6 +23,7 @@ class Grid:
         return self.replicas * self.shards * self.degree
 
     def coordinates(self, rank: int) -> tuple[int, int, int]:
+        rank %= self.world
         return rank // (self.shards * self.degree), rank // self.degree % self.shards, rank % self.degree
 
     def unsharded(self) -> "Grid":
@@ -36,10 +37,16 @@ class Sizes:
     """None without expert parallelism, where experts are stored as all other weights are."""
     cp: int = 1
     """Batches see the ranks as (dp, cp, tp), however weights are stored."""
+    pp: int = 1
+    """The number of stages, each of which has the ranks of one grid. No plan sets it."""
 
     @property
     def world(self) -> int:
-        return self.dense.world
+        return self.pp * self.dense.world
+
+    @property
+    def data_axes(self) -> dict[str, int]:
+        return {"pp": self.pp, "dp": self.dp, "cp": self.cp, "tp": self.tp}
 
     @property
     def tp(self) -> int:
@@ -52,7 +59,7 @@ class Sizes:
     @property
     def dp(self) -> int:
         """The number of distinct batches."""
-        return self.world // self.ranks_per_batch
+        return self.dense.world // self.ranks_per_batch
 
 
 def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:

@@ -1,50 +1,182 @@
-"""The passes that change what a model computes, in their order. FSDP, which comes after, only stores."""
+"""From a plan and a model to a sharded, loaded one. `PASSES` has every change that is made to the model."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
+from torch import nn
 from transformers import PreTrainedModel
 
-from fsdp_factory.features.models import apply_features
-from fsdp_factory.models.adapters.wrappers import bare
-from fsdp_factory.ops.fp8.arithmetic import Arithmetic
-from fsdp_factory.parallel.adapters import apply_expert_factors, linear_factors
+from fsdp_factory._base.chain import naming_conflicts
+from fsdp_factory._base.compat.hf_models import extra_files
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.features.models import apply_features, apply_kernels
+from fsdp_factory.models.adapters.export import choose_export
+from fsdp_factory.models.adapters.weights import AdaptedWeights
+from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
+from fsdp_factory.models.copies import restored, weightless_copy
+from fsdp_factory.models.hf_files.save import Saver
+from fsdp_factory.models.origin import origin_of
+from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
+from fsdp_factory.parallel.adapters import apply_expert_factors
 from fsdp_factory.parallel.batch_norm import apply_batch_norm
-from fsdp_factory.parallel.compile import apply_compile
+from fsdp_factory.parallel.batches import share_batches
+from fsdp_factory.parallel.compile import apply_compile, check_compiler, hide_passes
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.expert.dispatch import apply_expert_parallel
 from fsdp_factory.parallel.expert.usage import ExpertUsage
+from fsdp_factory.parallel.forward_context import open_context
 from fsdp_factory.parallel.fp8.apply import apply_fp8
-from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.fp8.gather import apply_fp8_all_gather
+from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
+from fsdp_factory.parallel.fsdp.shards import Shards
+from fsdp_factory.parallel.generation import generate_in_step
+from fsdp_factory.parallel.layout import Layout, resolve_layout
 from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.parallel.modalities.apply import apply_modalities
 from fsdp_factory.parallel.recompute import apply_recompute
+from fsdp_factory.parallel.rng import seed_each_forward
 from fsdp_factory.parallel.tensor.apply import apply_tensor_parallel
+from fsdp_factory.runtime.ranks import downloading, require_agreement, together
+from fsdp_factory.training.checkpoint.background import background_saver
+from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.loss.objective import Objective
+from fsdp_factory.training.scaler import LossScaler
+from fsdp_factory.training.step import Stepper
+
+from .agreement import require_same_config, require_same_weights
+from .root_module import admit_stock_trainer, prepare_root
+from .summary import Summary, summarize
+
+WeightsPath = str | os.PathLike[str] | None
+
+_ATTRIBUTE = "_fsdp_factory_parts"
 
 
-class Applied(NamedTuple):
-    objective: Objective
+class Pass(NamedTuple):
+    name: str
+    apply: Callable[[PreTrainedModel, Layout, Mesh], Any]
+    is_bare: bool = False
+    """Whether it sees the model without PEFT's wrappers."""
+    is_planned: bool = True
+    """Whether the planner runs it. That works out FSDP's share itself, and leaves out FP8 and compiling."""
+
+
+PASSES = (
+    # What the model computes. A pass's place in a module's forward is in the chain's `ORDER`, not here.
+    Pass("context", open_context),
+    Pass("loss", Objective),
+    Pass("kernels", lambda model, layout, _: apply_kernels(model, layout.config.features), is_bare=True),
+    Pass("fp8", apply_fp8, is_bare=True, is_planned=False),
+    Pass("lora.experts", apply_expert_factors),
+    Pass("compile", apply_compile, is_bare=True, is_planned=False),
+    Pass("expert_usage", ExpertUsage, is_bare=True),
+    Pass("tp", apply_tensor_parallel),
+    Pass("ep", apply_expert_parallel, is_bare=True),
+    Pass("cp", ContextParallel),
+    Pass("batch_norm", apply_batch_norm),
+    Pass("recompute", apply_recompute, is_bare=True),
+    # What keeps the ranks in step.
+    Pass("rng", seed_each_forward, is_planned=False),
+    Pass("batch", share_batches, is_planned=False),
+    Pass("generate", generate_in_step, is_planned=False),
+    # How it is stored. From here on the parameters are shards.
+    Pass("fsdp", FullySharded, is_planned=False),
+    Pass("fp8.all_gather", apply_fp8_all_gather, is_planned=False),
+    Pass("modalities", apply_modalities, is_planned=False),
+    Pass("compile.skip", hide_passes, is_planned=False),
+    Pass("shards", Shards, is_planned=False),
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What `build` leaves, for the engine, the meter and the integrations."""
+
+    layout: Layout
+    run: Run
+    stepper: Stepper
     usage: ExpertUsage
-    features: dict[str, Sequence[str] | None]
-    arithmetic: Arithmetic | None
+    summary: Summary
 
 
-def apply_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> Applied:
-    factors = linear_factors(model)
-    with bare(model):
-        context_parallel = ContextParallel(model, layout.context, mesh)
-    objective = Objective(model, layout, mesh, context_parallel)
-    with bare(model):
-        features = apply_features(model, layout.config)
-        arithmetic = apply_fp8(model, layout.fp8, mesh.device)
-    apply_expert_factors(model)
-    with bare(model):
-        apply_compile(model, layout)
-        usage = ExpertUsage(model, mesh)
-        sequences = apply_tensor_parallel(model, layout.tensor, mesh, factors)
-        apply_expert_parallel(model, layout.experts, mesh, layout.compute_dtype)
-    context_parallel.attach()
-    apply_batch_norm(model, layout, mesh)
-    with bare(model):
-        apply_recompute(model, layout, sequences, mesh.device)
-    return Applied(objective, usage, features, arithmetic)
+def build(
+    config: ParallelEngineConfig, outer: Any, device: torch.device, fetch: Callable[[], WeightsPath] | None
+) -> Parts:
+    """`outer` is the model, or its `PeftModel`. It is left as it was if the plan is refused.
+
+    Without `fetch` it has its weights. Otherwise that gives their folder, or None to draw them from the seed.
+    """
+    model, world = inner_model(outer), dist.get_world_size()
+    with restored(model, only_after_errors=True), naming_conflicts(model):
+        # 1. Users' features, and then the layout. Its dry run checks the model that will train.
+        with together(device):
+            weights = None if fetch else _with_adapters(outer, lambda: ExistingWeights(model, device), device)
+            with bare(model):
+                features = apply_features(model, config.features)
+            layout = resolve_layout(config, model, world, device.type)
+            if layout.compiled:
+                check_compiler(device)
+
+        # 2. The weights' source. Nothing is downloaded for a plan that is refused.
+        with downloading(device):
+            path = Path(found).expanduser() if fetch and (found := fetch()) is not None else None
+        require_same_config(outer)
+        require_same_weights(path, extra_files(model.config), device)
+        with together(device):
+            weights = weights or _with_adapters(outer, lambda: NewWeights(model, path), device)
+            if layout.placements.keys() != dict(model.named_parameters()).keys():  # the files untied some
+                layout = resolve_layout(layout.config, model, world, device.type)
+            unsharded = weightless_copy(model) if is_peft_model(outer) else None
+        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        agreed = {"seed": origin_of(model).seed, "trainable parameters": trainable}
+        require_agreement(layout.config.model_dump(mode="json") | agreed)
+
+        # 3. The process groups, and the passes.
+        if device.type != "cpu" and world > 1:
+            background_saver()  # or a wrong network interface would show at the first save, hours into a run
+        mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
+        with together(device):
+            made = run_passes(PASSES, model, layout, mesh)
+
+    # 4. Each rank reads or draws its own chunks.
+    shards, sharded, arithmetic = made["shards"], made["fsdp"], made["fp8"]
+    with together(device):
+        weights.fill(shards.destinations())
+
+    # 5. What the model shows to its callers.
+    choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.full_tensor, None)
+    outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
+    prepare_root(outer, sharded, functools.partial(admit_stock_trainer, layout.config, mesh))
+    scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
+    run = Run(outer.train(), layout.config, weights.keymap, mesh, sharded, shards, scaler)
+    stepper = Stepper(run, made["loss"], made["cp"], is_quantized=arithmetic is not None)
+    summary = summarize(model, layout, mesh, shards, features | made["kernels"], arithmetic)
+    parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["expert_usage"], summary)
+    return parts
+
+
+def run_passes(passes: Iterable[Pass], model: PreTrainedModel, layout: Layout, mesh: Mesh) -> dict[str, Any]:
+    """Returns what each of them made, by name."""
+    made = {}
+    for each in passes:
+        with bare(model) if each.is_bare else nullcontext():
+            made[each.name] = each.apply(model, layout, mesh)
+    return made
+
+
+def parts_of(model: nn.Module) -> Parts:
+    if (parts := getattr(model, _ATTRIBUTE, None)) is None:
+        raise PlanError(f"this {type(model).__name__} has no engine. Build it with ModelFactory.create.")
+    return parts
+
+
+def _with_adapters(outer: Any, source: Callable[[], Weights], device: torch.device) -> Weights:
+    return AdaptedWeights(inner_model(outer), source, device) if is_peft_model(outer) else source()

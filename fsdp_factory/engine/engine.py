@@ -1,11 +1,10 @@
-"""The passes in their order, and the handle that users hold."""
+"""The handle that users hold."""
 
-import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,55 +14,33 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
-from fsdp_factory._base.chain import Outermost
-from fsdp_factory._base.compat.hf_models import extra_files
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.releases import warn_of_untested_releases
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.features.models import with_features
-from fsdp_factory.models.adapters.export import choose_export
 from fsdp_factory.models.adapters.files import PREFIX
 from fsdp_factory.models.adapters.inject import check_adapter_configs
-from fsdp_factory.models.adapters.weights import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import find_wrappers, inner_model, is_peft_model
-from fsdp_factory.models.construct import drop_parameters
-from fsdp_factory.models.hf_files.save import Saver
 from fsdp_factory.models.loader import InitDevice, check_init_device
 from fsdp_factory.models.origin import origin_of
-from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
-from fsdp_factory.parallel.batches import share_batches
-from fsdp_factory.parallel.compile import check_compiler, hide_passes
-from fsdp_factory.parallel.dry_run.proxy import weightless_copy
-from fsdp_factory.parallel.fp8.gather import apply_fp8_all_gather
-from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
-from fsdp_factory.parallel.fsdp.shards import Shards
-from fsdp_factory.parallel.generation import generate_in_step
-from fsdp_factory.parallel.layout import Layout, resolve_layout
-from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.parallel.modalities.apply import apply_modalities
-from fsdp_factory.parallel.rng import seed_each_forward
 from fsdp_factory.runtime.device import warn_of_slow_dtype
 from fsdp_factory.runtime.lockstep import on_all_ranks
-from fsdp_factory.runtime.ranks import join_ranks, require_agreement, together
+from fsdp_factory.runtime.ranks import join_ranks, together
 from fsdp_factory.runtime.tracebacks import dump_on_sigusr1
 from fsdp_factory.training import gradients
 from fsdp_factory.training.checkpoint import loading, saving
-from fsdp_factory.training.checkpoint.background import background_saver
-from fsdp_factory.training.checkpoint.record import Companions, Run
+from fsdp_factory.training.checkpoint.record import Companions
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.data.packing import PackingCollator
-from fsdp_factory.training.scaler import LossScaler
-from fsdp_factory.training.step import Stepper
 
-from .agreement import require_same_config, require_same_versions, require_same_weights
-from .build import apply_passes
+from .agreement import require_same_versions
+from .build import WeightsPath, build, parts_of
 from .display.page import engine_page
-from .instruments.profiler import Recording, check_request
+from .instruments.profiler import StepProfiler, check_request
 from .ipython.freeing import track
 from .ipython.hooks import make_room, watch_cells
-from .root_module import admit_stock_trainer, prepare_for_outside
-from .summary import slow_experts, summarize
+from .summary import describe_chains, slow_experts
 
 _ATTRIBUTE = "_fsdp_factory_engine"
 
@@ -71,8 +48,15 @@ _ATTRIBUTE = "_fsdp_factory_engine"
 class ParallelEngine:
     """Shards a model in place. Construct it, and call its methods, on all ranks alike.
 
-    With `init_device="cpu"` the model has its weights. With `"meta"` they are read from `weights_path`, or
-    drawn from a seed if there is none.
+    Args:
+        config: The plan. What it leaves open is read from the model.
+        model: A transformers model, or the `PeftModel` around one.
+        init_device: "cpu" if the model has its weights, and "meta" if it has none.
+        weights_path: The folder to read them from, or a function that returns it once the plan is accepted.
+            With none, a model on meta gets weights from the seed.
+
+    Raises:
+        PlanError: On all ranks, if the plan cannot be honoured. The model is then as it was.
     """
 
     model: PreTrainedModel
@@ -84,7 +68,7 @@ class ParallelEngine:
     dp_rank: int
     """Ranks with different `dp_rank` pass different rows. Those that share one pass the same batch."""
     dp_size: int
-    _recording: Recording | None = None
+    _profiler: StepProfiler | None = None
 
     @on_all_ranks("ParallelEngine")
     def __init__(
@@ -92,7 +76,7 @@ class ParallelEngine:
         config: ParallelEngineConfig,
         model: PreTrainedModel,
         init_device: InitDevice = "cpu",
-        weights_path: str | os.PathLike[str] | None = None,
+        weights_path: WeightsPath | Callable[[], WeightsPath] = None,
     ) -> None:
         device = join_ranks(getattr(config, "timeout", None))
         require_same_versions()
@@ -100,92 +84,37 @@ class ParallelEngine:
         with together(device):
             _check_model(model, init_device, weights_path)
             config = with_features(ParallelEngineConfig.model_validate(config))
-            layout = resolve_layout(config, inner_model(model), dist.get_world_size(), device.type)
-            if layout.compiled:
-                check_compiler(device)
-        self._build(layout, model, device, init_device, weights_path)
+        fetch = weights_path if callable(weights_path) else lambda: weights_path
+        has_weights = init_device == "cpu" and weights_path is None
+        self._parts = build(config, model, device, None if has_weights else fetch)
+        layout, self._run = self._parts.layout, self._parts.run
+        self.model, self.config, self.mesh, self.device = model, layout.config, self._run.mesh.dense, device
+        self.dp_rank, self.dp_size = self._run.mesh.dp_rank, self._run.mesh.dp_size
+        setattr(inner_model(model), _ATTRIBUTE, self)
 
-    def _build(
-        self,
-        layout: Layout,
-        outer: Any,
-        device: torch.device,
-        init_device: InitDevice,
-        weights_path: str | os.PathLike[str] | None,
-    ) -> None:
-        model, has_adapter = inner_model(outer), is_peft_model(outer)
-        path = None if weights_path is None else Path(weights_path).expanduser()
-        require_same_config(outer)
-        require_same_weights(path, extra_files(model.config), device)
-
-        def source() -> Weights:
-            if path is not None or init_device == "meta":
-                return NewWeights(model, path)
-            return ExistingWeights(model, device)
-
-        with together(device):
-            weights = AdaptedWeights(model, source, device) if has_adapter else source()
-            was_untied = layout.placements.keys() != dict(model.named_parameters()).keys()
-            if was_untied:  # by a checkpoint that holds the weights apart
-                layout = resolve_layout(layout.config, model, layout.sizes.world, device.type)
-            unsharded = weightless_copy(model) if has_adapter else None
-        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        agreed = {"seed": origin_of(model).seed, "trainable parameters": trainable}
-        require_agreement(layout.config.model_dump(mode="json") | agreed)
-        drop_parameters(model)
-
-        if device.type != "cpu" and layout.sizes.world > 1:
-            background_saver()  # or a wrong network interface would show at the first save, hours into a run
-        mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
-        with together(device):
-            outermost = Outermost(model)
-            objective, self._usage, features, arithmetic = apply_passes(model, layout, mesh)
-            seed_each_forward(model, mesh)
-            share_batches(model, mesh)
-            generate_in_step(model, mesh)
-            sharded = FullySharded(model, layout, mesh)
-            apply_fp8_all_gather(model, layout, mesh, arithmetic)
-            apply_modalities(model, layout, mesh)
-            hide_passes(model, layout)
-            shards = Shards(model, layout, mesh)
-            outermost.seal()
-        with together(device):
-            weights.fill(shards.destinations())
-
-        self.model, self.config, self.mesh, self.device = outer, layout.config, mesh.dense, device
-        self.dp_rank, self.dp_size = mesh.dp_rank, mesh.dp_size
-        scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
-        self._shards, is_quantized = shards, arithmetic is not None
-        self._stepper = Stepper(model, objective, sharded, shards, mesh, scaler, is_quantized)
-        self._run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
-        choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.full_tensor, None)
-        outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
-        prepare_for_outside(
-            outer, outermost, sharded, functools.partial(admit_stock_trainer, self.config, mesh)
-        )
-        setattr(model, _ATTRIBUTE, self)
-        outer.train()
         warn_of_untested_releases()
-        for warning in (*layout.warnings, *slow_experts(model, layout, device)):
+        for warning in (*layout.warnings, *slow_experts(inner_model(model), layout, device)):
             log.warning(warning)
         warn_of_slow_dtype(device, layout.compute_dtype)
-        self._layout, self._summary = layout, summarize(model, layout, mesh, shards, features, arithmetic)
-        log.info(str(self._summary))
+        log.info(str(self._parts.summary))
         track(self._run)
         watch_cells()
         dump_on_sigusr1()
 
     def __repr__(self) -> str:
-        return f"ParallelEngine of {self._summary}"
+        return f"ParallelEngine of {self._parts.summary}"
 
     def _repr_html_(self) -> str:
-        return engine_page(self._summary, self._layout, self._shards.parameters)
+        return engine_page(self._parts.summary, self._parts.layout, self._run.shards.parameters)
 
     @staticmethod
     def of(model: nn.Module) -> "ParallelEngine":
-        if (engine := getattr(model, _ATTRIBUTE, None)) is None:
-            raise PlanError(f"this {type(model).__name__} has no engine. Build it with ModelFactory.create.")
-        return engine
+        """The engine of a model that `create` has returned."""
+        return getattr(parts_of(model).run.model, _ATTRIBUTE)
+
+    def forward_chains(self) -> str:
+        """What a call of each module runs, outermost first: its hooks, and the wrappers of its forward."""
+        return describe_chains(inner_model(self.model))
 
     @on_all_ranks("forward_backward")
     def forward_backward(self, micro_batches: Iterable[Mapping[str, Any]]) -> Tensor:
@@ -193,7 +122,7 @@ class ParallelEngine:
 
         All ranks pass equally many batches. No full logits are held, unless the summary says otherwise.
         """
-        return self._stepper.forward_backward(micro_batches)
+        return self._parts.stepper.forward_backward(micro_batches)
 
     @on_all_ranks("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -202,20 +131,20 @@ class ParallelEngine:
         It is not finite if any rank's gradient is not, and inf after an fp16 overflow.
         """
         self._run.sharded.settle()
-        if self._stepper.overflowed and not self._shards.gradients():
+        if self._parts.stepper.overflowed and not self._run.shards.gradients():
             return torch.tensor(torch.inf, device=self.device)
-        return gradients.clip_(self._shards, max_norm, self.device)
+        return gradients.clip_(self._run.shards, max_norm, self._run.mesh)
 
     @on_all_ranks("full_tensor")
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
-        return self._shards.full_gradient(name) if grad else self._shards.full_tensor(name)
+        return self._run.shards.full_gradient(name) if grad else self._run.shards.full_tensor(name)
 
     @on_all_ranks("tokens_per_expert")
     def tokens_per_expert(self) -> dict[str, Tensor]:
         """By module of experts, the tokens that each expert got in training since the last call."""
-        return self._usage.take()
+        return self._parts.usage.take()
 
     @on_all_ranks("save_checkpoint")
     def save_checkpoint(
@@ -261,10 +190,10 @@ class ParallelEngine:
         """After the next `skip` optimizer steps, each of `ranks` writes a trace of `steps` more."""
         with together(self.device):
             check_request(path := Path(folder).expanduser(), skip, steps, ranks)
-        if self._recording:
-            self._recording.finish()
+        if self._profiler:
+            self._profiler.finish()
         if dist.get_rank() in ranks:
-            self._recording = Recording(self._shards.parameters.values(), self.device, path, skip, steps)
+            self._profiler = StepProfiler(self._run.shards.parameters.values(), self.device, path, skip, steps)
 
     def dataloader(
         self,
@@ -292,30 +221,6 @@ class ParallelEngine:
             padding=PaddingSamples.of(self.model),
             loader_options=loader_options,
         )
-
-
-def engine_from_layout(
-    layout: Layout,
-    model: PreTrainedModel,
-    device: torch.device,
-    init_device: InitDevice,
-    weights_path: str | None,
-) -> ParallelEngine:
-    """For the factory, which has resolved its plan already, before it fetched the weights."""
-    engine = ParallelEngine.__new__(ParallelEngine)
-    engine._build(layout, model, device, init_device, weights_path)  # noqa: SLF001
-    return engine
-
-
-class Internals(NamedTuple):
-    run: Run
-    stepper: Stepper
-    layout: Layout
-
-
-def internals_of(engine: ParallelEngine) -> Internals:
-    """For the integrations, which drive a step's parts themselves, and for the meter."""
-    return Internals(engine._run, engine._stepper, engine._layout)  # noqa: SLF001
 
 
 def _check_model(outer: Any, init_device: str, weights_path: object) -> None:

@@ -15,17 +15,15 @@ from fsdp_factory.features import plugins
 from fsdp_factory.features.adaptor import FeatureAdaptor
 from fsdp_factory.features.models import switched_on, with_features
 from fsdp_factory.models.adapters.inject import adapt
-from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.hub import ModelSource
-from fsdp_factory.models.loader import InitDevice, build_skeleton, obtain_weights
-from fsdp_factory.parallel.compile import check_compiler
+from fsdp_factory.models.loader import build_skeleton, obtain_weights
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.ranks import downloading, join_ranks, together
 
 from .agreement import require_same_arguments, require_same_versions
-from .engine import engine_from_layout
+from .engine import ParallelEngine
 from .ipython.hooks import make_room
 
 
@@ -43,26 +41,24 @@ class ModelFactory:
         args, device = _join_with(lambda: Arguments.parse(model_args, parallel_args, optimization_args))
         require_same_versions()
         require_same_arguments(args)
-        make_room()
         source = _find_files(args.model, device)
         with together(device):
             _check_framework(args.optimization.ai_framework)
             model = build_skeleton(args.model, source)
             plan = with_features(plan_from_arguments(model, args, switched_on(args.optimization)))
-            init_device: InitDevice = "meta" if args.model.init_model_with_meta_device else "cpu"
-            if init_device == "meta":
-                model = adapt(model, args.model)
-            # A bad plan is refused before the weights are so much as downloaded.
-            layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
-            if layout.compiled:
-                check_compiler(device)
+            if args.model.init_model_with_meta_device:
+                outer = adapt(model, args.model)
+            else:  # so that a bad plan is refused before the weights are downloaded
+                resolve_layout(plan, model, dist.get_world_size(), device.type)
+        if args.model.init_model_with_meta_device:
+            return ParallelEngine(
+                plan, outer, "meta", lambda: obtain_weights(model, args.model, source, "meta")
+            ).model
+        make_room()
         with downloading(device):
-            weights_path = obtain_weights(inner_model(model), args.model, source, init_device)
-            if init_device == "cpu":  # adapters may start from the weights
-                model = adapt(model, args.model)
-                if is_peft_model(model):
-                    layout = resolve_layout(plan, inner_model(model), dist.get_world_size(), device.type)
-        return engine_from_layout(layout, model, device, init_device, weights_path).model
+            obtain_weights(model, args.model, source, "cpu")
+            outer = adapt(model, args.model)  # adapters may start from the weights
+        return ParallelEngine(plan, outer).model
 
     @staticmethod
     @on_all_ranks("ModelFactory.from_file")

@@ -1,29 +1,32 @@
 """What the model shows to code that does not know that it is sharded: trainers, PEFT, accelerate."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
-from fsdp_factory._base.chain import Outermost
+from fsdp_factory._base.chain import Forward, chain, existing_chain, naming_conflicts
+from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.trainers import (
     DEVICE_MAP,
     SHARDED_FLAG,
     accumulate_within,
     asking_trainer,
+    reads_sharded_head,
     use_one_device,
 )
 from fsdp_factory._base.errors import PlanError, Problems
 from fsdp_factory._base.phases import phase
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.runtime.lockstep import on_all_ranks
 
-_ATTRIBUTE = "_fsdp_factory_outside"
+_ATTRIBUTE = "_fsdp_factory_root"
+_UNRESIZABLE = "a sharded model cannot be resized. Give vocab_size in the model arguments instead."
 _UNMERGEABLE = (
     "a sharded model keeps its adapter apart. Use model.save_pretrained(folder, merge=True) for a merged "
     "model, or model.disable_adapter() to run without it."
@@ -34,53 +37,76 @@ _ONE_ADAPTER = (
 )
 
 
-@dataclass(frozen=True)
-class _Outside:
-    outermost: Outermost
-    sharded: FullySharded
-    admit_trainer: Callable[[Any], None]
+class _Root:
+    """Keeps the root's wrappers around any forward that it is given later, as by accelerate and TRL."""
+
+    def __init__(self, model: Any, sharded: FullySharded, admit_trainer: Callable[[Any], None]) -> None:
+        self._model, self.sharded, self.admit_trainer = model, sharded, admit_trainer
+        self.own_call = type(model).__call__
+        self._later: Forward | None = None
+        self._inside_later: Forward | None = None
+        self._chain = chain(model)
+        self._chain.wrap("reentry", self._reenter)
+        self._chain.wrap("later", self._run_later)
+        self._guarded = [own for own in map(existing_chain, model.modules()) if own and own.essential]
+
+    @contextmanager
+    def around_call(self) -> Iterator[None]:
+        for own in self._guarded:
+            own.guard()
+        attributes, ours = vars(self._model), self._chain.installed
+        if ours is None or (later := attributes.get("forward")) is ours:
+            yield
+            return
+        # A new object, to tell whether a forward that serves one call has taken itself away, as TRL's does.
+        attributes["forward"] = lent = functools.wraps(ours)(functools.partial(ours))
+        try:
+            with overridden(self, "_later", later):
+                yield
+        finally:
+            if attributes.get("forward") is lent:
+                attributes["forward"] = later or ours
+
+    def _reenter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._inside_later or forward)(*args, **kwargs)
+
+    def _run_later(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self._later is None:
+            return forward(*args, **kwargs)
+        with overridden(self, "_inside_later", forward):  # it may call what it replaced
+            return self._later(*args, **kwargs)
 
 
-def prepare_for_outside(
-    outer: Any, outermost: Outermost, sharded: FullySharded, admit_trainer: Callable[[Any], None]
-) -> None:
+def prepare_root(outer: Any, sharded: FullySharded, admit_trainer: Callable[[Any], None]) -> None:
     model = inner_model(outer)
-    setattr(model, _ATTRIBUTE, _Outside(outermost, sharded, admit_trainer))
+    setattr(model, _ATTRIBUTE, _Root(model, sharded, admit_trainer))
     own_class: type = type(model)
-    model.__class__ = _as_root(own_class)
-    _refuse(
-        model,
-        "a sharded model cannot be resized. Give vocab_size in the model arguments instead.",
-        "resize_token_embeddings",
+    members = {SHARDED_FLAG: _is_sharded} | (
+        {} if hasattr(own_class, SHARDED_FLAG) else {DEVICE_MAP: _device_map}
     )
+    model.__class__ = under_own_name(own_class, __call__=_call, **members)
+    _refuse(model, _UNRESIZABLE, "resize_token_embeddings")
     if is_peft_model(outer):
         _refuse(outer, _ONE_ADAPTER, "add_adapter")
         _refuse(outer.base_model, _UNMERGEABLE, "merge_and_unload", "merge_adapter", "unload")
 
 
-@functools.cache
-def _as_root(sharded: type) -> type:
-    @on_all_ranks("the model")
-    @phase("forward")
-    def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outside = getattr(model, _ATTRIBUTE)
-        with outside.sharded.recovering(), outside.outermost.around():
-            return sharded.__call__(model, *args, **kwargs)
+@on_all_ranks("the model")
+@phase("forward")
+def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    root = getattr(model, _ATTRIBUTE)
+    with root.sharded.recovering(), naming_conflicts(model), root.around_call():
+        return root.own_call(model, *args, **kwargs)
 
-    def is_sharded(model: Any) -> bool:
-        """A Trainer asks this as it is built, which is the one moment at which a stock one can be refused."""
-        if (trainer := asking_trainer()) is None:
-            return True
-        if getattr(trainer, "follows_any_layout", False):
-            return False  # it sets the flag itself, once past the Trainer's refusal of checkpoints
-        getattr(model, _ATTRIBUTE).admit_trainer(trainer)
+
+def _admit_trainer(model: Any) -> bool:
+    """A Trainer asks this as it is built, which is the one moment at which a stock one can be refused."""
+    if (trainer := asking_trainer()) is None:
         return True
-
-    namespace = {name: getattr(sharded, name) for name in ("__module__", "__qualname__", "__doc__")}
-    namespace |= {"__call__": call, SHARDED_FLAG: property(is_sharded)}
-    if not hasattr(sharded, SHARDED_FLAG):
-        namespace[DEVICE_MAP] = property(_refuse_old_trainer)
-    return type(sharded.__name__, (sharded,), namespace)
+    if getattr(trainer, "follows_any_layout", False):
+        return False  # it sets the flag itself, once past the Trainer's refusal of checkpoints
+    getattr(model, _ATTRIBUTE).admit_trainer(trainer)
+    return True
 
 
 def _refuse_old_trainer(model: object) -> NoReturn:
@@ -88,6 +114,9 @@ def _refuse_old_trainer(model: object) -> NoReturn:
     if asking_trainer():
         require_names("trainer")
     raise AttributeError(DEVICE_MAP)
+
+
+_is_sharded, _device_map = property(_admit_trainer), property(_refuse_old_trainer)
 
 
 def _refuse(owner: object, reason: str, *methods: str) -> None:
@@ -130,6 +159,11 @@ def check_trainer(trainer: Any, mesh: Mesh) -> Problems:
         )
     if args.optim not in _OPTIMIZERS:
         problems.append(f"optim={args.optim.value!r} needs whole weights. Use {', '.join(_OPTIMIZERS)}.")
+    if world > 1 and (name := reads_sharded_head(trainer)):
+        problems.append(
+            f"{name} computes its loss from the output layer's weight outside that layer's call, so the "
+            "weight's gradient would not be reduced. Run it on one rank."
+        )
     use_one_device(args)
     return problems
 

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.chain import Chain, existing_chain, name_of
+from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import abridge
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.config.sizes import Grid
@@ -116,3 +118,21 @@ def slow_experts(model: nn.Module, layout: Layout, device: torch.device) -> Iter
         yield "On an NPU, transformers runs the experts one by one. Set moe_grouped_gemm=True."
     if device.type == "cuda" and found and not grouped.has_cuda_kernel(device, layout.compute_dtype):
         yield "torch runs the experts one by one, except in bf16 on GPUs of compute capability 9 or 10."
+
+
+def describe_chains(model: nn.Module) -> str:
+    """Modules that run the same share an entry, and those that run only their own forward have none."""
+    names_of: dict[tuple[str, ...], list[str]] = {}
+    for name, module in model.named_modules():
+        before, after = (", ".join(map(name_of, hooks)) for hooks in hooks_of(module))
+        if before or after or "forward" in vars(module):
+            names_of.setdefault((before, str(existing_chain(module) or Chain(module)), after), []).append(name)
+    lines = []
+    for texts, names in names_of.items():
+        lines.append(", ".join(generalize(names)) or "the model")
+        lines += (
+            f"  {label:<9}{text}"
+            for label, text in zip(("before", "forward", "after"), texts, strict=True)
+            if text
+        )
+    return "\n".join(lines)

@@ -52,7 +52,7 @@ class Feature:
         """The second round, which begins when the first is applied."""
 
     def patch_model(self, model: Any, args: argparse.Namespace) -> Sequence[str] | None:
-        """Changes one model before it is sharded, while it has no weights. May return the modules' names."""
+        """Changes one model before it is sharded and loaded. May return the modules' names."""
         return None
 
 

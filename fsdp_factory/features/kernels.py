@@ -8,7 +8,7 @@ from typing import Any
 from .feature import Feature
 
 
-class _Pass(Feature):
+class _Kernel(Feature):
     optimization_level = 1
 
     def __init__(self, name: str, module: str, function: str) -> None:
@@ -19,15 +19,15 @@ class _Pass(Feature):
         return getattr(import_module(f".fusion.{self._module}", __package__), self._function)(model)
 
 
-class _AscendRepair(_Pass):
+class _AscendRepair(_Kernel):
     optimization_level, devices = 0, ("npu",)
 
 
 KERNELS: list[Feature] = [
-    _Pass("use_fused_rmsnorm", "norms", "fuse_norms"),
-    _Pass("use_fused_rotary_pos_emb", "rotary", "fuse_rotary"),
-    _Pass("use_fused_swiglu", "swiglu", "fuse_swiglu"),
-    _Pass("use_flash_attn", "attention", "fuse_attention"),
-    _Pass("moe_grouped_gemm", "experts", "fuse_experts"),
+    _Kernel("use_fused_rmsnorm", "norms", "fuse_norms"),
+    _Kernel("use_fused_rotary_pos_emb", "rotary", "fuse_rotary"),
+    _Kernel("use_fused_swiglu", "swiglu", "fuse_swiglu"),
+    _Kernel("use_flash_attn", "attention", "fuse_attention"),
+    _Kernel("moe_grouped_gemm", "experts", "fuse_experts"),
 ]
 REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "additive", "keep_additive_masks")]

@@ -25,7 +25,7 @@ class DataRanksAccelerator(Accelerator):
         accelerator.follow(mesh, stepper)
 
     def follow(self, mesh: Mesh, stepper: Stepper) -> None:
-        self._mesh, self._group, self._stepper = mesh, mesh.dp_group(), stepper
+        self._mesh, self._group, self._stepper = mesh, mesh.group("dp"), stepper
         if mesh.sizes.ranks_per_batch > 1:  # a dispatcher deals rows to every rank
             self.dataloader_config.dispatch_batches = False
 

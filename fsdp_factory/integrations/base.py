@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
-from fsdp_factory.engine.engine import ParallelEngine, internals_of
+from fsdp_factory.engine.build import parts_of
+from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.data.loader import PaddingSamples
 from fsdp_factory.training.step import Stepper
@@ -22,11 +23,11 @@ class TrainerPart(_Trainer):
 
     @property
     def _sharded_run(self) -> Run:
-        return internals_of(self._engine).run
+        return parts_of(self.model).run
 
     @property
     def _stepper(self) -> Stepper:
-        return internals_of(self._engine).stepper
+        return parts_of(self.model).stepper
 
     @property
     def _loss_owner(self) -> str | None:

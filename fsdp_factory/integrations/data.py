@@ -135,7 +135,9 @@ class TrainerData(TrainerPart):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """A subclass's own loader may end sooner on one rank, whose epoch then ends everyone's."""
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-        dist.all_reduce(count := torch.tensor(len(batches), device=device), dist.ReduceOp.MIN)
+        count = self._sharded_run.mesh.world.all_reduce_(
+            torch.tensor(len(batches), device=device), dist.ReduceOp.MIN
+        )
         return super().get_batch_samples(iter(batches[: int(count)]), num_batches, device)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ time. Any other use computes the logits in full: an unknown head costs memory, n
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from fsdp_factory._base.scoped import overridden
 
+from .copies import restored
 from .structure import inner_models
 
 Step = Callable[[Tensor], Tensor]
@@ -38,13 +40,13 @@ class Projection:
     run: Step
 
 
-def deferring(layer: nn.Linear) -> AbstractContextManager[None]:
-    forward = layer.forward
-
-    def defer(hidden: Tensor) -> Tensor:
+def defer_logits(layer: nn.Linear, is_wanted: Callable[[], object]) -> None:
+    def defer(forward: Forward, hidden: Tensor) -> Tensor:
+        if not is_wanted():
+            return forward(hidden)
         return DeferredLogits.of(Projection(hidden, layer.weight, layer.bias, layer.out_features, forward))
 
-    return overridden(layer, "forward", defer)
+    chain(layer).wrap("loss.defer", defer)
 
 
 class DeferredLogits(Tensor):
@@ -127,7 +129,7 @@ def examine_head(model: PreTrainedModel) -> Head:
     layer = model.get_output_embeddings()
     if layer is None or not has_stock_causal_loss(model):
         return Head(why_not="it is not the causal language-model loss")
-    if type(layer).forward is not nn.Linear.forward:
+    if type(layer).forward is not nn.Linear.forward or has_foreign_implementation(layer):
         return Head(why_not="the output layer is not a plain Linear")
     why_not = "the head could not be traced"
     # A head may transform the backbone's output before the output layer.
@@ -156,7 +158,8 @@ def _trace(model: PreTrainedModel, layer: nn.Linear, width: int) -> str:
         stack.enter_context(overridden(model, LOSS_FUNCTION_SLOT, loss_function))
         # No router has run, and some releases of transformers would fail on their balance loss.
         stack.enter_context(overridden(model.config.get_text_config(), "output_router_logits", False))
-        stack.enter_context(deferring(layer))
+        stack.enter_context(restored(layer))
+        defer_logits(layer, lambda: True)
         model.forward(input_ids=tokens, labels=tokens)
     if len(received) != 1:
         return "the model computes it itself"

@@ -1,7 +1,7 @@
 """Inputs that a model can run on, made from its config: images and sound, alone or among text."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,11 @@ IGNORE_INDEX = -100
 """Marks a token that is no target."""
 
 
+MEDIA = {"pixel_values": "image", "pixel_values_videos": "video", "input_features": "audio"}
+"""By argument, in the order of their token types."""
+
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_LAST_LOGITS: dict[str, Any] = {"logits_to_keep": 1}
 _USUAL_SIDE, _SAMPLES = 64, 4000
 
 
@@ -29,56 +34,64 @@ def signal_shape(model: PreTrainedModel) -> tuple[int, ...] | None:
     return (_SAMPLES,) if name == "input_values" else None
 
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-
-
 @dataclass(frozen=True)
-class Images:
+class Media:
+    """One image, video or sound among text, in whichever of transformers' conventions the model takes it."""
+
+    name: str
+    """Of the model's argument, such as `pixel_values`."""
     shape: tuple[int, ...]
-    """Of `pixel_values`, for one image."""
     companions: dict[str, Tensor]
-    token: int
+    token: int = 0
     tokens: int = 0
-    """How many of them stand for the image."""
+    """How many of them stand for it."""
 
     def added_to(self, batch: dict[str, Tensor], draw: Callable[..., Tensor] | None) -> dict[str, Tensor]:
         """With no `draw`, the batch gets only what every batch of this model has."""
-        text, image = batch["input_ids"].clone(), {}
+        text, own = batch["input_ids"].clone(), {}
         if draw:
             text[0, 2 : 2 + self.tokens] = self.token
-            image = {"pixel_values": draw(*self.shape), **self.companions}
-        return batch | image | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, (text == self.token).long())
+            own = {self.name: draw(*self.shape), **self.companions}
+        types = (text == self.token) * (1 + list(MEDIA).index(self.name))
+        return batch | own | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
 
 
 @torch.no_grad()
-def images_for(model: PreTrainedModel, words: Tensor) -> Images:
-    """Tries each convention on the model, and raises the last failure if none works."""
-    takes, failures = inspect.signature(model.forward).parameters, []
-    owner: Any = model if hasattr(model, "get_image_features") else model.base_model
-    for images in _conventions(model.config, takes.keys()):
+def media_for(model: PreTrainedModel, name: str, words: Tensor) -> tuple[Media, dict[str, Tensor]]:
+    """Also returns a batch on which the model ran. Tries each convention, and raises the last failure."""
+    takes, kind, failures = inspect.signature(model.forward).parameters, MEDIA[name], []
+    owner: Any = model if hasattr(model, f"get_{kind}_features") else model.base_model
+    for media in _conventions(model.config, name, takes):
         try:
-            features = owner.get_image_features(torch.ones(images.shape), **images.companions)
-            features = getattr(features, "pooler_output", features)
-            images = replace(images, tokens=next(tensors_in(features)).shape[:-1].numel())
-            text = words[torch.arange(len(words) + images.tokens) % len(words)][None]
-            batch = images.added_to({"input_ids": text, "attention_mask": torch.ones_like(text)}, torch.ones)
-            model(**{name: value for name, value in batch.items() if name in takes})
-            return images
+            features = getattr(owner, f"get_{kind}_features")(torch.ones(media.shape), **media.companions)
+            count = next(tensors_in(getattr(features, "pooler_output", features))).shape[:-1].numel()
+            media = replace(media, token=getattr(model.config, f"{kind}_token_id"), tokens=count)
+            text = words[torch.arange(len(words) + count) % len(words)][None]
+            batch = media.added_to({"input_ids": text, "attention_mask": torch.ones_like(text)}, torch.ones)
+            batch = {key: value for key, value in (batch | _LAST_LOGITS).items() if key in takes}
+            if next(tensors_in(model(**batch))).isfinite().all():
+                return media, batch
+            raise ArithmeticError("the output is not finite")
         except Exception as error:
             failures.append(error)
     raise failures[-1]
 
 
-def _conventions(config: Any, takes: Any) -> Iterator[Images]:
-    vision, token = config.vision_config, config.image_token_id
+def _conventions(config: Any, name: str, takes: Container[str]) -> Iterator[Media]:
+    if MEDIA[name] == "audio":
+        bins, frames = config.audio_config.num_mel_bins, 2 * config.audio_config.max_source_positions
+        masks = {f"{name}_mask": torch.ones(1, frames, dtype=torch.long)} if f"{name}_mask" in takes else {}
+        yield Media(name, (1, bins, frames), masks)
+        return
+    vision = config.vision_config
     channels = getattr(vision, "num_channels", None) or getattr(vision, "in_channels", 3)
-    if "image_grid_thw" in takes:
+    if (grid := f"{MEDIA[name]}_grid_thw") in takes:
         side = 2 * vision.spatial_merge_size
         width = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-        yield Images((side * side, width), {"image_grid_thw": torch.tensor([[1, side, side]])}, token)
+        yield Media(name, (side * side, width), {grid: torch.tensor([[1, side, side]])})
         return
     size = vision.image_size
     square = (channels, *((size, size) if isinstance(size, int) else size))
-    yield Images((1, *square), {}, token)
-    yield Images((1, *square), {"image_sizes": torch.tensor([square[1:]])}, token)
-    yield Images((1, 1, *square), {}, token)
+    yield Media(name, (1, *square), {})
+    yield Media(name, (1, *square), {"image_sizes": torch.tensor([square[1:]])})
+    yield Media(name, (1, 1, *square), {})

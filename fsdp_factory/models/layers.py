@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fsdp_factory._base.chain import has_foreign_implementation
+
 FP8_MATMULS = "_fsdp_factory_low_precision"
 """The attribute under which a converted module finds, by weight, the function that multiplies by it."""
 _EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -15,6 +17,8 @@ _EXPERT_FLAGS = ("has_gate", "has_bias", "is_transposed")
 
 def output_dim(module: nn.Module) -> int | None:
     """The dimension of `weight` that counts outputs, or None if the module is more than a linear map."""
+    if has_foreign_implementation(module):
+        return None
     if type(module).forward is Conv1D.forward:
         return 1
     if isinstance(module, nn.Linear) and (

@@ -1,6 +1,5 @@
 """A deep model cut down to the blocks that differ, which is enough to plan it."""
 
-import copy
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel
 from fsdp_factory.config.patterns import ModulePattern
 
 from .configuration import all_configs
+from .copies import copy_model
 from .structure import ancestors, enclosing, find_blocks, parameter_aliases
 
 _INDEX = re.compile(r"(layer|block)_(idx|index|id|num|number)$")
@@ -93,7 +93,7 @@ def _cut(
         for kept, names in followers.items()
         for name in names
     }
-    cut = copy.deepcopy(model, stand_ins)
+    cut = copy_model(model, stand_ins)
     for name, prototype in prototypes.items():
         cut.get_submodule(name).like.append(cut.get_submodule(prototype))
     for kept, own in side_outputs.items():

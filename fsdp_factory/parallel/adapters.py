@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from fsdp_factory._base.chain import chain
 from fsdp_factory._base.errors import Problems
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
@@ -116,15 +117,15 @@ def expert_factor_placements(model: nn.Module, experts: ExpertLayout) -> dict[st
     return placements
 
 
-def apply_expert_factors(model: nn.Module) -> None:
+def apply_expert_factors(model: nn.Module, *_: object) -> None:
     """Runs before the passes that split experts. PEFT would add its product to all their weights first."""
     by_experts: dict[nn.Module, dict[str, Any]] = {}
-    for _, _, link in _on_experts(model):
+    for *_path, link in _on_experts(model):
         by_experts.setdefault(layer_in(link), {})[link.parameter_name] = link
-        link.forward = link.base_layer.__call__
+        chain(link).replace("lora.bypass", link.base_layer.__call__)
     for experts, links in by_experts.items():
         vars(experts)[LOW_RANK] = links
-        apply_split_experts(experts, Group(None))
+        apply_split_experts("lora.experts", experts, Group(None))
 
 
 def _is_low_rank_linear(wrapper: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_factory._base.chain import chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory.models.layers import is_batch_norm
 
@@ -25,7 +26,7 @@ def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     for name, module in model.named_modules():
         if is_batch_norm(module):
             group, copies = (mesh.stage, mesh.sizes.ranks_per_batch) if name in pooled else (Group(None), 1)
-            module.forward = functools.partial(_normalize, module, group, copies)
+            chain(module).replace("batch_norm", functools.partial(_normalize, module, group, copies))
 
 
 def _normalize(norm: Any, group: Group, copies: int, inputs: Tensor) -> Tensor:

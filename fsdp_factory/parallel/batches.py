@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import together
@@ -19,9 +19,9 @@ CHECKED_CALLS = 8
 """A wrong sampler shows at once, and each check makes the host wait for the device."""
 
 
-def share_batches(model: nn.Module, mesh: Mesh) -> None:
+def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:
     if mesh.batch.size > 1:
-        wrap_forward(model, _with_full_input_gradients, mesh.batch)
+        chain(model).wrap("batch.input_grads", _with_full_input_gradients, mesh.batch)
         _check_first_batches(model, mesh)
 
 
@@ -63,7 +63,7 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
                     "engine.dp_rank."
                 )
 
-    wrap_forward(model, checked)
+    chain(model).wrap("batch.check", checked)
 
 
 def _bytes(tensor: Tensor) -> bytes:

@@ -17,23 +17,27 @@ _CACHED = 2**16
 
 
 class Group:
-    """A process group, or with None, this rank alone."""
+    """A process group, or with None, this rank alone. `rank` counts within it."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.process_group = group
         self.size, self.rank = (group.size(), group.rank()) if group else (1, 0)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums over the group. Backward is an all-reduce too."""
         return self._apply(tensor, self._all_reduce, self._all_reduce)
 
-    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place, with no gradient."""
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_group)
+            dist.all_reduce(tensor, op, group=self.process_group)
         return tensor
 
     def all_gather(self, tensor: Tensor, dim: int, total: int | None = None) -> Tensor:
-        """Joins the peers' tensors. With `total`, they are the uneven `chunks` of that many entries."""
+        """Concatenates the ranks' tensors along `dim`. Backward is a reduce-scatter.
+
+        With `total`, they are the uneven `chunk_ranges` of that many entries.
+        """
         if total is None:
             return self._apply(
                 tensor, lambda t: self._all_gather(t, dim), lambda t: self._reduce_scatter(t, dim)
@@ -42,23 +46,26 @@ class Group:
         return joined if joined.shape[dim] == total else joined.narrow(dim, 0, total).contiguous()
 
     def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
-        """This peer's equal share of the sum, padded with zeros if need be."""
+        """Sums over the group, and returns this rank's shard along `dim`. Backward is an all-gather.
+
+        `dim` is zero-padded to a multiple of the group's size.
+        """
         tensor = padded(tensor, dim, -(-tensor.shape[dim] // self.size) * self.size)
         return self._apply(tensor, lambda t: self._reduce_scatter(t, dim), lambda t: self._all_gather(t, dim))
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
-        """This peer's equal share of a tensor that all have, padded with zeros if need be."""
+        """This rank's equal, zero-padded shard of a tensor that all have. Neither pass communicates."""
         size = -(-tensor.shape[dim] // self.size)
         return padded(tensor, dim, size * self.size).narrow(dim, self.rank * size, size).clone()
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Sends `sent[i]` rows to peer i, and returns the `received[i]` rows that each sent here."""
+        """Sends `sent[i]` rows to rank i, and returns `received[i]` from each. Backward swaps the two."""
         return self._apply(
             rows, lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
         )
 
     def ring_send_recv(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
-        """Starts sending to the next peer in a ring, and receiving `count` rows from the one before.
+        """Starts sending to the next rank in a ring, and receiving `count` rows from the one before.
 
         Returns what waits for them. There is no gradient.
         """

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from fsdp_factory._base import log
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torch_backports import compile_with
 from fsdp_factory._base.compat.torch_compiler import map_hooks, tracing_settings
@@ -22,7 +22,7 @@ from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.layers import is_experts
 
-from .context.state import current_cp_state
+from .forward_context import current_context
 from .layout import Layout
 
 RECOMPILE_LIMIT = 32
@@ -48,8 +48,8 @@ def check_compiler(device: torch.device) -> None:
         ) from error
 
 
-def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
-    """Runs before the passes that wrap a block, so that their wrappers lie outside its graphs."""
+def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
+    """Runs before the passes that wrap a block, while a changed forward is still someone else's."""
     if not layout.compiled:
         return
     compiled = _compile(_call)
@@ -59,17 +59,17 @@ def apply_compile(model: PreTrainedModel, layout: Layout) -> None:
         *(sublayer for stack in layout.tensor.spans for sublayer in stack.sublayers),
     ):
         if not _is_changed(module := model.get_submodule(name)):
-            wrap_forward(module, _in_training, compiled)
+            chain(module).wrap("compile", _in_training, compiled)
         elif name in layout.compiled:
             log.warning_once(f"A {type(module).__name__} whose forward was replaced stays uncompiled.")
 
 
-def hide_passes(model: PreTrainedModel, layout: Layout) -> None:
+def hide_passes(model: PreTrainedModel, layout: Layout, _: object) -> None:
     """Runs after the last pass."""
     for module in _inside(model, layout.compiled):
         map_hooks(module, lambda hook: functools.partial(_as_it_is, hook))
         if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
-            wrap_forward(module, _as_it_is)
+            chain(module).wrap("compile.skip", _as_it_is)
 
 
 def _compile(function: Forward) -> Forward:
@@ -99,7 +99,7 @@ def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: A
 def _obstacle(inputs: object) -> str | None:
     if any(isinstance(leaf, Cache) for leaf in leaves_in(inputs)):
         return "its blocks pass a cache on, since each block would need graphs of its own"
-    if (state := current_cp_state()) and state.backbone.counting_sites:
+    if (state := current_context().cp) and state.backbone.counting_sites:
         return "its tokens are packed or split, and the model's attention counts positions itself"
     return None
 

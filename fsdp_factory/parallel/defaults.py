@@ -17,6 +17,7 @@ from fsdp_factory.config.plans import (
 from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import find_blocks, parameter_aliases
 
+from .dry_run.run import DryRun
 from .modalities.resolve import Modalities, find_modalities
 from .selection import as_patterns
 
@@ -28,7 +29,9 @@ def plan_from_arguments(
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
     )
-    patterns = parallel.fsdp_modules or _default_units(model, examine_head(model), find_modalities(model))
+    patterns = parallel.fsdp_modules or _default_units(
+        model, examine_head(model), find_modalities(DryRun(model))
+    )
     return ParallelEngineConfig(
         fully_shard_parallel_size=parallel.fsdp_size,
         fsdp_plan=FSDPPlanConfig(

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
@@ -25,8 +24,8 @@ _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
 """Settings of models in which a lone token would not pass all blocks. They are left to `synced_gpus`."""
 
 
-def generate_in_step(model: PreTrainedModel, mesh: Mesh) -> None:
-    if mesh.sizes.world > 1 and model.can_generate():
+def generate_in_step(model: PreTrainedModel, _: object, mesh: Mesh) -> None:
+    if mesh.stage.size > 1 and model.can_generate():
         wrap_method(model, "generate", _generate, model, mesh)
 
 
@@ -68,8 +67,8 @@ def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: A
 
 def _meet(mesh: Mesh, is_calling: bool = False, has_failed: bool = False) -> bool:
     """Whether a call follows."""
-    dist.all_reduce(counts := torch.tensor([is_calling, has_failed], dtype=torch.int32, device=mesh.device))
-    calling, failed = counts.tolist()
+    counts = torch.tensor([is_calling, has_failed], dtype=torch.int32, device=mesh.device)
+    calling, failed = mesh.stage.all_reduce_(counts).tolist()
     return calling > 0 and failed == 0
 
 

@@ -19,7 +19,7 @@ from fsdp_factory.runtime.device import DTYPES
 from .adapters import check_adapters, expert_factor_placements, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
-from .dry_run.run import Memo
+from .dry_run.run import DryRun
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .fp8.resolve import FP8Layout, resolve_fp8
 from .fsdp.units import Unit, form_units
@@ -68,16 +68,16 @@ def resolve_layout(
     model: PreTrainedModel,
     world_size: int,
     device_type: str,
-    memo: Memo | None = None,
+    dry_run: DryRun | None = None,
 ) -> Layout:
     """Raises one `PlanError` with all that is wrong with the plan.
 
-    Plans that share a `memo` are for one model, and differ only in their sizes and in `recompute`.
+    Plans that share a `dry_run` are for one model, and differ only in their sizes and in `recompute`.
     """
-    problems, memo = Problems(), memo or Memo()
+    problems, dry_run = Problems(), dry_run or DryRun(model)
     with problems.collect():
         sizes = resolve_sizes(world_size, config)
-    head = memo.recall("head", lambda: examine_head(model))
+    head = dry_run.recall("head", lambda: examine_head(model))
     if world_size > 1:
         _refuse_layerdrop(model, problems)
     if device_type == "npu":
@@ -85,7 +85,7 @@ def resolve_layout(
     check_adapters(config, model)
     reserved, renamed = unsplittable(model), adapted_names(model)
     with bare(model):
-        modalities = memo.recall("modalities", lambda: find_modalities(model))
+        modalities = find_modalities(dry_run)
         config = with_defaults(config, model, head, modalities, device_type)
         chosen = {
             name: options
@@ -101,9 +101,9 @@ def resolve_layout(
             experts = resolve_expert_layout(config, model, world_size, full, modalities.optional, device_type)
         reserved |= {*full, *experts.common, *experts.placements}
         with problems.collect():
-            tensor = resolve_tensor_layout(config, model, world_size, reserved, memo)
+            tensor = resolve_tensor_layout(config, model, world_size, reserved, dry_run)
         with problems.collect():
-            context = resolve_context_layout(config, model, memo)
+            context = resolve_context_layout(config, model, dry_run)
     problems.raise_if_any()
 
     replicated = tuple(
@@ -129,7 +129,7 @@ def resolve_layout(
         placements=placements,
         recomputed=recomputed,
         compiled=compiled,
-        warnings=(*unmatched, *context.warnings, *fp8.warnings),
+        warnings=(*unmatched, *tensor.warnings, *context.warnings, *fp8.warnings),
     )
 
 

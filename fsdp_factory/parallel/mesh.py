@@ -1,8 +1,15 @@
-"""The ranks as meshes, and the one rule for gradients.
+"""The ranks by named axes, and the one rule for gradients.
 
-Every rank has a loss, and the objective is their mean over the world; ranks that share a batch simply have
-equal ones. Each collective's backward is its exact adjoint. So whatever the layout, the gradient of a weight
-is the sum over the ranks that hold it, divided by the world size, and no layer needs a rule of its own.
+Three views show the same ranks, the last axis fastest. A stage is all ranks of one `pp` index.
+
+    data     (pp, dp, cp, tp)
+    dense    (pp, replica, fsdp, tp)
+    experts  (pp, replica, ep_fsdp, ep)
+
+[Note: the rule for gradients]
+Every rank of a stage has a loss, and the objective is their mean; ranks that share a batch simply have equal
+ones. Each collective's backward is its exact adjoint. So whatever the layout, the gradient of a weight is the
+sum over the ranks that hold it, divided by the size of the stage, and no layer needs a rule of its own.
 """
 
 import functools
@@ -23,19 +30,22 @@ from .collectives import Group
 class Mesh:
     def __init__(self, sizes: Sizes, device: torch.device, grids: Iterable[Grid]) -> None:
         self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
-        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.ranks_per_batch
+        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.ranks_per_batch % sizes.dp
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
-        self.stage = Group(dist.group.WORLD)
-        self.batch, self.cp = self.group(sizes.dense), Group(None)
-        """The ranks that share this one's batch, and those of them that have other tokens of it."""
-        if sizes.cp > 1:
-            self.batch = Group(group_of(sizes.ranks_per_batch, 1, device))
-            self.cp = Group(group_of(sizes.cp, sizes.tp, device, owner="cp"))
+        self.world, self.stage = self.group("pp", "dp", "cp", "tp"), self.group("dp", "cp", "tp")
+        self.batch, self.cp, self.tp = self.group("cp", "tp"), self.group("cp"), self.group("tp")
+
+    def group(self, *axes: str) -> Group:
+        """Along adjacent axes of the data view. All ranks must ask together the first time."""
+        names, sizes = zip(*self.sizes.data_axes.items(), strict=True)
+        first, stop = names.index(axes[0]), names.index(axes[-1]) + 1
+        size, stride, owner = math.prod(sizes[first:stop]), math.prod(sizes[stop:]), "cp" * (axes == ("cp",))
+        return Group(group_of(size, stride, self.device, owner or None) if size > 1 else None)
 
     def of(self, grid: Grid) -> DeviceMesh:
-        """Axes of one rank are left out, but for FSDP's own."""
+        """This stage's dense view, or its view for experts. Axes of one rank are left out, but for FSDP's."""
         names = ("replica", "fsdp", "tp") if grid.degree == self.sizes.tp else ("replica", "ep_fsdp", "ep")
         sizes = (grid.replicas, grid.shards, grid.degree)
         axes = tuple(
@@ -51,29 +61,25 @@ class Mesh:
         mesh = self.of(grid)
         return mesh[_names(mesh)[-1]]
 
-    def group(self, grid: Grid) -> Group:
-        """The ranks that hold the other slices of a weight."""
+    def model_parallel_group(self, grid: Grid) -> Group:
+        """The TP or EP group."""
         return Group(self.for_model_parallel(grid).get_group() if grid.degree > 1 else None)
 
     def shard_group(self, grid: Grid) -> Group:
         return Group(self.of(grid).get_group(int(grid.replicas > 1)))
 
-    def dp_group(self) -> Group:
-        """One rank for each batch. All ranks must ask together."""
-        size, stride = self.dp_size, self.sizes.ranks_per_batch
-        return Group(group_of(size, stride, self.device) if size > 1 else None)
-
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
-        """For values on which the ranks that share a batch agree."""
-        total = tensor.detach().clone()
-        dist.all_reduce(total)
-        rounding = None if total.is_floating_point() else "floor"
-        return total.div_(self.sizes.ranks_per_batch, rounding_mode=rounding)
+        """For values on which the ranks that share a batch agree. There is no gradient.
+
+        It runs over the stage and not over `dp`, so that ranks whose last bits differ still get one result.
+        """
+        total = self.stage.all_reduce_(tensor.detach().clone())
+        return total.div_(self.batch.size, rounding_mode=None if total.is_floating_point() else "floor")
 
     def average_(self, summed_gradients: Tensor) -> None:
         """Collectives only ever sum, since HCCL can do no more. This is the one place that divides."""
-        if self.sizes.world > 1:
-            summed_gradients.div_(self.sizes.world)
+        if self.stage.size > 1:
+            summed_gradients.div_(self.stage.size)
 
 
 @functools.lru_cache(maxsize=64)
@@ -83,7 +89,9 @@ def _device_mesh(world: object, device: torch.device, axes: tuple[tuple[str, int
         group_of(size, math.prod(sizes[index + 1 :]), device, owner=name if name == "ep" else None)
         for index, (name, size) in enumerate(axes)
     ]
-    ranks = torch.arange(math.prod(sizes), device="cpu").view(sizes)
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(-1, *sizes)[
+        dist.get_rank() // math.prod(sizes)
+    ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=names)
 
 

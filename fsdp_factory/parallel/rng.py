@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 
 from .collectives import Group
+from .forward_context import current_context
 from .mesh import Mesh
 
 
-def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
+def seed_each_forward(model: PreTrainedModel, _: object, mesh: Mesh) -> None:
     """Ranks that share a batch follow the first one's seed. Data ranks differ even when seeded alike."""
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,8 +27,8 @@ def seed_each_forward(model: PreTrainedModel, mesh: Mesh) -> None:
         with seeded(seed + mesh.dp_rank, mesh.device):
             return forward(*args, **kwargs)
 
-    if mesh.sizes.world > 1:
-        wrap_forward(model, run)
+    if mesh.stage.size > 1:
+        chain(model).wrap("rng", run)
 
 
 def broadcast_rng_state(group: Group, device: torch.device) -> None:
@@ -38,28 +39,26 @@ def broadcast_rng_state(group: Group, device: torch.device) -> None:
 
 
 class LocalRNG:
-    """For a stretch in which peers compute different things, such as their own heads.
+    """For a TP region or SP span, in which the ranks have their own heads or tokens: Megatron's RNG tracker.
 
-    Their masks should differ there, and may differ in size, which must not put the shared stream out of step.
-    The methods serve as forward pre-hooks.
+    Dropout masks should differ there, and may differ in size, which must not put the shared RNG state out of
+    step. The methods serve as forward pre-hooks.
     """
 
-    def __init__(self, mp_rank: int, device: torch.device) -> None:
-        self._mp_rank, self._device = mp_rank, device
-        self._restore: Callable[[], None] | None = None
+    def __init__(self, tp_rank: int, device: torch.device) -> None:
+        self._tp_rank, self._device = tp_rank, device
 
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if module.training and self._restore is None:
-            self._restore = reseed(draw_seed() + self._mp_rank, self._device)
+        if module.training and self not in (open_ones := current_context().rng):
+            open_ones[self] = reseed(draw_seed() + self._tp_rank, self._device)
 
     def leave(self, *_: Any) -> None:
-        if self._restore:
-            self._restore()
-        self.forget()
+        if restore := current_context().rng.pop(self, None):
+            restore()
 
     def forget(self, *_: Any) -> None:
-        """An error, or a recomputation that stops early, leaves a stretch open. Its caller has restored."""
-        self._restore = None
+        """A recomputation that stops early leaves a region open. Its caller has restored the state."""
+        current_context().rng.pop(self, None)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def seconds_each(work: Callable[[], object], device: torch.device, collective: b
     once = _time(work, 1, device)
     if collective:  # every rank must make the same number of calls
         longest = torch.tensor([once], dtype=torch.float32, device=device)
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=dist.group.WORLD)
         once = longest.item()
     calls = min(max(int(_ROUND_SECONDS / once), 1), 200)
     return min(_time(work, calls, device) for _ in range(_ROUNDS)) / calls

@@ -1,7 +1,6 @@
 """Operations on the gradient as a whole, wherever its pieces lie."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
@@ -9,16 +8,17 @@ from fsdp_factory._base.compat.torch_internals import multiply_all_
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory.parallel.fsdp.shards import Shards
+from fsdp_factory.parallel.mesh import Mesh
 
 
-def global_norm(shards: Shards, device: torch.device) -> Tensor:
+def global_norm(shards: Shards, mesh: Mesh) -> Tensor:
+    """The 2-norm of the full gradient: one all-reduce over the world."""
     counted, copies = shards.gradient_chunks()
-    squared = _norm(counted, device).square()
+    squared = _norm(counted, mesh.device).square()
     if copies:  # they add nothing, unless one has gone bad on this rank alone
-        own = _norm(copies, device)
+        own = _norm(copies, mesh.device)
         squared += own.masked_fill(own.isfinite(), 0)
-    dist.all_reduce(squared)
-    return squared.sqrt()
+    return mesh.world.all_reduce_(squared).sqrt()
 
 
 def _norm(chunks: list[Tensor], device: torch.device) -> Tensor:
@@ -28,10 +28,10 @@ def _norm(chunks: list[Tensor], device: torch.device) -> Tensor:
 
 
 @phase("clip")
-def clip_(shards: Shards, max_norm: float, device: torch.device) -> Tensor:
+def clip_(shards: Shards, max_norm: float, mesh: Mesh) -> Tensor:
     if not max_norm > 0:
         raise PlanError(f"max_norm={max_norm} must be positive. To measure without clipping, pass math.inf.")
-    norm = global_norm(shards, device)
+    norm = global_norm(shards, mesh)
     if max_norm < torch.inf:
         multiply_all_(shards.gradients(), (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

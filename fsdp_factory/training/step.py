@@ -5,47 +5,43 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import multiply_all_
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
-from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
-from fsdp_factory.parallel.fsdp.shards import Shards
-from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.models.adapters.wrappers import inner_model
+from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.normalizer import TokenNormalizer
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
 
 from . import gradients
+from .checkpoint.record import Run
 from .loss.objective import Objective, loss_of
 from .loss.targets import count_candidates
-from .scaler import LossScaler
 
 Batch = Mapping[str, Any]
 
 
 class Stepper:
     def __init__(
-        self,
-        model: PreTrainedModel,
-        objective: Objective,
-        sharded: FullySharded,
-        shards: Shards,
-        mesh: Mesh,
-        scaler: LossScaler | None,
-        is_quantized: bool,
+        self, run: Run, objective: Objective, context_parallel: ContextParallel, is_quantized: bool
     ) -> None:
-        self._model, self._objective, self._sharded = model, objective, sharded
-        self._shards, self._mesh, self._scaler = shards, mesh, scaler
+        self._model, self._objective, self._context_parallel = (
+            inner_model(run.model),
+            objective,
+            context_parallel,
+        )
+        self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False
         # A rank's backward carries dp_size times the gradient of one process, and 8 bits round alike only if
         # that is a power of two. So it is made one, and put right afterwards.
-        self._odd_factor = mesh.dp_size / 2 ** (mesh.dp_size.bit_length() - 1) if is_quantized else 1.0
+        self._odd_factor = (
+            run.mesh.dp_size / 2 ** (run.mesh.dp_size.bit_length() - 1) if is_quantized else 1.0
+        )
 
     def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
         batches, candidates = self._admit(micro_batches)
@@ -87,13 +83,13 @@ class Stepper:
                 raise PlanError(
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
                 )
-            batches = [self._objective.admit(batch) for batch in batches]
+            batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
         totals = torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
-        dist.all_reduce(totals)
+        mesh.stage.all_reduce_(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
-        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.sizes.world).tolist()
+        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.stage.size).tolist()
         if not same_number:
             raise PlanError(
                 f"all ranks must pass equally many micro-batches; rank {mesh.rank} passed {facts[0]}."
@@ -161,7 +157,7 @@ class Stepper:
         if self._scaler is None:
             return
         multiply_all_(self._shards.gradients(), torch.tensor(1 / self._scaler.scale))
-        self.overflowed = not gradients.global_norm(self._shards, self._mesh.device).isfinite()
+        self.overflowed = not gradients.global_norm(self._shards, self._mesh).isfinite()
         if self.overflowed:
             gradients.take(self._shards)
         self._scaler.update(self.overflowed)

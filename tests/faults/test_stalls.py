@@ -71,7 +71,7 @@ def _misbehave(path, parallel, fault, call, folder, in_forward):
 def run_with_fault(size, path, parallel, fault, call, folder, in_forward=False):
     """Returns the others' exit codes. Without our timeout, they would wait for half an hour."""
     with closing(Ranks(size)) as pool:
-        pool.send(_misbehave, path, parallel, fault, call, folder, in_forward)
+        pool.submit(_misbehave, path, parallel, fault, call, folder, in_forward)
         return pool.exit_codes([rank for rank in range(size) if rank != 1])
 
 

@@ -2,9 +2,17 @@
 
 import pytest
 import torch
+import transformers
 
 from fsdp_factory import ModelLoader, ParallelEngine, PlanError
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.construct import construct_on_meta
+from fsdp_factory.parallel.dry_run.run import DryRun
+from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.parallel.modalities.resolve import find_modalities
+from fsdp_factory.toolkit.verify.batches import Inputs
+from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
+from sweep.starters import starter
 
 from ..support import zoo
 from ..support.custom import SensingForCausalLM
@@ -126,6 +134,56 @@ def test_a_tower_of_ones_own_that_runs_never_or_twice(ranks, tmp_path):
 
 
 def test_blocks_that_text_skips_are_found_wherever_they_are():
-    optional = find_modalities(zoo.build("mllama")).optional
+    optional = find_modalities(DryRun(zoo.build("mllama"))).optional
     assert [name for name in optional if "vision" not in name] == ["model.language_model.layers.1"]
     assert len(optional) == 3
+
+
+def _tiny(name):
+    return build_tiny_model(construct_on_meta(*starter(name)), 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "fed", "unsplit"),
+    [
+        ("gemma3", ["pixel_values"], ()),
+        ("qwen3_vl+image-text-to-text", *[("pixel_values", "pixel_values_videos")] * 2),
+    ],
+)
+def test_the_dry_run_feeds_images_and_videos(name, fed, unsplit):
+    config = ParallelEngineConfig(tensor_parallel_size=2, tp_plan={"sequence_parallel": True})
+    dry_run = DryRun(model := _tiny(name))
+    tensor = resolve_layout(config, model, 2, "cpu", dry_run).tensor
+    assert (list(dry_run.media), tensor.unsplit_inputs) == (list(fed), unsplit)
+    assert len(tensor.regions) == 2 * model.config.text_config.num_hidden_layers
+
+
+def test_the_dry_run_feeds_sound():
+    text = {
+        "model_type": "llama",
+        "hidden_size": 32,
+        "intermediate_size": 40,
+        "num_hidden_layers": 1,
+        "vocab_size": 99,
+    }
+    audio = {
+        "hidden_size": 16,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_source_positions": 8,
+    }
+    config = transformers.VoxtralConfig(audio_config=audio, text_config=text, audio_token_id=98)
+    assert list(DryRun(construct_on_meta(transformers.VoxtralForConditionalGeneration, config)).media) == [
+        "input_features"
+    ]
+
+
+def test_image_features_that_are_added_between_blocks_under_sp(ranks, tmp_path):
+    (model := _tiny("qwen3_vl+image-text-to-text")).save_pretrained(tmp_path)
+    batches = [step.batches for step in Inputs(model.eval()).rounds(1)][-1]
+    assert ["pixel_values" in batch for batch in batches[0]] == [True, False]
+    expected = finish_reference(model.train(), reference_loss(model, batches))
+    assert_parity(
+        ranks(2).run(lean_step, tmp_path, batches, {"tp_size": 2, "sequence_parallel": True}), expected
+    )

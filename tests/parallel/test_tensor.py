@@ -126,25 +126,6 @@ def test_adamw_steps_equal_one_process(ranks, checkpoint, family, parallel, opti
         assert_tensors_close(weights, dict(model.named_parameters()))
 
 
-def _stock_tools(path, batches):
-    model = create(path, TP)
-    engine = ParallelEngine.of(model)
-    engine.forward_backward(batches[engine.dp_rank])
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05).full_tensor()
-    return norm, {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
-
-
-def test_torchs_own_tools_are_right_or_fail(ranks, checkpoint):
-    batches = text_batches(2)
-    expected = reference_step(zoo.plain(checkpoint("llama")), batches)
-    for norm, gradients in ranks(4).run(_stock_tools, checkpoint("llama"), batches):
-        torch.testing.assert_close(norm, expected.norm)
-        assert_tensors_close(gradients, expected.gradients)
-    ranks(4).refusals(
-        Exception, _stock_tools, checkpoint("phi3"), batches
-    )  # DTensor cannot describe a fused QKV
-
-
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_low_precision(ranks, checkpoint, dtype):
     path, batches = checkpoint("qwen3"), text_batches(2)

@@ -17,7 +17,7 @@ from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.defaults import plan_from_arguments
-from fsdp_factory.parallel.dry_run.run import Memo
+from fsdp_factory.parallel.dry_run.run import DryRun
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.toolkit.plan import api, search
 
@@ -28,7 +28,8 @@ plan = functools.partial(fsdp_factory.plan, device="cpu", memory="1GiB", seq_len
 def accepted_by_create(path, world, given):
     """Every combination that the check in `create` lets through, on the whole model."""
     args = Arguments.parse({"model_name_or_path": str(path)})
-    model, memo, accepted = build_skeleton(args.model, ModelSource(args.model)), Memo(), []
+    model, accepted = build_skeleton(args.model, ModelSource(args.model)), []
+    dry_run = DryRun(model)
     sizes = divisors(world)
     fields = dict.fromkeys(("fsdp_size", "tp_size", "cp_size", "ep_size"), sizes)
     fields |= {"ep_fsdp_size": [None, *sizes], "recompute": [False, True]} | {
@@ -40,7 +41,7 @@ def accepted_by_create(path, world, given):
             continue
         try:
             config = plan_from_arguments(model, Arguments.parse(args.model, parallel))
-            resolve_layout(config, model, world, "cpu", memo)
+            resolve_layout(config, model, world, "cpu", dry_run)
         except PlanError:
             continue
         accepted.append(parallel)

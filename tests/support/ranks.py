@@ -9,15 +9,17 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
-from dataclasses import dataclass
-from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.backends import BACKENDS
+from fsdp_factory.runtime.workers.launch import LocalRanks
+from fsdp_factory.runtime.workers.pool import WorkerPool
+from fsdp_factory.runtime.workers.worker import serve
 
 from .launch import STAND_IN
 
@@ -30,102 +32,105 @@ _context.set_forkserver_preload(
 )
 
 
-@dataclass
-class Failure:
-    kind: type
-    message: str
-    trace: str
+class Ranks(WorkerPool):
+    grace_seconds = 20
 
-
-class Ranks:
     def __init__(self, size, device="cpu"):
-        self.size, self.device = size, device
-        self._processes = []
+        super().__init__(size, device, DEADLINE_SECONDS)
 
-    def run(self, function, *args, **kwargs):
+    def launch(self):
+        return _Launched(self.size, self.device)
+
+    def run(self, function, /, *args, **kwargs):
         """Returns each rank's result."""
-        results = self.outcomes(function, *args, **kwargs)
-        if failures := [result for result in results if isinstance(result, Failure)]:
+        if failures := self._failures_of(function, *args, **kwargs):
             self.close()  # they may have left collectives half done
-            raise AssertionError(f"a rank failed:\n{failures[0].trace}")
-        return results
+            raise AssertionError(f"a rank failed:\n{next(iter(failures.values())).trace}")
+        return [self.answers[rank].value for rank in self.ranks]
 
-    def refusals(self, kind, function, *args, **kwargs):
+    def refusals(self, kind, function, /, *args, **kwargs):
         """Returns each rank's message, asserting that all raised `kind`."""
-        results = self.outcomes(function, *args, **kwargs)
-        for result in results:
-            assert isinstance(result, Failure), "a rank did not raise"
-            assert issubclass(result.kind, kind), result.trace
-        return [result.message for result in results]
+        failures = self._failures_of(function, *args, **kwargs)
+        for failure in failures.values():
+            assert issubclass(failure.kind, kind), failure.trace
+        assert len(failures) == self.size, "a rank did not raise"
+        return [str(PlanError(*failures[rank].problems)) for rank in self.ranks]
 
     def run_until_killed(self, function, *args):
-        with contextlib.suppress(EOFError, ConnectionResetError):
-            raise AssertionError(f"the ranks were not killed: {self.outcomes(function, *args)}")
+        self.submit(function, *args)
+        self.wait()
+        assert self.deaths, f"the ranks were not killed: {self.answers}"
 
-    def send(self, function, *args, **kwargs):
-        if not self._processes:
-            self._start()
-        if any(codes := [process.exitcode for process in self._processes]):
+    def submit(self, function, /, *args, **kwargs):
+        if any(codes := [process.poll() for process in self.start().local.processes]):
             self.close()  # or every later test of this pool would fail too
             raise AssertionError(f"ranks have died since their last test, with the exit codes {codes}")
         self._signal(signal.SIGCONT)
-        for pipe in self._pipes:
-            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        self.begin(pickle.dumps((function, args, kwargs)))
 
     def exit_codes(self, ranks):
         """Waits for these ranks to end. None for one that hangs."""
         deadline = time.monotonic() + DEADLINE_SECONDS / 2
-        for rank in ranks:
-            self._processes[rank].join(max(deadline - time.monotonic(), 0))
-        return [self._processes[rank].exitcode for rank in ranks]
+        return [self.local.processes[rank].wait(max(deadline - time.monotonic(), 0)) for rank in ranks]
 
-    def outcomes(self, function, *args, **kwargs):
-        self.send(function, *args, **kwargs)
-        results, deadline = {}, time.monotonic() + DEADLINE_SECONDS
-        try:
-            while pending := [pipe for pipe in self._pipes if pipe not in results]:
-                ready = wait(pending, timeout=max(deadline - time.monotonic(), 0))
-                traces = [result.trace for result in results.values() if isinstance(result, Failure)]
-                assert ready, f"{len(pending)} ranks hang.\n{''.join(traces)}"
-                for pipe in ready:
-                    results[pipe] = pickle.loads(pipe.recv_bytes())
-                    if isinstance(results[pipe], Failure):
-                        deadline = min(deadline, time.monotonic() + 20)
-        except BaseException:
+    def _failures_of(self, function, /, *args, **kwargs):
+        self.submit(function, *args, **kwargs)
+        failures = self.wait()
+        if self.busy or self.deaths:
             self.close()
-            raise
+            raise AssertionError("ranks hang or died.\n" + "".join(own.trace for own in failures.values()))
         # Each gloo group polls a hundred times a second, and all idle pools together would take a core.
         self._signal(signal.SIGSTOP)
-        return [results[pipe] for pipe in self._pipes]
-
-    def close(self):
-        for process in self._processes:
-            process.kill()
-            process.join()
-        if self._processes:
-            self._folder.cleanup()
-        self._processes = []
+        return failures
 
     def _signal(self, number):
-        for process in self._processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, number)
+        for process in self.local.processes:
+            process.send_signal(number)
 
-    def _start(self):
+
+class _Process:
+    """One of multiprocessing's, as a `Popen`."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, number)
+
+
+class _Launched(LocalRanks):
+    """Forks, where the product starts fresh processes."""
+
+    def __init__(self, size, device):
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes = []
+        self.folder, self.processes, self.pipes = Path(self._folder.name), [], []
         # An accelerator must be there when transformers is imported, and does not survive a fork.
-        context = _context if self.device == "cpu" else multiprocessing.get_context("spawn")
-        path = [str(STAND_IN)] * (self.device == "npu") + sys.path
-        for rank in range(self.size):
+        context = _context if device == "cpu" else multiprocessing.get_context("spawn")
+        path = [str(STAND_IN)] * (device == "npu") + sys.path
+        for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.size, self.device, f"file://{self._folder.name}/store", theirs)
+            self.log(rank, "stderr").touch()
+            arguments = (rank, size, device, self.folder, theirs)
             process = context.Process(target=_serve, args=arguments)
-            with mock.patch.object(sys, "path", path):
+            with theirs, mock.patch.object(sys, "path", path):
                 process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+            self.pipes.append(ours)
+            self.processes.append(_Process(process))
+
+    def close(self):
+        for process in self.processes:
+            if process.poll() is None:
+                process.send_signal(signal.SIGKILL)
+            process.wait()
+        self._folder.cleanup()
 
 
 class _ToHost(pickle.Pickler):
@@ -150,7 +155,7 @@ def _claim_gpu(rank, size):
     torch.backends.cudnn.allow_tf32 = False
 
 
-def _serve(rank, size, device, address, pipe):
+def _serve(rank, size, device, folder, pipe):
     torch.set_num_threads(1)
     # As torchrun tells it, for accelerate.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
@@ -162,14 +167,7 @@ def _serve(rank, size, device, address, pipe):
         _claim_gpu(rank, size)
     elif device == "npu":
         torch.npu.set_device(rank)
-    dist.init_process_group(BACKENDS[device], init_method=address, rank=rank, world_size=size)
-    while True:
-        try:
-            function, args, kwargs = pickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return
-        try:
-            answer = _pickled(function(*args, **kwargs))
-        except BaseException as error:
-            answer = pickle.dumps(Failure(type(error), str(error), traceback.format_exc()))
-        pipe.send_bytes(answer)
+    dist.init_process_group(
+        BACKENDS[device], init_method=f"file://{folder}/store", rank=rank, world_size=size
+    )
+    serve(pipe, _pickled)

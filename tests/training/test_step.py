@@ -110,7 +110,7 @@ def _overflow_on_one_rank(path, batches):
         engine.forward_backward(batches[engine.dp_rank])
     assert engine.clip_grad_norm_(1.0) == torch.inf
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert engine._stepper._scaler.scale == LossScaler().scale / 2
+    assert engine._run.scaler.scale == LossScaler().scale / 2
     return finish_step(engine, engine.forward_backward(batches[engine.dp_rank]))
 
 

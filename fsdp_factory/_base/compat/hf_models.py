@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -40,6 +40,11 @@ def may_be_missing(model: PreTrainedModel, name: str) -> bool:
 
 def never_saved(model: PreTrainedModel) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
+
+
+def never_save(model: PreTrainedModel, names: Collection[str]) -> None:
+    if names:
+        model._keys_to_ignore_on_save = {*never_saved(model), *names}
 
 
 def extra_files(config: PreTrainedConfig) -> tuple[str, ...]:
@@ -105,10 +110,11 @@ def checkpoint_in_forward(layer: GradientCheckpointingLayer) -> None:
     """Older releases checkpoint a layer's `__call__`, outside our wrappers. This leaves it to those."""
     if "__call__" in vars(GradientCheckpointingLayer):
         own_class: type = type(layer)
-        layer.__class__ = _plainly_called(own_class)
+        layer.__class__ = under_own_name(own_class, __call__=nn.Module.__call__)
 
 
 @functools.cache
-def _plainly_called(cls: type) -> type:
+def under_own_name(cls: type, *mixins: type, **members: Any) -> type:
+    """A subclass. transformers goes by class name, to record router logits and shift labels for instance."""
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls.__name__, (cls,), namespace | {"__call__": nn.Module.__call__})
+    return type(cls.__name__, (*mixins, cls), namespace | members)

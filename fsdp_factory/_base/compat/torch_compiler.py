@@ -32,3 +32,8 @@ def map_hooks(module: nn.Module, convert: Callable[[Hook], Hook]) -> None:
     """Of the module's forward."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         hooks.update({key: convert(hook) for key, hook in hooks.items()})
+
+
+def hooks_of(module: nn.Module) -> tuple[list[Hook], list[Hook]]:
+    """Those before its forward and those after it, each in the order in which they run."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())

@@ -33,6 +33,12 @@ def asking_trainer() -> Any:
     return next((frame.f_locals["self"] for frame in frames if frame.f_code is constructor), None)
 
 
+def reads_sharded_head(trainer: Any) -> str | None:
+    """The name of its class in TRL, if that is one that does."""
+    names = (cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl."))
+    return next((name for name in names if name in ("DistillationTrainer", "AsyncDistillationTrainer")), None)
+
+
 def accumulate_within(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
     """For each micro-batch but a step's last. Its own would keep whole gradients on each rank."""
     trainer._defer_fsdp_gradient_reduction = context

@@ -16,7 +16,8 @@ from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.timing import matmul_flops
 
-from ..engine import ParallelEngine, internals_of
+from ..build import parts_of
+from ..engine import ParallelEngine
 from .flops import FlopCount, count_flops
 
 
@@ -51,8 +52,8 @@ class StepMeter:
             raise PlanError(f"peak_tflops={peak_tflops!r} must be a positive number, or None to measure it.")
         if isinstance(model, ParallelEngine):
             raise PlanError("StepMeter takes the model. Pass engine.model.")
-        self.model, internals = model, internals_of(ParallelEngine.of(model))
-        self._mesh, layout, model = internals.run.mesh, internals.layout, inner_model(model)
+        self.model, parts = model, parts_of(model)
+        self._mesh, layout, model = parts.run.mesh, parts.layout, inner_model(model)
         self._peak_tflops = peak_tflops or matmul_flops(self._mesh.device, layout.compute_dtype) / 1e12
         self._tally = _Tally(count_flops(model, layout), self._mesh.device)
         hook = model.register_forward_pre_hook(self._tally.add, with_kwargs=True)
@@ -65,7 +66,7 @@ class StepMeter:
         own = [*tally.take(), self._peak_tflops, _peak_memory(mesh.device)]
         # As integers, since an NPU has no float64.
         bits = torch.tensor([own], dtype=torch.float64).view(torch.int64).to(mesh.device)
-        seconds, tokens, flops, peaks, memory = mesh.stage.all_gather(bits, 0).cpu().view(torch.float64).T
+        seconds, tokens, flops, peaks, memory = mesh.world.all_gather(bits, 0).cpu().view(torch.float64).T
         span, copies = seconds.max().item(), mesh.sizes.ranks_per_batch
         count, per_second = round(tokens.sum().item() / copies), 1 / span if span else 0.0
         tflops = flops.mean().item() / copies * per_second / 1e12 if tally.work else None

@@ -34,7 +34,7 @@ def check_request(folder: Path, skip: int, steps: int, ranks: Collection[int]) -
             raise PlanError(f"no trace can be written to {folder} ({error}). Name another folder.") from None
 
 
-class Recording:
+class StepProfiler:
     """Of one rank. If the program ends first, the trace holds what there was."""
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base import log
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory.ops import rms_norm
 
 from .trials import computes, has_own_forward, noise, tokens
@@ -28,7 +28,7 @@ def fuse_norms(model: nn.Module) -> list[str]:
     found = {name: norm for name, module in model.named_modules() if (norm := _as_norm(module))}
     for name, norm in found.items():
         module = model.get_submodule(name)
-        wrap_forward(module, _forward, module, norm)
+        chain(module).wrap("kernel.norm", _forward, module, norm)
     return list(found)
 
 

@@ -10,12 +10,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from fsdp_factory._base.chain import Forward
+from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 
 _OWN_GLOBALS = "_fsdp_factory_globals"
 
@@ -38,9 +38,16 @@ def rebind(module: nn.Module, name: str, wrap: Callable[[Any], Any]) -> bool:
             continue
         if attribute not in scopes:
             scope = _Scope(body.__globals__)
-            if attribute in vars(module) or not (copy := _copied(function, scope)):
-                continue  # somebody else's forward, or a decorator that hides what it wraps
-            scopes[attribute], vars(module)[attribute] = scope, MethodType(copy, module)
+            is_taken = (
+                has_foreign_implementation(module) if attribute == "forward" else attribute in vars(module)
+            )
+            if is_taken or not (copy := _copied(function, scope)):
+                continue  # someone else's method, or a decorator that hides what it wraps
+            scopes[attribute] = scope
+            if attribute == "forward":
+                chain(module).replace("kernel.globals", MethodType(copy, module))
+            else:
+                vars(module)[attribute] = MethodType(copy, module)
         scopes[attribute][name], is_reached = wrap(scopes[attribute][name]), True
     if is_reached:
         vars(module)[_OWN_GLOBALS] = scopes
@@ -58,6 +65,9 @@ class _Scope(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._real[name]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # as the functions that it belongs to are not copied
 
 
 def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType, FunctionType]]:

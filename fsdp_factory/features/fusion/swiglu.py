@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import activate_experts, set_experts_gate
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import is_experts, output_dim, widths
@@ -27,7 +27,7 @@ def fuse_swiglu(model: nn.Module) -> list[str]:
         if is_experts(module) and _gates_with_silu(module):
             set_experts_gate(module, swiglu.fused)
         elif layers := _as_mlp(module):
-            wrap_forward(module, _forward, module, layers)
+            chain(module).wrap("kernel.swiglu", _forward, module, layers)
         else:
             continue
         fused.append(name)

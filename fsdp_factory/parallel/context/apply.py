@@ -8,42 +8,34 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
 
-from ..dry_run.proxy import weightless_copy
+from ..forward_context import updated_context
+from ..layout import Layout
 from ..mesh import Mesh
 from ..recompute import without_cache
-from .backbone import POSITIONS, attention_configs, prepare_backbone
+from .backbone import attention_configs, prepare_backbone
 from .check import check_varlen
-from .documents import Documents, openings, restarts
+from .documents import POSITIONS, Documents, openings, restarts
 from .kv_cache import KVCacheSharding
-from .resolve import ContextLayout
-from .state import Backbone, CPState, within
+from .state import Backbone, CPState
 from .strategies import strategy_for
 
 MASK = "attention_mask"
 
 
 class ContextParallel:
-    """Must be built before any pass changes the model, which a packed batch may call to be rehearsed."""
+    """With neither CP nor `pack`, the model is checked and prepared when its first packed batch comes."""
 
-    def __init__(self, model: PreTrainedModel, layout: ContextLayout, mesh: Mesh) -> None:
-        self._model, self._plan, self._mesh = model, layout.plan, mesh
-        self._is_for_all_batches = layout.backbone is not None
-        self._backbone = layout.backbone
-        self._understudy: PreTrainedModel | Exception | None = None
-        if self._backbone is None:
-            try:
-                self._understudy = weightless_copy(model)
-            except Exception as error:  # no reason to refuse a model that may never see a packed batch
-                self._understudy = error
-
-    def attach(self) -> None:
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._model, self._plan, self._mesh = model, layout.context.plan, mesh
+        self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
+        self._is_for_all_batches = self._backbone is not None
         if self._backbone:
-            prepare_backbone(self._model, self._backbone)
-        wrap_forward(self._model, self._run)
+            prepare_backbone(model, self._backbone)
+        chain(model).wrap("cp.inputs", self._run)
 
     def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """Refuses what a call would refuse, and returns the batch with the labels that count."""
@@ -53,13 +45,12 @@ class ContextParallel:
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(forward, args, kwargs)
         if (documents := self._documents(inputs)) is None:
-            with within(None):
-                return forward(*args, **kwargs)
+            return forward(*args, **kwargs)
         inputs = self._with_true_labels(inputs, documents)
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a peer's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        with within(self._state(documents)):
+        with updated_context(cp=self._state(documents)):
             return forward(**without_cache(self._model, inputs))
 
     def _state(self, documents: Documents) -> CPState:
@@ -114,9 +105,8 @@ class ContextParallel:
         if self._backbone:
             return self._backbone
         try:
-            if isinstance(self._understudy, Exception):
-                raise PlanError(f"it could not be copied for a rehearsal ({self._understudy})")
-            self._backbone, self._understudy = check_varlen(self._understudy), None
+            assert self._dry_run is not None
+            self._backbone = check_varlen(self._dry_run)
         except PlanError as error:
             raise self._cannot_pack(str(error)) from error
         prepare_backbone(self._model, self._backbone)

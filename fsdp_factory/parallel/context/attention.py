@@ -14,10 +14,10 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory.ops.attention.block import Scoring
 
-from .backbone import POSITIONS
+from ..forward_context import current_context
 from .blockwise import Operands, RingStep
-from .documents import Documents, Spans
-from .state import IMPLEMENTATION, CPState, current_cp_state
+from .documents import POSITIONS, Documents, Spans
+from .state import IMPLEMENTATION, CPState
 
 MaskFunction = Callable[..., Tensor]
 
@@ -53,7 +53,7 @@ def describe_mask(
     **options: Any,
 ) -> SpanMask:
     """Inside the backbone transformers sees only a share, so of its mask we take the kind and no more."""
-    state = current_cp_state()
+    state = current_context().cp
     assert state is not None
     documents = state.strategy.documents
     is_bidirectional = "allow_is_bidirectional_skip" in options

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import leaves_in, map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, contains
 
+from ..forward_context import current_context, updated_context
 from ..rng import draw_seed, seeded
 from .attention import SpanMask, register_attention
-from .documents import Documents
+from .documents import POSITIONS, Documents
 from .kv_cache import KVCacheSharding, run_chunk
 from .sharding import TokenSharding
-from .state import Backbone, CPState, current_cp_state, within
+from .state import Backbone, CPState
 from .strategies import CPStrategy
 
 
@@ -44,15 +45,15 @@ def prepare_backbone(model: nn.Module, backbone: Backbone) -> None:
     """Changes nothing for calls outside a passage."""
     register_attention()
     module = model.get_submodule(backbone.name)
-    wrap_forward(module, _on_shard, module)
+    chain(module).wrap("cp.backbone", _on_shard, module)
     for name in backbone.blocks:
-        wrap_forward(model.get_submodule(name), _resuming)
+        chain(model.get_submodule(name)).wrap("cp.resume", _resuming)
     for name in backbone.length_dependent:
-        wrap_forward(model.get_submodule(name), at_true_lengths)
+        chain(model.get_submodule(name)).wrap("cp.rotary", at_true_lengths)
 
 
 def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if (state := current_cp_state()) is None:
+    if (state := current_context().cp) is None:
         return forward(*args, **kwargs)
     sharding, inputs = state.sharding, by_name(forward, args, kwargs)
     device = next(tensors_in([inputs.get("input_ids"), inputs.get("inputs_embeds")])).device
@@ -119,15 +120,12 @@ def _joined(strategy: TokenSharding, tensor: Tensor) -> Tensor:
 
 def _resuming(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """A model that does its own checkpointing calls a block again in backward, with the mask that it had."""
-    if current_cp_state() is None:
+    if current_context().cp is None:
         for leaf in leaves_in((args, kwargs)):
             if isinstance(leaf, SpanMask):
-                with within(leaf.state):
+                with updated_context(cp=leaf.state):
                     return forward(*args, **kwargs)
     return forward(*args, **kwargs)
-
-
-POSITIONS = "position_ids"
 
 
 def default_positions(documents: Documents, skip_padding: bool) -> Tensor:
@@ -151,7 +149,7 @@ def depends_on_length(rotary: Forward, inputs: dict[str, Any]) -> bool:
 
 def at_true_lengths(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Shows a rotary embedding the last position of the whole batch, or of each packed document."""
-    if (state := current_cp_state()) is None:
+    if (state := current_context().cp) is None:
         return forward(*args, **kwargs)
     inputs, strategy = by_name(forward, args, kwargs), state.strategy
     positions = inputs[POSITIONS]

@@ -16,29 +16,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.hf_models import attention_of
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.copies import restored
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.structure import contains, find_blocks
 
 from ..collectives import Group
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
+from ..dry_run.run import DryRun
+from ..forward_context import ForwardContext, entered
 from .attention import SpanMask
-from .backbone import (
-    POSITIONS,
-    attention_configs,
-    depends_on_length,
-    find_backbone,
-    is_rotary,
-    prepare_backbone,
-)
+from .backbone import attention_configs, depends_on_length, find_backbone, is_rotary, prepare_backbone
 from .blockwise import Operands, RingStep
-from .documents import Documents, Spans
-from .state import Backbone, CallSite, CPState, calling_frame, within
+from .documents import POSITIONS, Documents, Spans
+from .state import Backbone, CallSite, CPState, calling_frame
 from .strategies import CPStrategy, Ring
 
 _TOKENS = BATCH * LENGTH
@@ -51,14 +46,16 @@ Fingerprints = dict[str, list[Tensor]]
 """By place in the model and call, numbers for each token."""
 
 
-def check_varlen(model: PreTrainedModel) -> Backbone:
+def check_varlen(dry_run: DryRun) -> Backbone:
     """Raises a `PlanError` that says, as a clause, why the model's tokens cannot be taken apart."""
+    model = dry_run.model
     if model.config.is_encoder_decoder:
         raise PlanError("it is an encoder-decoder model")
     if signal_shape(model) and "input_ids" not in inspect.signature(model.forward).parameters:
         raise PlanError("it reads no text")
     try:
-        return _check_varlen(_VarlenCheck(ProxyModel(model)))
+        with restored(dry_run.proxy.model):
+            return _check_varlen(_VarlenCheck(dry_run.proxy))
     except PlanError:
         raise
     except Exception as error:
@@ -114,7 +111,7 @@ class _VarlenCheck:
         self._run = _Recording((), torch.empty(0), {})
         for name, module in proxy.model.named_modules():
             if name not in proxy.linears:
-                wrap_forward(module, self._watch, name, is_rotary(module))
+                chain(module).wrap("dry_run.watch", self._watch, name, is_rotary(module))
 
     def record(self, batch: Batch, expected: Fingerprints | None = None) -> Fingerprints:
         self._run = _Recording(
@@ -129,7 +126,7 @@ class _VarlenCheck:
         documents = Documents.of((rows, length), batch["attention_mask"], batch.get(POSITIONS))
         state = CPState(backbone, _Shuffled(documents, self), attention_configs(self.proxy.model, backbone))
         try:
-            with within(state):
+            with entered(ForwardContext(cp=state)):
                 self.record(batch, expected)
         except _TokenMismatch:
             fault = "mixes tokens outside transformers' attention interface, or ignores position_ids"

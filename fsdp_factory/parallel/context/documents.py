@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError
 
+POSITIONS = "position_ids"
+
 
 class Spans(NamedTuple):
     """For each query, the keys from `start` up to `stop`. Neither ever falls from one query to the next."""

@@ -3,44 +3,43 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
+from fsdp_factory.models.copies import restored
 from fsdp_factory.models.structure import find_blocks
 
 from ..dry_run.proxy import BATCH, LENGTH, OUTPUT, ProxyModel, alike
+from ..dry_run.run import DryRun
 from ..rng import seeded
-from .backbone import POSITIONS, depends_on_length, find_backbone, is_rotary
+from .backbone import depends_on_length, find_backbone, is_rotary
+from .documents import POSITIONS
 from .kv_cache import GatheringCache, KVCacheCP, run_chunk, sequence_chunks
 from .state import Backbone
 
 _TOLERANCE = 1e-4
 
 
-def check_kv_cache(model: PreTrainedModel, why: str) -> Backbone | None:
+def check_kv_cache(dry_run: DryRun, why: str) -> Backbone | None:
     """None if it does not. `why` is the reason that it comes to this."""
-    if model.config.is_encoder_decoder:
+    config = dry_run.model.config
+    if config.is_encoder_decoder:
         return None
-    try:
-        check = _KVCacheCheck(ProxyModel(model))
-    except Exception:
-        return None
-    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+    padding = getattr(config.get_text_config(), "pad_token_id", None)
     for how in dict.fromkeys((KVCacheCP(why), KVCacheCP(why, positions_from=padding))):
-        try:
+        with suppress(Exception), restored(dry_run.proxy.model):
+            check = _KVCacheCheck(dry_run.proxy)
             updates = {check.compare(batch, how) for batch in _batches(check.proxy, padding)}
-        except Exception:
-            continue
-        if len(updates) == 1 and all(updates):
-            return Backbone(check.name, check.blocks, kv_cache=replace(how, updates=updates.pop()))
+            if len(updates) == 1 and all(updates):
+                return Backbone(check.name, check.blocks, kv_cache=replace(how, updates=updates.pop()))
     return None
 
 
@@ -59,7 +58,7 @@ class _KVCacheCheck:
             if name in blocks:
                 module.register_forward_pre_hook(lambda *_, name=name: ran.setdefault(name))
             if is_rotary(module):
-                module.forward = functools.partial(_with_fixed_scale, module.forward)
+                chain(module).wrap("dry_run.watch", _with_fixed_scale)
         proxy.run(proxy.linear)
         self.blocks = tuple(ran)
         self.name = find_backbone(proxy.model, self.blocks)

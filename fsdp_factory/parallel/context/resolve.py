@@ -8,7 +8,7 @@ from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import CPPlanConfig, ParallelEngineConfig
 
-from ..dry_run.run import Memo
+from ..dry_run.run import DryRun
 from .check import check_varlen
 from .kv_cache_check import check_kv_cache
 from .state import Backbone
@@ -26,9 +26,13 @@ class ContextLayout:
     backbone: Backbone | None = None
     """None if the plan neither splits nor packs."""
     warnings: tuple[str, ...] = ()
+    dry_run: DryRun | None = None
+    """Set in place of `backbone`, for a packed batch that may still come."""
 
 
-def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel, memo: Memo) -> ContextLayout:
+def resolve_context_layout(
+    config: ParallelEngineConfig, model: PreTrainedModel, dry_run: DryRun
+) -> ContextLayout:
     size, own, plans = (
         config.context_parallel_size,
         config.context_parallel_type,
@@ -41,15 +45,13 @@ def resolve_context_layout(config: ParallelEngineConfig, model: PreTrainedModel,
     if plan.is_pack:
         uses["pack=True"] = "pack=False, and give each document its own padded row"
     if not uses:
-        return ContextLayout(plan)
+        return ContextLayout(plan, dry_run=dry_run)
     require_names("attention")
     try:
-        backbone = memo.recall("backbone", lambda: check_varlen(model))
+        backbone = dry_run.recall("varlen", lambda: check_varlen(dry_run))
     except PlanError as error:
         why = str(error)
-        by_kv_cache = (
-            memo.recall("relayed backbone", lambda: check_kv_cache(model, why)) if size > 1 else None
-        )
+        by_kv_cache = dry_run.recall("KV cache", lambda: check_kv_cache(dry_run, why)) if size > 1 else None
         if by_kv_cache:
             del uses[f"cp_size={size}"]
         if not uses:

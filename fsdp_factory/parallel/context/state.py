@@ -1,10 +1,9 @@
-"""One batch's way through the model, and the stretch in which the model's attention is ours."""
+"""CP's state for one micro-batch, and the scope in which the model's attention is ours."""
 
 import inspect
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FrameType
@@ -26,8 +25,6 @@ IMPLEMENTATION = "fsdp_factory"
 """The name under which transformers knows our attention and mask functions."""
 
 CallSite = tuple[CodeType, int]
-
-_current: ContextVar["CPState | None"] = ContextVar("passage", default=None)
 
 
 @dataclass(frozen=True)
@@ -63,22 +60,15 @@ class CPState:
         assert isinstance(self.sharding, CPStrategy)
         return self.sharding
 
-
-def current_cp_state() -> CPState | None:
-    return _current.get()
-
-
-@contextmanager
-def within(state: CPState | None) -> Iterator[None]:
-    """Outside such a block the model is as it was. Recomputation has to enter it again."""
-    with ExitStack() as stack:
-        if state is not _current.get():
-            stack.callback(_current.reset, _current.set(state))
-            for config in state.configs if state else ():
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Outside such a block the model is as it was."""
+        with ExitStack() as stack:
+            for config in self.configs:
                 stack.enter_context(overridden(config, ATTENTION_SLOT, IMPLEMENTATION))
-            if state and state.backbone.counting_sites:
-                stack.enter_context(_TrueIndices(state))
-        yield
+            if self.backbone.counting_sites:
+                stack.enter_context(_TrueIndices(self))
+            yield
 
 
 def calling_frame() -> FrameType:

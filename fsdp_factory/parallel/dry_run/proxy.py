@@ -4,7 +4,6 @@ Its linear layers have no weights. Each reduces a token's input to one number, i
 that into an output that looks random. Everything between the layers is the model's own code.
 """
 
-import copy
 import functools
 import inspect
 import zlib
@@ -16,12 +15,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory.models.custom_experts import find_custom_experts
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.layers import is_experts, output_dim, stacked_names, widths
-from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.structure import configs_in, input_embeddings, map_parameters, silence_noise
 from fsdp_factory.models.weights import materialize_buffers
 
@@ -43,14 +42,17 @@ LinearHandler = Callable[[str, Tensor], Tensor]
 
 class ProxyModel:
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = weightless_copy(model)
+        """Takes over `model`, which is a weightless copy."""
+        self.model = model
         _make_runnable(self.model)
         modules = dict(self.model.named_modules())
         self.linears = {name: module for name, module in modules.items() if output_dim(module) is not None}
         embeddings: dict[str, Any] = {
             n: m
             for n, m in modules.items()
-            if isinstance(m, nn.Embedding) and _looks_up_tokens(m, self.model)
+            if isinstance(m, nn.Embedding)
+            and _looks_up_tokens(m, self.model)
+            and not has_foreign_implementation(m)
         }
         experts = [module for module in modules.values() if is_experts(module)]
         customs = {modules[name]: custom for name, custom in find_custom_experts(self.model).items()}
@@ -63,16 +65,16 @@ class ProxyModel:
         self._generator = torch.Generator().manual_seed(0)
         self._noise = torch.empty(3, 0)
         self.on_linear: LinearHandler = self.linear
+        stand_ins: dict[nn.Module, Forward] = dict.fromkeys(experts, _mix_in_place_of_experts)
         for name, module in self.linears.items():
-            module.forward = functools.partial(self._call_linear, name)
+            stand_ins[module] = functools.partial(self._call_linear, name)
         for name, module in embeddings.items():
-            module.forward = functools.partial(self._embed, name, module.embedding_dim)
-        for module in experts:
-            module.forward = _mix_in_place_of_experts
+            stand_ins[module] = functools.partial(self._embed, name, module.embedding_dim)
         for module, custom in customs.items():
-            module.forward = custom.answering(
-                module, functools.partial(_mix_in_place_of_custom, custom.output_width)
-            )
+            mix = functools.partial(_mix_in_place_of_custom, custom.output_width)
+            stand_ins[module] = custom.answering(module, mix)
+        for module, forward in stand_ins.items():
+            chain(module).replace("dry_run", forward, supersedes=[chain(module).implemented_by])
 
     def tokens(self) -> Tensor:
         tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0))
@@ -157,13 +159,6 @@ def alike(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
     return actual.shape == expected.shape and bool(
         (actual - expected).abs().max() <= tolerance * expected.abs().max()
     )
-
-
-def weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
-    shared: dict[int, Any] = {id(origin_of(model)): None}
-    shared |= {id(p): nn.Parameter(torch.empty(p.shape, device="meta")) for p in model.parameters()}
-    shared |= {id(b): b.to("cpu", copy=True) for b in model.buffers() if not b.is_meta}
-    return copy.deepcopy(model, shared)
 
 
 def _make_runnable(twin: PreTrainedModel) -> None:

@@ -12,6 +12,8 @@ from fsdp_factory.models.layers import FP8_MATMULS, projection_names
 from fsdp_factory.ops import grouped, permutation
 from fsdp_factory.ops.grouped import GroupSizes
 
+GROUPED_FORWARDS = ("kernel.experts", "fp8", "lora.experts")
+"""The implementations that only call `run_experts`, so that any other that calls it may supersede them."""
 LOW_RANK = "_fsdp_factory_low_rank"
 """The attribute under which experts find PEFT's wrapper for each of their matrices."""
 

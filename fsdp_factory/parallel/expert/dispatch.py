@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import activate_experts
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.custom_experts import CustomExperts, Route
@@ -14,21 +15,30 @@ from fsdp_factory.ops import ascend, mc2
 from fsdp_factory.ops.grouped import GroupSizes
 
 from ..collectives import Group
+from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import chunk_ranges
-from .compute import LOW_RANK, Routing, for_each_row, matrices, routing_arguments, run_experts
-from .resolve import ExpertLayout
+from .compute import (
+    GROUPED_FORWARDS,
+    LOW_RANK,
+    Routing,
+    for_each_row,
+    matrices,
+    routing_arguments,
+    run_experts,
+)
 
 
-def apply_expert_parallel(model: nn.Module, layout: ExpertLayout, mesh: Mesh, dtype: torch.dtype) -> None:
-    for name, grid in layout.grids.items():
-        experts, group, kind = model.get_submodule(name), mesh.group(grid), layout.plan.dispatcher
-        custom = layout.customs.get(name)
+def apply_expert_parallel(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
+    for name, grid in layout.experts.grids.items():
+        experts, group = model.get_submodule(name), mesh.model_parallel_group(grid)
+        custom, kind = layout.experts.customs.get(name), layout.experts.plan.dispatcher
         dispatcher: Route = Dispatcher(experts, custom, group, is_fused=kind != "eager")
-        if kind == "mc2" and not custom and can_overlap(experts, group, dtype):
+        if kind == "mc2" and not custom and can_overlap(experts, group, layout.compute_dtype):
             dispatcher = OverlappedDispatcher(experts, group, fallback=dispatcher)
-        route = functools.partial(_forward, dispatcher, mesh.group(mesh.sizes.dense))
-        experts.forward = custom.answering(experts, route) if custom else route
+        forward: Forward = functools.partial(_forward, dispatcher, mesh.tp)
+        forward = custom.answering(experts, forward) if custom else forward
+        chain(experts).replace("ep.dispatch", forward, supersedes=GROUPED_FORWARDS)
 
 
 @phase("experts")
@@ -46,7 +56,7 @@ class Dispatcher:
     def __init__(self, experts: Any, custom: CustomExperts | None, group: Group, is_fused: bool) -> None:
         self._experts, self._group, self._is_fused = experts, group, is_fused
         self._expert_count = custom.count if custom else len(experts.down_proj)
-        self._run_custom = custom and functools.partial(custom.run, experts, experts.forward)
+        self._run_custom = custom and functools.partial(custom.run, experts, chain(experts).implementation)
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         group, routing = self._group, Routing(chosen, self._expert_count, self._is_fused)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_factory._base.chain import chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import activate_experts, has_post_expert_norm
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory.models.layers import projection_names
@@ -15,12 +16,14 @@ from fsdp_factory.ops.grouped import GroupSizes
 from ..collectives import Group
 from ..dry_run.dependence import gradients_by_rank, needed_along, split_by_need
 from ..placement import Split, chunk_ranges
-from .compute import Routing, routing_arguments, run_experts
+from .compute import GROUPED_FORWARDS, Routing, routing_arguments, run_experts
 
 
 def split_inside_experts(experts: Any, degree: int) -> dict[str, Split]:
     """By parameter of the module. Empty if its experts cannot be split."""
     require_names("experts")
+    if has_foreign_implementation(experts):
+        return {}
     if any(True for child in experts.children() for _ in child.parameters()) or has_post_expert_norm(experts):
         return {}  # a norm, or an activation with weights, may span the features
     first, last = projection_names(experts)
@@ -41,9 +44,10 @@ def split_inside_experts(experts: Any, degree: int) -> dict[str, Split]:
     return splits | {f"{first}_bias": replace(split, dim=1)} if experts.has_bias else splits
 
 
-def apply_split_experts(experts: Any, group: Group) -> None:
+def apply_split_experts(name: str, experts: Any, group: Group) -> None:
+    """Grouped GEMMs, with LoRA and FP8 if the experts have them, and an all-reduce over `group`."""
     require_names("experts")
-    experts.forward = functools.partial(_forward, experts, group)
+    chain(experts).replace(name, functools.partial(_forward, experts, group), supersedes=GROUPED_FORWARDS)
 
 
 def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:

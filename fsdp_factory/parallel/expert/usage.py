@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory.models.layers import is_experts
 
-from ..context.state import current_cp_state
+from ..forward_context import current_context
 from ..mesh import Mesh
 from .compute import count_tokens, routing_arguments
 
@@ -17,7 +17,7 @@ from .compute import count_tokens, routing_arguments
 class ExpertUsage:
     """Must be built before the experts are dealt out, while their weights still tell how many there are."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, _: object, mesh: Mesh) -> None:
         self._mesh, self._counts = mesh, dict[str, Tensor]()
         for name, module in model.named_modules():
             if is_experts(module):
@@ -33,7 +33,7 @@ class ExpertUsage:
         return dict(zip(self._counts, totals.split(sizes), strict=True))
 
     def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        state = current_cp_state()
+        state = current_context().cp
         is_copy = self._mesh.cp.rank > 0 and not (state and state.sharding.group.size > 1)
         if module.training and not (is_in_backward() or is_copy):
             _, chosen, _ = routing_arguments(args, kwargs)

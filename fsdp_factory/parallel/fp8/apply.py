@@ -3,32 +3,38 @@
 import functools
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base import log
+from fsdp_factory._base.chain import chain
 from fsdp_factory.models.layers import FP8_MATMULS
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.matmul import matmul
 from fsdp_factory.ops.fp8.selection import choose_arithmetic, kernels_need
 from fsdp_factory.ops.grouped import GroupSizes
 
-from .resolve import FP8Layout
+from ..expert.compute import GROUPED_FORWARDS
+from ..layout import Layout
+from ..mesh import Mesh
 
 
-def apply_fp8(model: nn.Module, layout: FP8Layout, device: torch.device) -> Arithmetic | None:
-    if layout.scheme is None:
+def apply_fp8(model: nn.Module, layout: Layout, mesh: Mesh) -> Arithmetic | None:
+    fp8, device = layout.fp8, mesh.device
+    if fp8.scheme is None:
         return None
-    arithmetic, recipe = choose_arithmetic(layout.scheme, device), layout.plan.recipe_name
-    for name, conversion in layout.converted.items():
+    arithmetic, recipe = choose_arithmetic(fp8.scheme, device), fp8.plan.recipe_name
+    for name, conversion in fp8.converted.items():
         module = model.get_submodule(name)
         multiply = functools.partial(_multiply, arithmetic, module, conversion.input_dims)
         # For split and dealt-out layers, which get another forward than the converter's.
         vars(module)[FP8_MATMULS] = {
             leaf: functools.partial(multiply, leaf) for leaf in conversion.input_dims
         }
+        own = chain(module)
         conversion.converter.convert(module, multiply)
-    if need := kernels_need(layout.scheme, device):
+        if (forward := vars(module).get("forward")) and forward is not own.installed:  # a user's sets it
+            own.replace("fp8", forward, supersedes=GROUPED_FORWARDS)
+    if need := kernels_need(fp8.scheme, device):
         log.warning_once(
             f"{recipe} is emulated, which rounds alike but is slower than high precision. "
             f"Its kernels need {need}."

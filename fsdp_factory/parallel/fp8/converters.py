@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fsdp_factory._base.chain import chain
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.models.layers import is_experts, matmul, output_dim, projection_names
 
@@ -39,7 +40,7 @@ class _LinearConverter(QuantConverter):
         return {} if (dim := output_dim(module)) is None else {"weight": -1 - dim}
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        module.forward = functools.partial(_with_bias, module)
+        chain(module).replace("fp8", functools.partial(_with_bias, module))
 
 
 class _ExpertsConverter(QuantConverter):
@@ -49,7 +50,7 @@ class _ExpertsConverter(QuantConverter):
         )
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        apply_split_experts(module, Group(None))
+        apply_split_experts("fp8", module, Group(None))
 
 
 def _with_bias(layer: nn.Linear, input: Tensor) -> Tensor:

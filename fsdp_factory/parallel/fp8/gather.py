@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
 
 from fsdp_factory._base.compat.fsdp_gather import ShardHandle
 from fsdp_factory._base.compat.torch_internals import is_in_backward
@@ -14,6 +15,7 @@ from fsdp_factory.models.structure import ancestors, enclosing
 from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.matmul import GatheredWeight, weight_scalings
 from fsdp_factory.ops.fp8.scaling import Quantized, Scaling
+from fsdp_factory.ops.fp8.selection import choose_arithmetic
 
 from ..collectives import Group, padded
 from ..layout import Layout
@@ -79,15 +81,16 @@ def agree_on_scales(shards: Sequence[QuantizedShard], group: Group) -> None:
     """In one all-reduce, for those whose tiles straddle shards."""
     shards = [quantized for quantized in shards if not quantized.is_self_contained]
     if tables := [quantized.peaks() for quantized in shards]:
-        peaks = group.all_reduce_max_(torch.cat([table.flatten() for table in tables]))
+        peaks = group.all_reduce_(torch.cat([table.flatten() for table in tables]), ReduceOp.MAX)
         scales = shards[0].scaling.scales(peaks).split([table.numel() for table in tables])
         for quantized, table, own in zip(shards, tables, scales, strict=True):
             quantized.scales = own.view(table.shape)
 
 
-def apply_fp8_all_gather(model: nn.Module, layout: Layout, mesh: Mesh, arithmetic: Arithmetic | None) -> None:
-    if arithmetic is None:
+def apply_fp8_all_gather(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
+    if layout.fp8.scheme is None:
         return
+    arithmetic = choose_arithmetic(layout.fp8.scheme, mesh.device)
     input_dims = layout.fp8.gathered
     names = {model.get_parameter(name): name for name in input_dims}
     for unit_name, unit in layout.units.items():

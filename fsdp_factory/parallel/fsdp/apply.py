@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
 from fsdp_factory._base.compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
 from fsdp_factory._base.errors import PlanError
@@ -28,6 +29,7 @@ from ..collectives import reduce_scatter
 from ..layout import Layout
 from ..mesh import Mesh
 from ..tensor.apply import sum_shared_gradients
+from .uneven import show_in_full
 
 
 def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
@@ -64,7 +66,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         gather_as_plain_tensors(module)
         all_reduce_over_tp(model, name, layout, mesh)
         if isinstance(module, PreTrainedModel):
-            module.__class__ = _under_own_name(original_class)
+            module.__class__ = under_own_name(original_class, FSDPModule, __deepcopy__=_refuse_copy)
 
 
 def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtype: torch.dtype) -> None:
@@ -79,8 +81,7 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
             placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
         )
         if grid.degree == 1 or name in layout.replicated or (split and not split.is_even):
-            return own
-        # Where DTensor can say how the slice lies in the whole, torch's own tools give right answers too.
+            return own  # `allocate` gives an uneven one its full shape back
         placements = [Shard(split.dim) if split else Replicate()]
         return DTensor.from_local(
             own, mesh.for_model_parallel(grid), placements, shape=parameter.shape, stride=parameter.stride()
@@ -94,7 +95,7 @@ def all_reduce_over_tp(model: nn.Module, name: str, layout: Layout, mesh: Mesh) 
     if name not in layout.experts.grids and layout.sizes.tp > 1:
         unit = layout.units[name]
         splits = {n: layout.placements[n].split for n in unit.parameters}
-        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.group(unit.grid))
+        sum_shared_gradients(model, model.get_submodule(name), splits, mesh.tp)
 
 
 def casts_inputs(layout: Layout, unit: str) -> bool:
@@ -146,23 +147,22 @@ def _average(mesh: Mesh, summed: Tensor) -> None:
         summed.record_stream(torch.accelerator.current_stream())
 
 
-@functools.cache
-def _under_own_name(original: type) -> type:
-    """transformers goes by class name, to record router logits and to shift labels for instance."""
-    namespace = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original.__name__, (FSDPModule, original), namespace | {"__deepcopy__": _refuse_copy})
-
-
 def _refuse_copy(*_: Any) -> NoReturn:
     raise PlanError("a sharded model cannot be copied. Call ModelFactory.create again for a second one.")
 
 
-def allocate(model: nn.Module, device: torch.device, cpu_offload: bool) -> None:
+def allocate(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     buffers = list(model.named_buffers(remove_duplicate=False))
-    moved = {id(buffer): buffer.to(device) for _, buffer in buffers}
-    model.to_empty(device="cpu" if cpu_offload else device)
+    moved = {id(buffer): buffer.to(mesh.device) for _, buffer in buffers}
+    model.to_empty(device="cpu" if layout.config.fsdp_plan.cpu_offload else mesh.device)
     for name, buffer in buffers:
         put(model, name, moved[id(buffer)])
+    for path, unit in layout.units.items():
+        for name in unit.parameters:
+            if (split := (placement := layout.placements[name]).split) and not split.is_even:
+                show_in_full(
+                    model.get_submodule(path), model.get_parameter(name), mesh.of(unit.grid), placement
+                )
 
 
 def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:

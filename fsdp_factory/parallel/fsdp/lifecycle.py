@@ -24,6 +24,7 @@ from fsdp_factory._base.compat.torch_internals import (
 )
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
+from fsdp_factory.models.construct import drop_parameters
 from fsdp_factory.runtime.lockstep import on_all_ranks
 
 from ..layout import Layout
@@ -34,15 +35,16 @@ from .units import ROOT, first_in_backward, prefetch_lists
 
 
 class FullySharded:
-    """Shards a model whose parameters are on meta, and allocates the shards without filling them."""
+    """Shards a model, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._layout, self._device = layout, mesh.device
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
+        drop_parameters(model)
         shard_units(model, layout, mesh)
         self._replicated = ReplicatedParameters(model, layout, mesh)
         self._set_prefetch()
-        allocate(model, mesh.device, layout.config.fsdp_plan.cpu_offload)
+        allocate(model, layout, mesh)
         self._replicated.attach()
         self._stored = list(model.parameters())
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.tensor import DTensor, Replicate
@@ -113,8 +112,7 @@ class ReplicatedParameters:
         self._end_pass()
 
     def _store(self, trainable: list[_Replica], flat: Tensor) -> None:
-        dist.all_reduce(flat)
-        self._mesh.average_(flat)
+        self._mesh.average_(self._mesh.stage.all_reduce_(flat))
         for replica, chunk in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
             stored = replica.stored
             grad = self._as_dtensor(chunk.view(stored.shape).to(stored.dtype))

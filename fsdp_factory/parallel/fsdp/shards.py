@@ -11,10 +11,10 @@ from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.models.hf_files.read import Destination, copy_chunks
 from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at
 
-from ..collectives import padded
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement
+from .uneven import all_gather_full
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -48,9 +48,6 @@ class Shards:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._placements[name].shape
 
-    def placement(self, name: str) -> Placement:
-        return self._placements[name]
-
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
@@ -74,11 +71,7 @@ class Shards:
     def full_gradient(self, name: str) -> Tensor | None:
         name = self._resolve(name)
         grad = self.parameters[name].grad
-        return None if grad is None else self.gather(name, grad)
-
-    def gather(self, name: str, tensor: Tensor) -> Tensor:
-        """Makes whole a tensor that is sharded as this parameter is."""
-        return self._gather(local(tensor).detach(), self._placements[name])
+        return None if grad is None else self._gather(local(grad).detach(), self._placements[name])
 
     def shard_full_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""
@@ -98,17 +91,5 @@ class Shards:
         return self._first_name[name]
 
     def _gather(self, held: Tensor, placement: Placement) -> Tensor:
-        grid, tensor = placement.grid, held.to(self._mesh.device, copy=True)
-        mp_rank = grid.coordinates(self._mesh.rank)[2]
-        if grid.shards > 1:
-            size = placement.unsharded_shape(mp_rank)[placement.shard_dim]
-            tensor = self._mesh.shard_group(grid).all_gather(tensor, placement.shard_dim, size)
-        if (split := placement.split) is None:
-            return tensor
-        widest = max(map(split.size, range(grid.degree)))
-        slices = self._mesh.group(grid).all_gather(padded(tensor, split.dim, widest)[None], 0)
-        result = tensor.new_empty(placement.shape)
-        for mp_rank, its_slice in enumerate(slices):
-            for chunk in placement.unsharded_chunks(mp_rank):
-                result[chunk.in_full] = its_slice[chunk.in_local]
-        return result
+        groups = self._mesh.shard_group(placement.grid), self._mesh.model_parallel_group(placement.grid)
+        return all_gather_full(held.to(self._mesh.device, copy=True), placement, *groups)

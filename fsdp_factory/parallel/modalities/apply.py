@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name, wrap_forward
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import after_backward, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, input_embeddings, tensor_at
@@ -27,7 +26,7 @@ def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None
     waiting = (name for name in (*layout.units, *synchronized_norms(model, layout)) if name != ROOT)
     culprit = next((name for name in waiting if idle is None or name in idle), None)
     if inputs and culprit and mesh.dp_size > 1:
-        wrap_forward(model, _with_like_batches, inputs, culprit, mesh)
+        chain(model).wrap("modalities", _with_like_batches, inputs, culprit, mesh)
     optional = {
         name: model.get_parameter(name)
         for name in (*layout.units[ROOT].parameters, *layout.replicated)
@@ -44,11 +43,10 @@ def _with_like_batches(
 ) -> Any:
     given = by_name(forward, args, kwargs)
     counts = torch.tensor([given.get(name) is not None for name in inputs], device=mesh.device).int()
-    dist.all_reduce(counts)
-    for name, count in zip(inputs, counts.tolist(), strict=True):
-        if 0 < count < mesh.sizes.world:
+    for name, count in zip(inputs, mesh.stage.all_reduce_(counts).tolist(), strict=True):
+        if 0 < count < mesh.stage.size:
             raise PlanError(
-                f"only {count} of {mesh.sizes.world} ranks have {name}, and {culprit} would wait for the "
+                f"only {count} of {mesh.stage.size} ranks have {name}, and {culprit} would wait for the "
                 f"rest. Give every rank {name}, or leave that tower out of fsdp_modules. If it has batch "
                 "normalisation, name it in ignored_modules."
             )
@@ -66,7 +64,7 @@ class _UnusedGradients:
     """A weight that no rank used has no gradient, as in one process. With zeros, AdamW would move it."""
 
     def __init__(self, model: nn.Module, stored: dict[str, nn.Parameter], mesh: Mesh) -> None:
-        self._stored, self._device = stored, mesh.device
+        self._stored, self._mesh = stored, mesh
         self._unhooked, self._used, self._had_none = set(stored), set[str](), set[str]()
         model.register_forward_pre_hook(self._hook_gathered)
         model.register_forward_hook(self._after_forward)
@@ -89,8 +87,8 @@ class _UnusedGradients:
         after_backward(self._drop)  # after the reductions, which were queued first
 
     def _drop(self) -> None:
-        uses = torch.tensor([name in self._used for name in self._stored], device=self._device).int()
-        dist.all_reduce(uses)
+        uses = torch.tensor([name in self._used for name in self._stored], device=self._mesh.device).int()
+        self._mesh.stage.all_reduce_(uses)
         for (name, parameter), count in zip(self._stored.items(), uses.tolist(), strict=True):
             if not count and name in self._had_none:
                 parameter.grad = None

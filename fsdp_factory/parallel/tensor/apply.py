@@ -9,59 +9,49 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.layers import matmul, widths
 from fsdp_factory.models.structure import tensor_at
 
+from ..adapters import linear_factors
 from ..collectives import Group
 from ..expert.tensor_parallel import apply_split_experts
+from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Split, chunk_ranges
 from ..rng import LocalRNG, draw_seed, seeded
 from .attributes import local_attributes
 from .regions import Region
-from .resolve import TensorLayout
-from .sequence import SequenceParallel
+from .sequence import SequenceParallel, apply_sequence_parallel
 
 
-def apply_tensor_parallel(
-    model: PreTrainedModel, layout: TensorLayout, mesh: Mesh, adapters: Mapping[str, Any]
-) -> list[SequenceParallel]:
-    """Runs before the parameters are sliced, while their shapes still tell the whole widths.
-
-    `adapters` has LoRA's wrappers, by the layer whose split their factors follow.
-    """
-    if mesh.sizes.tp == 1:
-        return []
-    group = mesh.group(mesh.sizes.dense)
-    sequences = [SequenceParallel(model, stack, group, mesh.device) for stack in layout.spans]
-    for region in layout.regions:
-        sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
-        _apply_region(model, region, group, LocalRNG(group.rank, mesh.device))
-        _connect(model, region, group, sequence, adapters)
-        for dropout in adapters[region.rowwise].lora_dropout.values() if region.rowwise in adapters else ():
-            if isinstance(dropout, nn.Dropout):
-                wrap_forward(dropout, _on_own_features, group.rank, mesh.device)
-    for name in layout.gathered:
-        layer = model.get_submodule(name)
-        _, width = widths(layer)
-        _set_outputs(layer, len(chunk_ranges(width, group.size)[group.rank]))
-        wrap_forward(layer, _gathered, group, width)
-    for name in layout.embeddings:
-        apply_split_embedding(model.get_submodule(name), group)
-    for name in layout.experts:
-        apply_split_experts(model.get_submodule(name), group)
-    wrap_forward(model, _without_attention_weights, model)
-    return sequences
+def apply_tensor_parallel(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    """Runs before FSDP splits the parameters, while their shapes still tell the full widths."""
+    if mesh.tp.size == 1:
+        return
+    group, tensor, adapters = mesh.tp, layout.tensor, linear_factors(model)
+    with bare(model):
+        sequences = apply_sequence_parallel(model, tensor, mesh)
+        for region in tensor.regions:
+            sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
+            _apply_colwise(model, region, group, LocalRNG(group.rank, mesh.device))
+            _apply_rowwise(model, region, mesh, sequence, adapters)
+        for name in tensor.gathered:
+            layer = model.get_submodule(name)
+            _, width = widths(layer)
+            _set_outputs(layer, len(chunk_ranges(width, group.size)[group.rank]))
+            chain(layer).wrap("tp.all_gather", _gathered, group, width)
+        for name in tensor.embeddings:
+            _apply_split_embedding(model.get_submodule(name), group)
+        for name in tensor.experts:
+            apply_split_experts("tp.experts", model.get_submodule(name), group)
+    chain(model).wrap("tp.check", _without_attention_weights, model)
 
 
-def _apply_region(
-    model: nn.Module,
-    region: Region,
-    group: Group,
-    rng: LocalRNG,
-) -> None:
+def _apply_colwise(model: nn.Module, region: Region, group: Group, rng: LocalRNG) -> None:
+    """A colwise layer keeps its forward: with its shard of the weight, that gives its shard of the output."""
     for module, name, value in list(local_attributes(model, region, group.rank, group.size)):
         vars(module)[name] = value
     rowwise = model.get_submodule(region.rowwise)
@@ -74,25 +64,26 @@ def _apply_region(
             _set_outputs(layer, split.size(group.rank))
 
 
-def _connect(
+def _apply_rowwise(
     model: nn.Module,
     region: Region,
-    group: Group,
+    mesh: Mesh,
     sequence: SequenceParallel | None,
     adapters: Mapping[str, Any],
 ) -> None:
-    """LoRA's second factor is one more of the region's columns, and its first one more row."""
+    """In the `adapters` of its layers, `lora_B` is one more colwise layer, and `lora_A` a rowwise one."""
 
     def with_factors(name: str, factor: str) -> list[nn.Module]:
-        return [
-            model.get_submodule(name),
-            *(getattr(adapters[name], factor).values() if name in adapters else ()),
-        ]
+        factors = getattr(adapters[name], factor).values() if name in adapters else ()
+        return [model.get_submodule(name), *factors]
 
     colwise = [layer for name in region.colwise for layer in with_factors(name, "lora_B")]
-    reduce = sequence.reduction_for(region, colwise) if sequence else group.all_reduce
-    for rowwise in with_factors(region.rowwise, "lora_A"):
-        rowwise.forward = functools.partial(_summed, rowwise, reduce)
+    reduce = sequence.reduction_for(region, colwise) if sequence else mesh.tp.all_reduce
+    for layer in with_factors(region.rowwise, "lora_A"):
+        chain(layer).replace("tp.rowwise", functools.partial(_rowwise, layer, reduce), supersedes=["fp8"])
+    for dropout in adapters[region.rowwise].lora_dropout.values() if region.rowwise in adapters else ():
+        if isinstance(dropout, nn.Dropout):
+            chain(dropout).wrap("tp.dropout", _on_own_features, mesh.tp.rank, mesh.device)
 
 
 def _on_own_features(tp_rank: int, device: torch.device, forward: Forward, inputs: Tensor) -> Tensor:
@@ -105,7 +96,8 @@ def _set_outputs(layer: nn.Module, width: int) -> None:
         layer.nf = width
 
 
-def _summed(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def _rowwise(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """From [..., inputs / tp] to [..., outputs]. The bias is added once, after the sum over the TP group."""
     output = reduce(matmul(layer, inputs))
     return output if layer.bias is None else output + layer.bias
 
@@ -130,16 +122,16 @@ def localize(tokens: Tensor, group: Group, vocabulary_size: int) -> tuple[Tensor
     return (tokens - own.start).masked_fill_(is_elsewhere, 0), ~is_elsewhere
 
 
-def apply_split_embedding(embedding: Any, group: Group) -> None:
-    forward, size, padding = embedding.forward, len(embedding.weight), embedding.padding_idx
+def _apply_split_embedding(embedding: Any, group: Group) -> None:
+    size, padding = len(embedding.weight), embedding.padding_idx
     own = chunk_ranges(size, group.size)[group.rank]
     embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
 
-    def look_up(tokens: Tensor) -> Tensor:
+    def look_up(forward: Forward, tokens: Tensor) -> Tensor:
         index, is_own = localize(tokens, group, size)
         return group.all_reduce(forward(index).where(is_own.unsqueeze(-1), 0))
 
-    embedding.forward = look_up
+    chain(embedding).wrap("tp.embedding", look_up)
 
 
 def sum_shared_gradients(

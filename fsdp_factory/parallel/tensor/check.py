@@ -1,7 +1,8 @@
 """TP's dry run: the proxy runs unsplit, then as each TP rank would. Every layer must get the same input."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_factory._base.chain import existing_chain, name_of
+from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import widths
 from fsdp_factory.models.structure import find_blocks
 
 from ..dry_run.proxy import DirectReads, ProxyModel, alike
+from ..dry_run.run import DryRun
 from ..placement import chunk_ranges
 from ..rng import seeded
 from .attributes import local_attributes
@@ -37,6 +41,9 @@ class BlockCall:
 
 @dataclass
 class ProxyTrace:
+    """Of runs on text, in train and in eval mode, and then on each of `media`."""
+
+    media: Mapping[str, Mapping[str, Tensor]]
     calls: list[LayerCall] = field(default_factory=list)
     samples: dict[str, BlockCall] = field(default_factory=dict)
     """A call of the first block of each kind."""
@@ -48,8 +55,8 @@ class ProxyTrace:
     """Parameters that are used other than by calling their layer."""
 
 
-def trace_proxy(proxy: ProxyModel, degree: int) -> ProxyTrace:
-    trace, first_of_kind = ProxyTrace(), dict[object, str]()
+def trace_proxy(dry_run: DryRun, degree: int) -> ProxyTrace:
+    proxy, trace, first_of_kind = dry_run.proxy, ProxyTrace(dry_run.media), dict[object, str]()
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
         terms = proxy.terms(name, inputs)
@@ -61,15 +68,16 @@ def trace_proxy(proxy: ProxyModel, degree: int) -> ProxyTrace:
         trace.kinds[name] = first = first_of_kind.setdefault(_kind(block), name)
         trace.samples.setdefault(first, BlockCall(name, args, kwargs))
 
-    with ExitStack() as stack:
-        for name in find_blocks(proxy.model):
-            block = proxy.model.get_submodule(name)
-            stack.enter_context(
-                block.register_forward_pre_hook(functools.partial(on_block, name), with_kwargs=True)
-            )
-        trace.read_directly = stack.enter_context(DirectReads(proxy.model)).names
-        modules = list(proxy.model.modules())
-        proxy.run(on_linear, also_in_eval=True)
+    modules = list(proxy.model.modules())
+    with DirectReads(proxy.model) as reads:
+        with ExitStack() as stack:
+            for name in find_blocks(proxy.model):
+                hook, block = functools.partial(on_block, name), proxy.model.get_submodule(name)
+                stack.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+            proxy.run(on_linear, also_in_eval=True)
+        for batch in trace.media.values():
+            proxy.run(on_linear, inputs=batch)
+    trace.read_directly = reads.names
     if modules != list(proxy.model.modules()):
         raise ValueError("it replaces some of its modules as it runs")
     for name, call in trace.samples.items():
@@ -84,7 +92,10 @@ def _kind(block: nn.Module) -> object:
         (name, type(module), *((k, v) for k, v in vars(module).items() if isinstance(v, bool | str | None)))
         for name, module in block.named_modules()
     )
-    return modules, tuple(parameter.shape for parameter in block.parameters())
+    added = tuple(
+        (str(existing_chain(m)), *map(name_of, operator.add(*hooks_of(m)))) for m in block.modules()
+    )
+    return modules, added, tuple(parameter.shape for parameter in block.parameters())
 
 
 class _LayerMismatch(Exception):
@@ -130,7 +141,9 @@ def _check_rank(
         for region in regions:
             stack.enter_context(_as_on_rank(proxy.model, region, tp_rank, degree))
         try:
-            proxy.run(on_linear, also_in_eval=tp_rank == degree - 1)
+            proxy.run(on_linear, also_in_eval=(is_last := tp_rank == degree - 1))
+            for batch in trace.media.values() if is_last else ():
+                proxy.run(on_linear, inputs=batch)
         except Exception:  # mostly the model's own complaint about a shape
             return suspect
     return None

@@ -90,7 +90,8 @@ def _trace(
         calls.append((name, inputs.clone(), output))
         return output.clone()
 
-    with overridden(proxy, "on_linear", record), torch.enable_grad():
+    proxy.on_linear = record  # it stays, for a block that has someone's own checkpointing
+    with torch.enable_grad():
         hidden = next(tensors_in(run_block()))  # the rest, such as attention weights, is not passed on
     # A layer that runs twice, or on the tokens that a router picks, is no part of a region.
     counts = Counter(name for name, _, _ in calls)

@@ -19,15 +19,14 @@ from fsdp_factory.models.structure import (
     parameter_aliases,
 )
 
-from ..dry_run.proxy import ProxyModel
-from ..dry_run.run import Memo
+from ..dry_run.run import DryRun
 from ..expert.tensor_parallel import split_inside_experts
 from ..placement import Split, chunk_ranges
 from ..selection import as_patterns, select_callable
 from .attributes import count_heads
 from .check import ProxyTrace, find_fault, trace_proxy
 from .regions import Region
-from .spans import SPSpan, find_spans
+from .spans import SPSpan, find_spans, holds_for
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,21 @@ class TensorLayout:
     splits: dict[str, Split] = field(default_factory=dict)
     """By parameter. All others are whole on every peer."""
     spans: tuple[SPSpan, ...] = ()
+    unsplit_inputs: tuple[str, ...] = ()
+    """The modalities with which the dry run could not prove SP. A call that has one runs without it."""
+
+    @property
+    def warnings(self) -> list[str]:
+        why = "the dry run could not show that the model leaves the sequence alone between its blocks"
+        return [f"A batch with {name} runs without sequence_parallel: {why}." for name in self.unsplit_inputs]
 
 
 def resolve_tensor_layout(
-    config: ParallelEngineConfig, model: PreTrainedModel, world: int, reserved: Collection[str], memo: Memo
+    config: ParallelEngineConfig,
+    model: PreTrainedModel,
+    world: int,
+    reserved: Collection[str],
+    dry_run: DryRun,
 ) -> TensorLayout:
     """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
     plan, degree = config.tp_plan, config.tensor_parallel_size
@@ -57,15 +67,14 @@ def resolve_tensor_layout(
             )
         return TensorLayout(plan)
     try:
-        proxy = memo.recall("shadow", lambda: ProxyModel(model))
-        trace = memo.recall(("survey", degree), lambda: trace_proxy(proxy, degree))
+        trace = dry_run.recall(("trace", degree), lambda: trace_proxy(dry_run, degree))
     except Exception as error:
         raise PlanError(
             f"tp_size={degree} cannot be used: {type(model).__name__} could not be traced without weights "
             f"({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
-    resolver = _Resolver(plan, model, proxy, trace, degree, reserved)
-    return memo.recall(("tensor", degree, frozenset(reserved)), lambda: resolver.resolve(world))
+    resolver = _Resolver(plan, model, dry_run, trace, degree, reserved)
+    return dry_run.recall(("tensor", degree, frozenset(reserved)), lambda: resolver.resolve(world))
 
 
 class _Resolver:
@@ -73,13 +82,13 @@ class _Resolver:
         self,
         plan: TPPlanConfig,
         model: PreTrainedModel,
-        proxy: ProxyModel,
+        dry_run: DryRun,
         trace: ProxyTrace,
         degree: int,
         reserved: Collection[str],
     ) -> None:
-        self._plan, self._model, self._proxy, self._trace, self._degree = plan, model, proxy, trace, degree
-        self._aliases = parameter_aliases(model)
+        self._plan, self._model, self._proxy, self._trace = plan, model, dry_run.proxy, trace
+        self._degree, self._modalities, self._aliases = degree, dry_run.modalities, parameter_aliases(model)
         self._reserved, self._unsplittable = set(reserved), {*reserved, *trace.read_directly}
         self._found = [
             region.moved(first, block)
@@ -125,8 +134,21 @@ class _Resolver:
         )
         splits = parameter_splits(self._model, self._degree, regions, gathered + head, embeddings)
         splits |= {f"{name}.{leaf}": split for name, own in experts.items() for leaf, split in own.items()}
+        proved = [
+            name
+            for name, batch in self._trace.media.items()
+            if spans and holds_for(self._proxy, spans, batch)
+        ]
+        unsplit = tuple(name for name in self._modalities if spans and name not in proved)
         return TensorLayout(
-            plan, tuple(regions), (*gathered, *head), tuple(embeddings), tuple(experts), splits, tuple(spans)
+            plan,
+            tuple(regions),
+            (*gathered, *head),
+            tuple(embeddings),
+            tuple(experts),
+            splits,
+            tuple(spans),
+            unsplit,
         )
 
     def _models_regions(self) -> tuple[list[Region], list[str]]:

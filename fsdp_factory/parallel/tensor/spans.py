@@ -5,7 +5,7 @@ and each rank keeps its share of the result.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_factory._base.compat.torch_internals import tensors_in
+from fsdp_factory._base.compat.torch_internals import tensors_in, writes_to
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import is_experts
@@ -82,6 +82,15 @@ def find_spans(
         SPSpan(blocks, {name: rowwise for b in blocks for name, rowwise in sublayers[b].items()})
         for blocks in lists
     ]
+
+
+def holds_for(proxy: ProxyModel, spans: Sequence[SPSpan], batch: Mapping[str, Tensor]) -> bool:
+    """With an image, a model may add its features between two blocks, as Qwen3-VL does."""
+    try:
+        _prove_chained(proxy, [span.blocks for span in spans], batch)
+    except PlanError:
+        return False
+    return True
 
 
 def _sublayers(proxy: ProxyModel, block: str, regions: Sequence[Region]) -> list[str]:
@@ -159,18 +168,22 @@ def _prove_tokenwise(
     return {name: returned.get(name) for name in sublayers}
 
 
-def _prove_chained(proxy: ProxyModel, lists: list[tuple[str, ...]]) -> None:
+def _prove_chained(
+    proxy: ProxyModel, lists: list[tuple[str, ...]], batch: Mapping[str, Tensor] | None = None
+) -> None:
     """Anything that the model does between two blocks would see a share of the sequence."""
     order: list[str] = []
     is_chained: dict[str, bool] = {}
-    last_output: list[Any] = [None]
+    last_output: list[Any] = [None, 0]
 
     def before(name: str, _: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         order.append(name)
-        is_chained[name] = hidden_in(args, kwargs) is last_output[0]
+        is_chained[name] = (
+            hidden_in(args, kwargs) is last_output[0] and writes_to(last_output[0]) == last_output[1]
+        )
 
     def after(_: object, args: object, output: Any) -> None:
-        last_output[0] = hidden_out(output)
+        last_output[:] = hidden_out(output), writes_to(hidden_out(output))
 
     with ExitStack() as stack:
         for name in (name for blocks in lists for name in blocks):
@@ -179,7 +192,7 @@ def _prove_chained(proxy: ProxyModel, lists: list[tuple[str, ...]]) -> None:
                 block.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
             )
             stack.enter_context(block.register_forward_hook(after))
-        proxy.run(proxy.linear)
+        proxy.run(proxy.linear, inputs=batch)
     for blocks in lists:
         members = proxy.model.get_submodule(next(ancestors(blocks[0])))
         all_members = sum(not isinstance(member, StandIn) for member in members)

@@ -14,7 +14,7 @@ import tempfile
 import weakref
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
@@ -28,7 +28,7 @@ class LocalRanks:
 
     def __init__(self, size: int, module: str, *arguments: str) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="fsdp-factory-ranks-"))
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes: list[Any] = []
         self.pipes: list[Connection] = []
         # In a process group of their own, a Ctrl-C reaches the ranks only if the parent passes it on.
         reaper = subprocess.Popen(

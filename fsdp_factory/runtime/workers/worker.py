@@ -1,29 +1,37 @@
 """The main program of a `WorkerPool`'s ranks."""
 
+import contextlib
 import faulthandler
 import pickle
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from fsdp_factory._base.errors import PlanError
 
-from .pool import Raised
+from .pool import Answer, Failure
 
 
-def serve(pipe: Connection, folder: str, device: str) -> None:
-    faulthandler.register(signal.SIGUSR1, all_threads=False)
-    _join(folder, device)
-    while True:
-        message = pipe.recv_bytes()
-        try:
-            function, args = pickle.loads(message)
-            answer = pickle.dumps(function(*args))
-        except Exception as error:
-            refusal = error.problems if isinstance(error, PlanError) else None
-            answer = pickle.dumps(Raised(traceback.format_exc(), refusal))
-        pipe.send_bytes(answer)
+def serve(pipe: Connection, dumps: Callable[[Answer], bytes] = pickle.dumps) -> None:
+    """Until the parent closes its end."""
+    with contextlib.suppress(EOFError):
+        while task := pipe.recv():
+            try:
+                function, args, kwargs = pickle.loads(task)
+                answer = dumps(Answer(function(*args, **kwargs)))
+            except BaseException as error:
+                problems = error.problems if isinstance(error, PlanError) else (str(error),)
+                kind = next(cls for cls in type(error).__mro__ if _is_importable(cls))
+                answer = dumps(Answer(None, Failure(repr(error), traceback.format_exc(), kind, problems)))
+            pipe.send_bytes(answer)
+
+
+def _is_importable(cls: type) -> bool:
+    return (
+        cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    )
 
 
 def _join(folder: str, device: str) -> None:
@@ -42,4 +50,6 @@ def _join(folder: str, device: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), *sys.argv[2:])
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    _join(*sys.argv[2:])
+    serve(Connection(int(sys.argv[1])))

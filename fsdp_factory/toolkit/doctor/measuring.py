@@ -76,4 +76,4 @@ def _gather_bandwidth(device: torch.device, groups: Sequence[Sequence[int]], siz
 
 def _latency(device: torch.device) -> float:
     zero = torch.zeros(1, dtype=torch.float32, device=device)
-    return seconds_each(partial(dist.all_reduce, zero), device, collective=True)
+    return seconds_each(partial(dist.all_reduce, zero, group=dist.group.WORLD), device, collective=True)

@@ -85,18 +85,3 @@ class Location:
     is_in_collective: bool
     collectives: Collectives
     accelerator_bytes: int | None
-
-
-@dataclass(frozen=True)
-class Failure:
-    summary: str
-    trace: str
-    is_interrupt: bool = False
-
-
-@dataclass(frozen=True)
-class Answer:
-    value: Any
-    failure: Failure | None
-    progress: Progress | None
-    """None before the rank has joined the others."""

@@ -11,9 +11,10 @@ from typing import Any
 from fsdp_factory._base.errors import named
 from fsdp_factory._base.log import printable
 from fsdp_factory.engine.ipython import GRADIENTS_DROPPED
+from fsdp_factory.runtime.workers.pool import Failure
 
 from .link import Link
-from .messages import Failure, Quit, Task
+from .messages import Quit, Task
 from .turn import Turn, disagreement
 
 _MOST_TRACES = 4
@@ -78,9 +79,9 @@ class Session:
         """The last one, if some rank had not answered."""
         try:
             link.begin(Task("join"))
-            while link.busy and not self._failures():
+            while link.busy and not link.failures():
                 link.receive()
-            if failures := self._failures():
+            if failures := link.failures():
                 raise error_of(failures, ["The ranks did not start."], needs_restart=False)
         except BaseException:
             link.local.close()
@@ -97,7 +98,7 @@ class Session:
         self._problem = f"The kernel lost track of the ranks. {_RESTART}"
         turn.run(task)
         self._problem = None
-        failures, answers = self._failures(), link.answers
+        failures, answers = link.failures(), link.answers
         remarks = self._settle(turn) if failures or link.busy or turn.was_heeded else []
         needs_restart = bool(self._problem or self._unsettled)
         has_error = any(not failure.is_interrupt for failure in failures.values())
@@ -136,15 +137,6 @@ class Session:
                         process.wait(max(deadline - time.monotonic(), 0))
         finally:
             link.local.close()
-
-    def _failures(self) -> dict[int, Failure]:
-        link = self.link
-        if not link.deaths:
-            return {rank: answer.failure for rank, answer in link.answers.items() if answer.failure}
-        return {  # the others' errors would only echo these
-            rank: Failure(cause, f"{link.output.last_words(rank)}\n{cause}".strip())
-            for rank, cause in link.deaths.items()
-        }
 
     def _settle(self, turn: Turn) -> list[str]:
         """After a task that was cut short, makes the next step exact or forbids it. Returns what to say."""

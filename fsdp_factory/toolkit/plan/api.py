@@ -11,7 +11,7 @@ from fsdp_factory._base import log
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import Arguments
-from fsdp_factory.features.models import switched_on, with_features
+from fsdp_factory.features.models import apply_features, switched_on, with_features
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.adapters.wrappers import bare, inner_model
 from fsdp_factory.models.census import take_census
@@ -70,6 +70,8 @@ def plan(
     with _undisturbed():
         skeleton = build_skeleton(inputs.buildable_here(args.model, hardware), ModelSource(args.model))
         model = inner_model(adapt(skeleton, args.model))
+        with bare(model):
+            apply_features(model, tuple(switched_on(args.optimization)))
         batch = inputs.text_batch(model, micro_batch, seq_len) if seq_len else inputs.own_batch(batch)
 
         def plan_on(reduced: ReducedDepth) -> Plan:

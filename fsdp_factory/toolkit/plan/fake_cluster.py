@@ -30,7 +30,7 @@ class FakeGroup(Group):
         self.process_group, self.size, self.rank = None, size, 0
         self._send = functools.partial(tracker.send, axis)
 
-    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor, op: Any = None) -> Tensor:
         if self.size > 1:
             self._send(2 * tensor.nbytes)
         return tensor
@@ -76,12 +76,12 @@ class FakeMesh(Mesh):
     def __init__(self, sizes: Sizes, tracker: Tracker) -> None:
         self.sizes, self.device, self.rank = sizes, torch.device("cpu"), 0
         self.dp_size, self.dp_rank, self._tracker = sizes.dp, 0, tracker
-        self.stage = Group(None)  # they exchange a few statistics
+        self.world = self.stage = Group(None)  # they exchange a few statistics
+        self.tp, self.cp = FakeGroup(sizes.tp, "tp", tracker), FakeGroup(sizes.cp, "cp", tracker)
         self.batch = FakeGroup(sizes.ranks_per_batch, "cp" if sizes.cp > 1 else "tp", tracker)
-        self.cp = FakeGroup(sizes.cp, "cp", tracker)
 
-    def group(self, grid: Grid) -> Group:
-        return FakeGroup(grid.degree, "tp" if grid is self.sizes.dense else "ep", self._tracker)
+    def model_parallel_group(self, grid: Grid) -> Group:
+        return self.tp if grid is self.sizes.dense else FakeGroup(grid.degree, "ep", self._tracker)
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         return tensor.detach() * self.dp_size

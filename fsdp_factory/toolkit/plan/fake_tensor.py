@@ -60,10 +60,6 @@ class FakeTensor(StridedWrapper):
         return f"Hollow({list(self.shape)}, {self.dtype})"
 
 
-def allocation_of(tensor: Tensor) -> Allocation | None:
-    return getattr(tensor if isinstance(tensor, FakeTensor) else tensor.untyped_storage(), "booking", None)
-
-
 class FakeMode(DispatchMode):
     """Inside it, every large result is hollow."""
 

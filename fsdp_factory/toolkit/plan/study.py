@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.reduced_depth import ReducedDepth
-from fsdp_factory.parallel.dry_run.run import Memo
+from fsdp_factory.parallel.dry_run.run import DryRun, Memo
 from fsdp_factory.parallel.layout import Layout, resolve_layout
 
 from .costs import UnitCosts, unit_costs
@@ -46,7 +46,7 @@ class Study:
     ) -> None:
         self.reduced, self.hardware, self.batch, self.micro_batches = reduced, hardware, batch, micro_batches
         self.tokens = tokens_in(batch)
-        self._plan, self._resolving, self._memo = plan, Memo(), Memo()
+        self._plan, self._dry_run, self._memo = plan, DryRun(reduced.model), Memo()
         self._traced: set[Choice] = set()
 
     def config(self, choice: Choice) -> ParallelEngineConfig:
@@ -65,7 +65,7 @@ class Study:
         model, device_type = self.reduced.model, self.hardware.device_type
         return self._memo.recall(
             ("layout", choice, world),
-            lambda: resolve_layout(self.config(choice), model, world, device_type, self._resolving),
+            lambda: resolve_layout(self.config(choice), model, world, device_type, self._dry_run),
         )
 
     def has_traced(self, choice: Choice) -> bool:

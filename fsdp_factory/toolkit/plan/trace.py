@@ -1,6 +1,5 @@
 """One micro-batch on rank 0, through the engine's own passes, on hollow tensors."""
 
-import copy
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,8 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.engine.build import apply_passes
+from fsdp_factory.engine.build import PASSES, run_passes
+from fsdp_factory.models.copies import copy_model
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import configs_in, contains, map_parameters
 from fsdp_factory.models.weights import materialize_buffers
@@ -59,12 +59,9 @@ def trace_step(
     batch: Mapping[str, Any],
     hardware: Hardware,
 ) -> Trace:
-    model, tracker = copy.deepcopy(runnable), Tracker()
+    model, tracker = copy_model(runnable), Tracker()
     mesh = FakeMesh(layout.sizes, tracker)
-    # The CPU only emulates 8 bits, at a cost that says nothing of an accelerator's.
-    unquantized = dataclasses.replace(layout.fp8, scheme=None)
-    plain = dataclasses.replace(layout, fp8=unquantized, compiled=())
-    objective = apply_passes(model, plain, mesh).objective
+    made = run_passes((each for each in PASSES if each.is_planned), model, layout, mesh)
     _fake_parameters(model, layout)
     for name in layout.units:
         all_reduce_over_tp(model, name, layout, mesh)
@@ -73,8 +70,8 @@ def trace_step(
     most_integers = max(2**22, 64 * tokens_in(batch))
     kernels = accelerator_kernels(tracker, hardware) if hardware.is_accelerator else nullcontext()
     with kernels, ordinary_attention(), _without_collections(), FakeMode(tracker, hardware, most_integers):
-        inputs = dict(objective.admit(map_tensors(torch.clone, dict(batch))))
-        with objective.lean(TokenNormalizer(mesh), 1.0):
+        inputs = dict(made["cp"].admit(made["loss"].admit(map_tensors(torch.clone, dict(batch)))))
+        with made["loss"].lean(TokenNormalizer(mesh), 1.0):
             if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
                 raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
             loss.backward()
@@ -90,7 +87,7 @@ def tokens_in(batch: Mapping[str, Any]) -> int:
 
 
 def runnable_copy(skeleton: PreTrainedModel) -> PreTrainedModel:
-    model = copy.deepcopy(skeleton)
+    model = copy_model(skeleton)
     materialize_buffers(model, {}, seed=0)
     for config in configs_in(model):
         if attention_of(config) not in ("sdpa", "eager", None):  # other fused kernels hold about the same

@@ -15,8 +15,6 @@ from fsdp_factory.models.structure import find_blocks
 from fsdp_factory.parallel.fsdp.apply import casts_inputs, without_views
 from fsdp_factory.parallel.layout import Layout
 
-from .fake_tensor import allocation_of
-
 AXES = ("tp", "cp", "ep")
 """Those on which the model's own passes send. What FSDP sends is worked out apart."""
 
@@ -178,8 +176,11 @@ class Hooks:
 
 
 def _track_gradient(parameter: Tensor) -> None:
-    if parameter.grad is not None and (allocation := allocation_of(parameter.grad)):
-        allocation.move(Use.UNSHARDED_GRADIENTS)
+    """A fake tensor has its allocation, and a real one's storage has it."""
+    if (grad := parameter.grad) is not None:
+        owner = grad if hasattr(grad, "allocation") else grad.untyped_storage()
+        if allocation := getattr(owner, "allocation", None):
+            allocation.move(Use.UNSHARDED_GRADIENTS)
 
 
 class _AtBackward(torch.autograd.Function):

@@ -19,10 +19,10 @@ from fsdp_factory.config.sizes import Sizes
 from fsdp_factory.features.models import switched_on, with_features
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.adapters.wrappers import inner_model
+from fsdp_factory.models.copies import weightless_copy
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.parallel.defaults import plan_from_arguments
-from fsdp_factory.parallel.dry_run.proxy import weightless_copy
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.backends import BACKENDS
 from fsdp_factory.runtime.workers.pool import WorkerPool

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.configuration import all_configs
-from fsdp_factory.models.inputs import IGNORE_INDEX, Images, images_for, signal_shape
+from fsdp_factory.models.inputs import IGNORE_INDEX, Media, media_for, signal_shape
 
 from .shrinking import Role, role_of
 
@@ -44,13 +44,13 @@ class Inputs:
         self._takes = inspect.signature(model.forward).parameters.keys()
         self._generator = torch.Generator().manual_seed(0)
         self._has_text, self._has_spans = "input_ids" in self._takes, "start_positions" in self._takes
-        self._images: Images | None = None
+        self._images: Media | None = None
         self.notes: list[str] = []
         if make_batch:
             return
         if self._has_text and "pixel_values" in self._takes:
             try:
-                self._images = images_for(model, self._words(1, LENGTH)[0])
+                self._images, _ = media_for(model, "pixel_values", self._words(1, LENGTH)[0])
             except Exception:
                 self.notes.append("Text only: no image could be made for this model. Give make_batch.")
         with torch.no_grad():

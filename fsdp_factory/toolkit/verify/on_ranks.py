@@ -15,7 +15,7 @@ from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.factory import ModelFactory
 from fsdp_factory.models.adapters.wrappers import inner_model
-from fsdp_factory.models.registry import ModelRegistry
+from fsdp_factory.models.classes import ModelRegistry
 from fsdp_factory.models.structure import silence_noise
 
 from .batches import Batch, Round

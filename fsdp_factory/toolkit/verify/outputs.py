@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base.compat.torch_internals import tensors_in
-from fsdp_factory.parallel.context.state import current_cp_state
+from fsdp_factory.parallel.forward_context import current_context
 
 from .batches import Batch
 from .errors import relative_error
@@ -45,7 +45,7 @@ def first_departure(model: nn.Module, batch: Batch, expected: Outputs, tolerance
         is_by_token, wanted = expected[name]
         output, counted = output.cpu(), torch.ones(len(wanted), dtype=torch.bool)
         if is_by_token:
-            counted, state = _real(batch), current_cp_state()
+            counted, state = _real(batch), current_context().cp
             if (by_token := _by_token(output, batch)) is not None:
                 output = by_token
             elif state and len(state.sharding.own) in (len(output), output.shape[:2].numel()):

@@ -9,7 +9,7 @@ import torch
 from fsdp_factory._base.compat.hf_models import never_saved
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config.arguments import Arguments
-from fsdp_factory.models.registry import registered_class
+from fsdp_factory.models.classes import registered_class
 from fsdp_factory.models.structure import ancestors, tensor_at
 from fsdp_factory.runtime.workers.pool import RankCrashed, RanksHang, WorkerPool
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.head import DeferredLogits, Step, replay
@@ -73,9 +74,8 @@ class _Softmax:
         """Turns the logits into their gradient."""
         group, targets = self.group, targets.unsqueeze(1)
         index, is_own = localize(targets, group, self.vocabulary_size)
-        chosen = (
-            logits.sub_(group.all_reduce_max_(logits.amax(1, keepdim=True))).gather(1, index).where(is_own, 0)
-        )
+        logits.sub_(group.all_reduce_(logits.amax(1, keepdim=True), ReduceOp.MAX))
+        chosen = logits.gather(1, index).where(is_own, 0)
         partition, chosen = group.all_reduce(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
         grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
         return (partition.log() - chosen).sum(), grad

@@ -2,9 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -14,16 +13,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
-from fsdp_factory._base.chain import Forward, wrap_forward
+from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from fsdp_factory._base.compat.trainers import FUSED_HEAD, TRL_BALANCE_MODULE
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.head import DeferredLogits, deferring
+from fsdp_factory.models.head import DeferredLogits, defer_logits
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.collectives import Group
-from fsdp_factory.parallel.context.apply import ContextParallel
-from fsdp_factory.parallel.context.state import current_cp_state
+from fsdp_factory.parallel.forward_context import ForwardContext, LossState, current_context, entered
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.normalizer import TokenNormalizer
@@ -33,51 +31,37 @@ from .chunked import chunked_cross_entropy
 from .targets import GlobalMeans, check_labels, count_candidates
 
 
-@dataclass(frozen=True)
-class _MicroBatch:
-    normalizer: TokenNormalizer | None
-    backward_scale: float
-
-
 class Objective:
     """Wraps the model's forward. The model's own code still puts its loss together from the terms."""
 
-    def __init__(
-        self, model: PreTrainedModel, layout: Layout, mesh: Mesh, context_parallel: ContextParallel
-    ) -> None:
-        self._model, self._mesh, self._context_parallel = model, mesh, context_parallel
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
         self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
-        is_split = self._output_layer in layout.tensor.gathered
-        self._vocabulary_group = mesh.group(layout.sizes.dense) if is_split else Group(None)
+        self._vocabulary_group = mesh.tp if self._output_layer in layout.tensor.gathered else Group(None)
         self._balance_module = balance.find_balance_loss(model)
         self._full_head = FullHead(model, layout, mesh)
-        self._micro_batch: _MicroBatch | None = None
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
         """Which of `count_candidates` this kind of model most likely divides by."""
-        wrap_forward(model, self._run)
+        chain(model).wrap("loss", self._run)
+        if self._output_layer:
+            defer_logits(model.get_submodule(self._output_layer), lambda: current_context().loss)
 
     def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Checks a batch, and returns it with the labels that count."""
         if self._output_layer:
             check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
-        return self._context_parallel.admit(batch)
+        return batch
 
-    @contextmanager
-    def lean(self, normalizer: TokenNormalizer | None, backward_scale: float) -> Iterator[None]:
-        """For one micro-batch's two passes: logits stay uncomputed. With a pool, `.loss` is local."""
-        with ExitStack() as stack:
-            stack.enter_context(overridden(self, "_micro_batch", _MicroBatch(normalizer, backward_scale)))
-            if self._output_layer:
-                stack.enter_context(deferring(self._model.get_submodule(self._output_layer)))
-            yield
+    def lean(self, normalizer: TokenNormalizer | None, backward_scale: float) -> AbstractContextManager[None]:
+        """Around one micro-batch's call, whose logits then stay uncomputed."""
+        return entered(ForwardContext(LossState(self._model, normalizer, backward_scale)))
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(forward, *args)
-        if self._micro_batch:
-            if (state := current_cp_state()) and self._output_layer and has_stock_causal_loss(self._model):
+        if lean := current_context().loss:
+            if (state := current_context().cp) and self._output_layer and has_stock_causal_loss(self._model):
                 state.gathers_output = False
-            if self._micro_batch.normalizer:
-                return self._local(self._micro_batch.normalizer, forward, kwargs)
+            if lean.normalizer:
+                return self._local(lean.normalizer, forward, kwargs)
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
@@ -150,14 +134,18 @@ class Objective:
         targets = targets.to(logits.device).reshape(-1)
         weight = normalizer.weight((targets != ignore_index).sum())
         group = Group(None)
-        if (state := current_cp_state()) and not state.gathers_output:
+        if (state := current_context().cp) and not state.gathers_output:
             if len(targets) != len(state.sharding.documents):
                 raise PlanError(f"{len(targets)} labels do not fit {len(state.sharding.documents)} tokens.")
             targets, group = state.sharding.shard(targets), state.sharding.group
-        if self._micro_batch and isinstance(logits, DeferredLogits) and logits.computed is None:
+        if (
+            (lean := current_context().loss)
+            and isinstance(logits, DeferredLogits)
+            and logits.computed is None
+        ):
             if len(targets) != logits.shape[:-1].numel():
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
-            expected = weight * self._micro_batch.backward_scale * group.size
+            expected = weight * lean.backward_scale * group.size
             total = chunked_cross_entropy(
                 logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_group
             )
@@ -195,7 +183,7 @@ class FullHead:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._layer: Any = model.get_output_embeddings()
-        self._layout, self._group = layout, mesh.group(layout.sizes.dense)
+        self._layout, self._group = layout, mesh.tp
         self._name = next((name for name, module in model.named_modules() if module is self._layer), None)
 
     def __call__(self) -> nn.Module:

@@ -7,8 +7,9 @@ import sys
 from multiprocessing.connection import Connection
 
 from fsdp_factory.runtime.cann import explaining_torch_npu
+from fsdp_factory.runtime.workers.pool import Answer
 
-from ..messages import RANK_VARIABLE, Answer
+from ..messages import RANK_VARIABLE
 from .line import Line
 from .traces import failure_of
 
@@ -27,10 +28,10 @@ def serve(descriptor: str, folder: str, device_type: str) -> None:
 
         worker = Worker(line, folder, device_type)
     except Exception as error:
-        line.send(Answer(None, failure_of(error), None))
+        line.send(Answer(None, failure_of(error)))
         line.tasks.get()
         return
-    line.send(Answer(str(worker.device), None, None))
+    line.send(Answer(str(worker.device)))
     while task := line.tasks.get():
         line.send(worker.perform(task))
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
 from fsdp_factory.runtime.tracebacks import stack_of
-
-from ..messages import Failure
+from fsdp_factory.runtime.workers.pool import Failure
 
 CELL = "<ranks cell"
 _MACHINERY = (str(Path(__file__).parent), "/IPython/core/", "/runtime/lockstep.py", "<frozen runpy>")
@@ -20,7 +19,11 @@ def failure_of(error: BaseException) -> Failure:
     described.stack = StackSummary.from_list(_telling(described.stack))
     is_interrupt = isinstance(error, KeyboardInterrupt)
     trace = outline(described.stack) if is_interrupt else "".join(described.format())
-    return Failure("".join(described.format_exception_only()).strip(), trace, is_interrupt)
+    return Failure(
+        "".join(described.format_exception_only()).strip(),
+        trace,
+        KeyboardInterrupt if is_interrupt else Exception,
+    )
 
 
 def main_stack() -> list[FrameSummary]:

@@ -16,9 +16,10 @@ from fsdp_factory.engine.ipython.hooks import CellHooks, clean_up
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.runtime.lockstep import supervisor
 from fsdp_factory.runtime.ranks import join_local_ranks
+from fsdp_factory.runtime.workers.pool import Answer
 from fsdp_factory.training.data.loader import ShardedDataLoader
 
-from ..messages import Answer, AtGate, Began, Collectives, Location, Progress, Task, WoundDown
+from ..messages import AtGate, Began, Collectives, Location, Progress, Task, WoundDown
 from .line import Line
 from .shell import RankShell
 from .traces import failure_of, main_stack, outline

@@ -1,0 +1,77 @@
+"""What the passes know about one micro-batch while it is in the model.
+
+Each call of the model has a context of its own, so several micro-batches can wait for their backward at once.
+Recomputation captures the context in forward, and enters it again in backward.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from fsdp_factory._base.chain import Forward, chain
+
+from .normalizer import TokenNormalizer
+
+if TYPE_CHECKING:
+    from .context.state import CPState
+
+
+class LossState(NamedTuple):
+    """Set by a caller that looks at nothing but the loss, so that the logits can stay uncomputed."""
+
+    model: nn.Module
+    normalizer: TokenNormalizer | None
+    """With one, `.loss` is this rank's term of the step's loss."""
+    backward_scale: float
+
+
+class SPState(NamedTuple):
+    length: int
+    """Of the full sequence, without padding."""
+    seed: int
+    """For the sublayers, which see the same tokens on all TP ranks and must treat them alike."""
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardContext:
+    loss: LossState | None = None
+    cp: "CPState | None" = None
+    """None while the model's own attention runs, on full rows."""
+    sp: dict[object, SPState] | None = None
+    """By SP span. None if this call leaves the sequence unsplit."""
+    rng: dict[object, Callable[[], None]] = field(default_factory=dict)
+    """By open TP region or SP span, what restores the RNG state that the TP ranks share."""
+    is_of_a_call: bool = False
+
+
+_current = ContextVar("forward context", default=ForwardContext())  # noqa: B039
+
+
+def current_context() -> ForwardContext:
+    return _current.get()
+
+
+@contextmanager
+def entered(context: ForwardContext) -> Iterator[None]:
+    with ExitStack() as stack:
+        if context.cp and context.cp is not _current.get().cp:
+            stack.enter_context(context.cp.active())
+        stack.callback(_current.reset, _current.set(context))
+        yield
+
+
+def updated_context(**changes: Any) -> AbstractContextManager[None]:
+    return entered(replace(_current.get(), **changes))
+
+
+def open_context(model: nn.Module, *_: object) -> None:
+    def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        loss = _current.get().loss  # a trainer may call a reference model too
+        with entered(ForwardContext(loss if loss and loss.model is model else None, is_of_a_call=True)):
+            return forward(*args, **kwargs)
+
+    chain(model).wrap("context", run)
