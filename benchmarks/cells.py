@@ -17,7 +17,7 @@ client.activate()
 MODEL = """%%ranks
 import torch
 from fsdp_factory import ModelFactory, ParallelEngine
-from fsdp_factory.runtime.lockstep import on_all_ranks
+from fsdp_factory.runtime.watchdog import on_all_ranks
 model = ModelFactory.create("HuggingFaceTB/SmolLM2-135M-Instruct")
 ids = torch.ones(1, 8, dtype=torch.long)
 ParallelEngine.of(model).forward_backward([{"input_ids": ids, "labels": ids}])

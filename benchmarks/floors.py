@@ -10,7 +10,7 @@ from cases import Case
 from safetensors import safe_open
 from torch import Tensor
 
-from fsdp_factory.runtime.host_memory import prefer_huge_pages
+from fsdp_factory.runtime.device import prefer_huge_pages
 
 
 def read_slices(path: str, device: torch.device) -> list[Tensor]:

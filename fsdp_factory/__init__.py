@@ -4,26 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._base.compat.names import explaining_moved_names
-from .runtime.cann import explaining_torch_npu
+from .runtime.backends import explaining_torch_npu
 
 if TYPE_CHECKING:
     from ._base.errors import PlanError as PlanError
-    from .config.arguments import ModelArguments as ModelArguments
-    from .config.arguments import OptimizationArguments as OptimizationArguments
-    from .config.arguments import ParallelArguments as ParallelArguments
+    from .config.arguments import (
+        ModelArguments as ModelArguments,
+        OptimizationArguments as OptimizationArguments,
+        ParallelArguments as ParallelArguments,
+    )
     from .config.files import load_arguments as load_arguments
-    from .config.plans import CPPlanConfig as CPPlanConfig
-    from .config.plans import EPPlanConfig as EPPlanConfig
-    from .config.plans import FSDPPlanConfig as FSDPPlanConfig
-    from .config.plans import ParallelEngineConfig as ParallelEngineConfig
-    from .config.plans import QuantizeConfig as QuantizeConfig
-    from .config.plans import TPPlanConfig as TPPlanConfig
+    from .config.plans import (
+        CPPlanConfig as CPPlanConfig,
+        EPPlanConfig as EPPlanConfig,
+        FSDPPlanConfig as FSDPPlanConfig,
+        ParallelEngineConfig as ParallelEngineConfig,
+        QuantizeConfig as QuantizeConfig,
+        TPPlanConfig as TPPlanConfig,
+    )
     from .engine.engine import ParallelEngine as ParallelEngine
-    from .engine.factory import AutoModelFactory as AutoModelFactory
-    from .engine.factory import ModelFactory as ModelFactory
-    from .engine.instruments.meter import StepMeter as StepMeter
-    from .features.adaptor import FeatureAdaptor as FeatureAdaptor
-    from .features.adaptor import repatch as repatch
+    from .engine.factory import AutoModelFactory as AutoModelFactory, ModelFactory as ModelFactory
+    from .engine.meter import StepMeter as StepMeter
+    from .features.adaptor import FeatureAdaptor as FeatureAdaptor, repatch as repatch
     from .features.feature import Feature as Feature
     from .features.patches import PatchManager as PatchManager
     from .models.classes import ModelRegistry as ModelRegistry
@@ -42,42 +44,35 @@ if TYPE_CHECKING:
     from .training.data.packing import PackingCollator as PackingCollator
 
 # Resolved on first use, so that reading arguments never waits for torch.
-_HOMES = {
-    "AutoModelFactory": ".engine.factory",
-    "CPPlanConfig": ".config.plans",
-    "ClusterReport": ".toolkit.doctor.report",
-    "EPPlanConfig": ".config.plans",
-    "FSDPPlanConfig": ".config.plans",
-    "Feature": ".features.feature",
-    "FeatureAdaptor": ".features.adaptor",
-    "ModelArguments": ".config.arguments",
-    "ModelFactory": ".engine.factory",
-    "ModelLoader": ".models.loader",
-    "ModelRegistry": ".models.classes",
-    "OpBuilder": ".ops.builder",
-    "OptimizationArguments": ".config.arguments",
-    "PackingCollator": ".training.data.packing",
-    "ParallelArguments": ".config.arguments",
-    "ParallelEngine": ".engine.engine",
-    "ParallelEngineConfig": ".config.plans",
-    "PatchManager": ".features.patches",
-    "Plan": ".toolkit.plan.result",
-    "PlanError": "._base.errors",
-    "QuantConverter": ".parallel.fp8.converters",
-    "QuantRecipe": ".ops.fp8.recipes",
-    "QuantizeConfig": ".config.plans",
-    "RankError": ".toolkit.notebook.session",
-    "Ranks": ".toolkit.notebook.ranks",
-    "StepMeter": ".engine.instruments.meter",
-    "TPPlanConfig": ".config.plans",
-    "Verification": ".toolkit.verify.result",
-    "load_arguments": ".config.files",
-    "plan": ".toolkit.plan.api",
-    "probe": ".toolkit.doctor.probing",
-    "repatch": ".features.adaptor",
-    "verify": ".toolkit.verify.api",
+_NAMES = {
+    "._base.errors": "PlanError",
+    ".config.arguments": "ModelArguments OptimizationArguments ParallelArguments",
+    ".config.files": "load_arguments",
+    ".config.plans": "CPPlanConfig EPPlanConfig FSDPPlanConfig ParallelEngineConfig "
+    "QuantizeConfig TPPlanConfig",
+    ".engine.engine": "ParallelEngine",
+    ".engine.factory": "AutoModelFactory ModelFactory",
+    ".engine.meter": "StepMeter",
+    ".features.adaptor": "FeatureAdaptor repatch",
+    ".features.feature": "Feature",
+    ".features.patches": "PatchManager",
+    ".models.classes": "ModelRegistry",
+    ".models.loader": "ModelLoader",
+    ".ops.builder": "OpBuilder",
+    ".ops.fp8.recipes": "QuantRecipe",
+    ".parallel.fp8.converters": "QuantConverter",
+    ".toolkit.doctor.probing": "probe",
+    ".toolkit.doctor.report": "ClusterReport",
+    ".toolkit.notebook.ranks": "Ranks",
+    ".toolkit.notebook.session": "RankError",
+    ".toolkit.plan.api": "plan",
+    ".toolkit.plan.result": "Plan",
+    ".toolkit.verify.api": "verify",
+    ".toolkit.verify.result": "Verification",
+    ".training.data.packing": "PackingCollator",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -13,7 +13,6 @@ import torch
 
 from fsdp_factory._base.writing import write_whole
 from fsdp_factory.runtime.workers.pool import WorkerPool
-
 from .starters import NAMES
 from .table import faults, write_table
 from .trials import MODES, RANKS, try_type

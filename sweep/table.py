@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from fsdp_factory._base.writing import write_whole
-
 from .trials import MODES, RANKS
 
 _REASONS = {

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from fsdp_factory import PlanError
 from fsdp_factory.config.arguments import Arguments
-from fsdp_factory.models.construct import construct_on_meta
+from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.toolkit.verify.api import undisturbed
 from fsdp_factory.toolkit.verify.model_under_test import ModelUnderTest
 from fsdp_factory.toolkit.verify.trial import Trial
-
 from .starters import BATCHES, DRAFTERS, starter
 from .traits import has_experts, mixes_by_attention_alone
 

@@ -6,7 +6,6 @@ import torch
 import transformers
 
 from fsdp_factory import ModelFactory, ModelLoader, ParallelEngine, ParallelEngineConfig, PlanError
-
 from .support import zoo
 from .support.parity import (
     assert_identical,

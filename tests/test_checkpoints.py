@@ -20,8 +20,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.training.checkpoint import saving, store
-from fsdp_factory.training.checkpoint.background import background_saver
-
+from fsdp_factory.training.checkpoint.saving import background_saver
 from .support import zoo
 from .support.launch import launch
 from .support.loop import Loop, resumed, straight

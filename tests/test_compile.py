@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._base import log
 from fsdp_factory.parallel.compile import check_compiler
-
 from .support import zoo
 from .support.packed import packed_batches, reference_by_document
 from .support.parity import (

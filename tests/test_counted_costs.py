@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from benchmarks import counting
-
 from .support.parity import create, text_batches
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256}

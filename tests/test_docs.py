@@ -7,7 +7,6 @@ import re
 import pytest
 
 from tools import reference
-
 from .support.kernel import Kernel
 from .support.launch import ROOT
 from .support.ranks import Ranks

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory.toolkit.cli import main
-
 from .support import custom, zoo
 from .support.launch import ROOT
 from .support.parity import assert_identical, create

@@ -14,7 +14,6 @@ from fsdp_factory import (
     ParallelEngineConfig,
     PlanError,
 )
-
 from .support import zoo
 from .support.parity import assert_parity, create, finish_step, reference_step, text_batches
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fsdp_factory import ParallelEngine
-
 from .support import zoo
 from .support.parity import (
     assert_identical,

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
-
 from .support.parity import create, full_tensors
 from .support.ranks import Ranks
 

@@ -8,7 +8,6 @@ import transformers
 
 from fsdp_factory import ModelFactory, ParallelEngine
 from fsdp_factory.models.structure import silence_noise
-
 from .support.parity import joined
 from .support.ranks import Ranks
 

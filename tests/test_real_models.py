@@ -8,7 +8,6 @@ import transformers
 from safetensors import safe_open
 
 from fsdp_factory import ModelFactory, ModelLoader, ParallelEngine, PlanError
-
 from .support.parity import assert_tensors_close, joined, text_batches
 from .support.ranks import Ranks
 

@@ -14,7 +14,6 @@ from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.head import DeferredLogits
 from fsdp_factory.toolkit.verify.on_ranks import create
-
 from .support import trainers, zoo
 from .support.parity import (
     assert_identical,

@@ -16,7 +16,6 @@ from fsdp_factory.models.adapters.files import read_adapter_settings
 from fsdp_factory.models.hf_files.files import INDEX_FILE, SINGLE_FILE, files_behind, open_weights
 from fsdp_factory.toolkit.cli import main
 from fsdp_factory.training.checkpoint.store import Checkpoint
-
 from .support.custom import as_remote_code
 from .support.parity import create
 

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory.runtime.ranks import join_ranks
-
 from . import checks, parity, speed
 from .bench import Bench
 from .results import NOT_RUN

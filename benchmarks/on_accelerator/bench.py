@@ -12,7 +12,6 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
-
 from .results import Results, Row
 
 Cases = dict[str, Callable[[], Row]]

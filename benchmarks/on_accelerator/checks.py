@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory.toolkit.verify.kernels import check_kernels
-
 from .bench import Bench, Cases, verdict
 from .parity import TOLERANCES, batches, closeness, step, tiny
 from .results import Row

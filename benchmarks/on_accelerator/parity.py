@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory._base.compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
-
 from .bench import SWITCHES, Bench, Cases, verdict
 from .results import Row
 

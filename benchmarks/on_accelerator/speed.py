@@ -23,7 +23,6 @@ from transformers import AutoModelForCausalLM
 from fsdp_factory.models.layers import is_experts, projection_names
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.runtime.timing import matmul_flops
-
 from .bench import SWITCHES, Bench, Cases, verdict
 from .profiling import profile
 from .results import Row

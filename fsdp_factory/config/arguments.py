@@ -12,7 +12,6 @@ from pydantic import BaseModel, Field
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import TOKEN_SHAPE, PlanError, Problems
-
 from . import mindspeed
 from .fields import (
     NOT_A_SWITCH,
@@ -31,9 +30,8 @@ from .fields import (
     Size,
     Token,
 )
-from .page import page
 from .places import Problem, under
-from .strict import StrictModel
+from .strict import StrictModel, page
 
 DEFAULT_SEED = 42
 DEFAULT_FRAMEWORK = "pytorch"

@@ -11,7 +11,6 @@ from typing import Any
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, show
 from fsdp_factory._base.writing import write_whole
-
 from . import limits, mindspeed
 from .arguments import SECTION_NAMES, SECTIONS, Arguments, OptimizationArguments, ParallelArguments
 from .formats import read_document

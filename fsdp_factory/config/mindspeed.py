@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsdp_factory._base.errors import Problems, show
-
 from .places import Problem
 
 TRAINER_SECTIONS = ("data", "training", "inference")

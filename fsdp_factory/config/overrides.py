@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from fsdp_factory._base.errors import PlanError, shorten, show
-
 from . import limits
 from .formats.document import Document
 from .formats.json_file import read_json_text

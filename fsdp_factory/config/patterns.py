@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fsdp_factory._base.errors import PlanError, show
-
 from . import limits
 
 _TOKEN = re.compile(r"\{[^{}]*\}|\*+|[?{}]|[^{}*?]+")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_factory._base.errors import PlanError
-
 from . import limits
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from fsdp_factory._base.errors import PlanError, Problems
-
 from .plans import ParallelEngineConfig
 
 

@@ -19,7 +19,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.features.models import apply_features, apply_kernels
 from fsdp_factory.models.adapters.export import choose_export
-from fsdp_factory.models.adapters.weights import AdaptedWeights
+from fsdp_factory.models.adapters.inject import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy
 from fsdp_factory.models.hf_files.save import Saver
@@ -30,27 +30,24 @@ from fsdp_factory.parallel.batch_norm import apply_batch_norm
 from fsdp_factory.parallel.batches import share_batches
 from fsdp_factory.parallel.compile import apply_compile, check_compiler, hide_passes
 from fsdp_factory.parallel.context.apply import ContextParallel
-from fsdp_factory.parallel.expert.dispatch import apply_expert_parallel
-from fsdp_factory.parallel.expert.usage import ExpertUsage
+from fsdp_factory.parallel.expert.dispatch import ExpertUsage, apply_expert_parallel
 from fsdp_factory.parallel.forward_context import open_context
-from fsdp_factory.parallel.fp8.apply import apply_fp8
-from fsdp_factory.parallel.fp8.gather import apply_fp8_all_gather
+from fsdp_factory.parallel.fp8.apply import apply_fp8, apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.generation import generate_in_step
 from fsdp_factory.parallel.layout import Layout, resolve_layout
 from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.parallel.modalities.apply import apply_modalities
+from fsdp_factory.parallel.modalities import apply_modalities
 from fsdp_factory.parallel.recompute import apply_recompute
 from fsdp_factory.parallel.rng import seed_each_forward
 from fsdp_factory.parallel.tensor.apply import apply_tensor_parallel
 from fsdp_factory.runtime.ranks import downloading, require_agreement, together
-from fsdp_factory.training.checkpoint.background import background_saver
 from fsdp_factory.training.checkpoint.record import Run
+from fsdp_factory.training.checkpoint.saving import background_saver
+from fsdp_factory.training.gradients import LossScaler
 from fsdp_factory.training.loss.objective import Objective
-from fsdp_factory.training.scaler import LossScaler
 from fsdp_factory.training.step import Stepper
-
 from .agreement import require_same_config, require_same_weights
 from .root_module import admit_stock_trainer, prepare_root
 from .summary import Summary, summarize
@@ -158,7 +155,7 @@ def build(
     scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
     run = Run(outer.train(), layout.config, weights.keymap, mesh, sharded, shards, scaler)
     stepper = Stepper(run, made["loss"], made["cp"], is_quantized=arithmetic is not None)
-    summary = summarize(model, layout, mesh, shards, features | made["kernels"], arithmetic)
+    summary = summarize(run, layout, features | made["kernels"], arithmetic)
     parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["expert_usage"], summary)
     return parts
 

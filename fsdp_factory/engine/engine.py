@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
-from fsdp_factory._base.compat.names import require_names
-from fsdp_factory._base.compat.releases import warn_of_untested_releases
+from fsdp_factory._base.compat.names import require_names, warn_of_untested_releases
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.features.models import with_features
@@ -25,21 +24,20 @@ from fsdp_factory.models.adapters.wrappers import find_wrappers, inner_model, is
 from fsdp_factory.models.loader import InitDevice, check_init_device
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.runtime.device import warn_of_slow_dtype
-from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.ranks import join_ranks, together
 from fsdp_factory.runtime.tracebacks import dump_on_sigusr1
+from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training import gradients
 from fsdp_factory.training.checkpoint import loading, saving
 from fsdp_factory.training.checkpoint.record import Companions
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.data.packing import PackingCollator
-
 from .agreement import require_same_versions
 from .build import WeightsPath, build, parts_of
-from .display.page import engine_page
-from .instruments.profiler import StepProfiler, check_request
+from .display import engine_page
 from .ipython.freeing import track
 from .ipython.hooks import make_room, watch_cells
+from .profiler import StepProfiler, check_request
 from .summary import describe_chains, slow_experts
 
 _ATTRIBUTE = "_fsdp_factory_engine"
@@ -193,7 +191,9 @@ class ParallelEngine:
         if self._profiler:
             self._profiler.finish()
         if dist.get_rank() in ranks:
-            self._profiler = StepProfiler(self._run.shards.parameters.values(), self.device, path, skip, steps)
+            self._profiler = StepProfiler(
+                self._run.shards.parameters.values(), self.device, path, skip, steps
+            )
 
     def dataloader(
         self,

@@ -19,9 +19,8 @@ from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton, obtain_weights
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
-from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.ranks import downloading, join_ranks, together
-
+from fsdp_factory.runtime.watchdog import on_all_ranks
 from .agreement import require_same_arguments, require_same_versions
 from .engine import ParallelEngine
 from .ipython.hooks import make_room

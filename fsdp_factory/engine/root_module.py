@@ -23,7 +23,7 @@ from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.runtime.lockstep import on_all_ranks
+from fsdp_factory.runtime.watchdog import on_all_ranks
 
 _ATTRIBUTE = "_fsdp_factory_root"
 _UNRESIZABLE = "a sharded model cannot be resized. Give vocab_size in the model arguments instead."

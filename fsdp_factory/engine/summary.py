@@ -1,27 +1,28 @@
 """The few lines that tell a user what was built, and what will be slow."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Chain, existing_chain, name_of
 from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import abridge
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.config.sizes import Grid
+from fsdp_factory.features.models import Changed
+from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.layers import is_experts
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.ops import grouped
-from fsdp_factory.ops.fp8.arithmetic import Arithmetic
+from fsdp_factory.ops.fp8.recipes import Arithmetic
 from fsdp_factory.parallel.context.resolve import ContextLayout
-from fsdp_factory.parallel.fsdp.shards import Shards, local
+from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.parallel.layout import Layout
-from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.tensor.resolve import TensorLayout
+from fsdp_factory.training.checkpoint.record import Run
 
 
 class Summary(NamedTuple):
@@ -32,14 +33,8 @@ class Summary(NamedTuple):
         return "\n".join([self.title, *(f"  {label:<10}{text}" for label, text in self.rows)])
 
 
-def summarize(
-    model: PreTrainedModel,
-    layout: Layout,
-    mesh: Mesh,
-    shards: Shards,
-    features: Mapping[str, Sequence[str] | None],
-    arithmetic: Arithmetic | None,
-) -> Summary:
+def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmetic | None) -> Summary:
+    model, mesh, shards = inner_model(run.model), run.mesh, run.shards
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
     trainable = sum(math.prod(shards.shape(n)) for n, p in shards.parameters.items() if p.requires_grad)
@@ -126,7 +121,9 @@ def describe_chains(model: nn.Module) -> str:
     for name, module in model.named_modules():
         before, after = (", ".join(map(name_of, hooks)) for hooks in hooks_of(module))
         if before or after or "forward" in vars(module):
-            names_of.setdefault((before, str(existing_chain(module) or Chain(module)), after), []).append(name)
+            names_of.setdefault((before, str(existing_chain(module) or Chain(module)), after), []).append(
+                name
+            )
     lines = []
     for texts, names in names_of.items():
         lines.append(", ".join(generalize(names)) or "the model")

@@ -12,11 +12,10 @@ from fsdp_factory._base.compat.hf_models import never_save
 from fsdp_factory._base.errors import PlanError, abridge, did_you_mean
 from fsdp_factory.config.arguments import HIGHEST_LEVEL, OptimizationArguments
 from fsdp_factory.config.plans import ParallelEngineConfig
-
-from . import flags, plugins
+from . import adaptor, plugins
 from .adaptor import FeatureAdaptor
 from .feature import Feature, as_name, choose, is_within_level, several
-from .kernels import KERNELS, REPAIRS
+from .plugins import KERNELS, REPAIRS
 
 Changed = dict[str, Sequence[str] | None]
 """By feature, the modules that it says it changed."""
@@ -97,7 +96,7 @@ class _Selection:
                     f"the plan's feature {name} patches the process. Turn it on with FeatureAdaptor.execute."
                 )
         wanted = [feature for name, feature in known.items() if name in of_process or name in names]
-        settings = vars(flags.parse(wanted, [], {})) | vars(FeatureAdaptor.get_args() or Namespace())
+        settings = vars(adaptor.parse(wanted, [], {})) | vars(FeatureAdaptor.get_args() or Namespace())
         switches = {feature.name: settings.get(feature.name) or True for feature in wanted}
         args = Namespace(**settings | switches | {"optimization_level": HIGHEST_LEVEL})
         return cls(choose(wanted, args), args)

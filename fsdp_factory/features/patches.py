@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PatchError
-
 from .targets import Target, redirect_aliases, stub_for
 
 

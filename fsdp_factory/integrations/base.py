@@ -1,14 +1,75 @@
-"""What the parts of the mixin share."""
+"""What the parts of the mixin share, and the accelerator that it gives the trainer."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
+from fsdp_factory._base.phases import phase
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.data.loader import PaddingSamples
 from fsdp_factory.training.step import Stepper
+
+
+class DataRanksAccelerator(Accelerator):
+    """Ranks that share a batch are one process to it.
+
+    Trainers split data, count tokens, scale losses and gather predictions through it, so these come out
+    right in any subclass, with no word of TP or CP.
+    """
+
+    @classmethod
+    def adopt(cls, accelerator: Any, mesh: Mesh, stepper: Stepper) -> None:
+        accelerator.__class__ = cls
+        accelerator.follow(mesh, stepper)
+
+    def follow(self, mesh: Mesh, stepper: Stepper) -> None:
+        self._mesh, self._group, self._stepper = mesh, mesh.group("dp"), stepper
+        if mesh.sizes.ranks_per_batch > 1:  # a dispatcher deals rows to every rank
+            self.dataloader_config.dispatch_batches = False
+
+    @property
+    def num_processes(self) -> int:
+        return self._mesh.dp_size
+
+    @property
+    def process_index(self) -> int:
+        return self._mesh.dp_rank
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        return self._stepper.overflowed
+
+    @phase("backward")
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        super().backward(loss * self._stepper.loss_scale, **kwargs)
+
+    def gather(self, tensor: Any) -> Any:
+        def gather_one(own: Tensor) -> Tensor:
+            return self._group.all_gather(torch.atleast_1d(own.detach()), 0)
+
+        return recursively_apply(gather_one, tensor, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_in(input_data)):
+            # Lists are joined over all ranks.
+            return super().gather_for_metrics(input_data if self._mesh.batch.rank == 0 else [], True)
+        return super().gather_for_metrics(input_data)
+
+    def prepare_model(self, model: nn.Module, device_placement: bool | None = None, **options: Any) -> Any:
+        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        return super().prepare_model(model, device_placement, **options)
+
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer

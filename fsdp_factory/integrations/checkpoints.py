@@ -13,10 +13,8 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.training.checkpoint import loading, random_state
 from fsdp_factory.training.checkpoint.record import VALUES, Companions
-from fsdp_factory.training.checkpoint.store import Checkpoint
-from fsdp_factory.training.checkpoint.values import read_values
+from fsdp_factory.training.checkpoint.store import Checkpoint, read_values
 from fsdp_factory.training.data.loader import ShardedDataLoader
-
 from .base import TrainerPart
 from .data import InOrderLoader
 

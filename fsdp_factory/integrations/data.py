@@ -19,7 +19,6 @@ from fsdp_factory._base.compat.trainers import SFT_LOSS
 from fsdp_factory.parallel.rng import seeded
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.loss.targets import count_candidates
-
 from .base import TrainerPart
 
 

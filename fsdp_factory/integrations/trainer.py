@@ -11,10 +11,9 @@ from transformers import Trainer
 from fsdp_factory._base.compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.engine.engine import ParallelEngine
-from fsdp_factory.engine.instruments.meter import StepMeter
+from fsdp_factory.engine.meter import StepMeter
 from fsdp_factory.engine.root_module import check_trainer
-
-from .accelerator import DataRanksAccelerator
+from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
 

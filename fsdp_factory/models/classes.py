@@ -12,7 +12,6 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from fsdp_factory._base.compat.hf_models import auto_class_for
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.config.arguments import ModelArguments
-
 from .hf_files.hub import ModelSource
 
 ENTRY_POINT_GROUP = "fsdp_factory.models"

@@ -12,7 +12,6 @@ from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, shorten
 from fsdp_factory.config import limits
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
-
 from .hf_files.hub import CONFIG_FILE, GENERATION_FILE, ModelSource
 
 

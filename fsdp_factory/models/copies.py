@@ -13,7 +13,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Chain, existing_chain
-
 from .origin import origin_of
 
 

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_factory._base.scoped import overridden
-
 from .layers import is_experts
 from .structure import enclosing, map_parameters
 

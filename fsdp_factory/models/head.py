@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from fsdp_factory._base.scoped import overridden
-
 from .copies import restored
 from .structure import inner_models
 
@@ -69,9 +68,7 @@ class DeferredLogits(Tensor):
         return self.computed
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         name = _OPERATORS.get(name, name)

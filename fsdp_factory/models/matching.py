@@ -12,12 +12,11 @@ from fsdp_factory._base.boxes import Box, full_box, shape_of, with_span
 from fsdp_factory._base.compat.hf_models import extra_files, may_be_missing, never_saved
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge
-
 from .classes import named_class
-from .construct import construct_on_meta
 from .hf_files.files import Stored, open_weights
 from .hf_files.keymap import Assembly, KeyMap, map_keys
 from .hf_files.quantized import dequantized, refuse_raw
+from .initialize import construct_on_meta
 from .origin import origin_of
 from .structure import ancestors, contains, state_aliases, tensor_at
 

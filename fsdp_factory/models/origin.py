@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fsdp_factory.config.arguments import DEFAULT_SEED
-
 from .hf_files.keymap import KeyMap
 
 _ATTRIBUTE = "_fsdp_factory_origin"

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fsdp_factory.config.patterns import ModulePattern
-
 from .configuration import all_configs
 from .copies import copy_model
 from .structure import ancestors, enclosing, find_blocks, parameter_aliases

@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from fsdp_factory._base.compat.hf_models import block_class_names
 from fsdp_factory._base.compat.torch_internals import put
-
 from .configuration import all_configs
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

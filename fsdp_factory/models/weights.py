@@ -16,11 +16,8 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.hf_models import never_saved
 from fsdp_factory._base.compat.torch_internals import put
-
-from .construct import drop_parameters
-from .hf_files.keymap import KeyMap, default_keymap
-from .hf_files.read import Destination, copy_chunks, read_into
-from .initialize import initial_values
+from .hf_files.keymap import Destination, KeyMap, copy_chunks, default_keymap, read_into
+from .initialize import drop_parameters, initial_values
 from .matching import match_checkpoint
 from .origin import origin_of
 from .structure import aliases, parameter_aliases, state_aliases, tensor_at

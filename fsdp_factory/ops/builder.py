@@ -1,28 +1,116 @@
-"""Compiling C++ ops when they are first needed."""
+"""Compiling C++ ops when first needed, into a cache that many processes and hosts may fill at once."""
 
 import ctypes
+import hashlib
 import importlib.machinery
 import importlib.util
 import os
 import platform
 import re
+import shlex
+import shutil
+import socket
+import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch.utils import cpp_extension
+from torch.utils.cpp_extension import get_default_build_root
 
+from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import parse_schema
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.runtime import cann
+from fsdp_factory.runtime.backends import HOME, SET_UP, toolkit_home
 
-from .compilation import Recipe, build
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+_MISSING_ASCEND_HEADER = re.compile(r"(acl|aclnn\w*|hccl|torch_npu)/\S+\.h\W+(No such file|file not found)")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    sources: Sequence[Path]
+    header_folders: Sequence[Path]
+    flags: Sequence[str]
+    link_flags: Sequence[str]
+    versions: Sequence[str]
+    """Of all else that the library depends on."""
+
+    @cached_property
+    def digest(self) -> str:
+        contents = [hashlib.sha256(content).hexdigest() for content in self._contents()]
+        return hashlib.sha256(
+            repr((contents, self.flags, self.link_flags, self.versions)).encode()
+        ).hexdigest()[:16]
+
+    def _contents(self) -> Iterator[bytes]:
+        """Of the sources, and of the headers that they include from beside them or from `header_folders`."""
+        files = list(self.sources)
+        for file in files:
+            yield (content := file.read_bytes())
+            for header in map(os.fsdecode, _INCLUDE.findall(content)):
+                candidates = ((folder / header).resolve() for folder in (file.parent, *self.header_folders))
+                files += [path for path in candidates if path.is_file() and path not in files]
+
+
+def build(recipe: Recipe, verbose: bool) -> Path:
+    """Returns the library. One that is in the cache needs no compiler, and no right to write."""
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    library = root / "fsdp_factory" / f"{recipe.name}-{recipe.digest}" / f"{recipe.name}.so"
+    if library.exists():
+        return library
+    compiler = _compiler(recipe.name)
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if library.exists():
+            return library
+        # Under the lock, this host's folders are those of dead builds. Other hosts may not share the lock.
+        prefix = f"building-on-{socket.gethostname()}@"
+        for abandoned in (path for path in library.parent.iterdir() if path.name.startswith(prefix)):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(
+            prefix=prefix, dir=library.parent, ignore_cleanup_errors=True
+        ) as folder:
+            _compile(recipe, compiler, built := Path(folder, library.name), verbose)
+            with built.open("rb") as stream:
+                os.fsync(stream.fileno())
+            built.replace(library)
+    return library
+
+
+def _compiler(name: str) -> list[str]:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(compiler[0]):
+        raise PlanError(
+            f"the op {name} needs a C++ compiler, and {compiler[0]} was not found. Install g++, or set CXX."
+        )
+    return compiler
+
+
+def _compile(recipe: Recipe, compiler: list[str], output: Path, verbose: bool) -> None:
+    command = [*compiler, *recipe.flags, *map(str, recipe.sources), "-o", str(output), *recipe.link_flags]
+    log.info(f"Compiling the op {recipe.name}" + (f": {shlex.join(command)}" if verbose else "."))
+    run = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    if run.returncode and _MISSING_ASCEND_HEADER.search(run.stdout):
+        raise PlanError(f"the op {recipe.name} needs CANN ({HOME}) and torch_npu. {SET_UP}.\n{run.stdout}")
+    if run.returncode:
+        raise RuntimeError(f"the op {recipe.name} failed to compile:\n{shlex.join(command)}\n{run.stdout}")
+    if verbose and run.stdout:
+        log.info(run.stdout)
+
 
 NAMESPACE = "fsdp_factory"
 
@@ -94,7 +182,7 @@ class OpBuilder(ABC):
             folder: ["c10", "torch_cpu", "torch", "torch_python"] for folder in cpp_extension.library_paths()
         }
         versions = [torch.__version__, sys.implementation.cache_tag, platform.machine()]
-        torch_npu, home = _torch_npu_folder(), cann.toolkit_home()
+        torch_npu, home = _torch_npu_folder(), toolkit_home()
         if self.requires_cann:
             _require_ascend(self.name, torch_npu, home)
         if torch_npu:
@@ -163,7 +251,7 @@ def _torch_npu_folder() -> Path | None:
 def _require_ascend(name: str, torch_npu: Path | None, home: Path | None) -> None:
     if home is None or not (home / "include").is_dir():
         state = "is not set" if home is None else f"is {home}, which has no include folder"
-        raise PlanError(f"the op {name} needs CANN, and {cann.HOME} {state}. {cann.SET_UP}.")
+        raise PlanError(f"the op {name} needs CANN, and {HOME} {state}. {SET_UP}.")
     if torch_npu is None:
         raise PlanError(f"the op {name} needs torch_npu. Install fsdp-factory[npu].")
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fsdp_factory._base.compat.torch_internals import hccl_communicator
-
 from . import ascend
 from .grouped import weight_gradient
 

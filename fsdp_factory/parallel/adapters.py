@@ -17,11 +17,9 @@ from fsdp_factory.models.adapters.wrappers import bare, find_wrappers, is_auxili
 from fsdp_factory.models.custom_experts import find_custom_experts
 from fsdp_factory.models.layers import is_experts, output_dim, projection_names
 from fsdp_factory.models.structure import contains, find_blocks
-
 from .collectives import Group
-from .expert.compute import LOW_RANK
+from .expert.compute import LOW_RANK, apply_split_experts
 from .expert.resolve import ExpertLayout
-from .expert.tensor_parallel import apply_split_experts
 from .placement import Placement, Split
 from .tensor.resolve import TensorLayout
 

@@ -11,7 +11,6 @@ from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import together
-
 from .collectives import Group
 from .mesh import Mesh
 

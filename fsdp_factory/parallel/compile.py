@@ -21,7 +21,6 @@ from fsdp_factory._base.compat.torch_compiler import map_hooks, tracing_settings
 from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.layers import is_experts
-
 from .forward_context import current_context
 from .layout import Layout
 

@@ -16,9 +16,7 @@ from fsdp_factory.config.plans import (
 )
 from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import find_blocks, parameter_aliases
-
-from .dry_run.run import DryRun
-from .modalities.resolve import Modalities, find_modalities
+from .dry_run.run import DryRun, Modalities, find_modalities
 from .selection import as_patterns
 
 

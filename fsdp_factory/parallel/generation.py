@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, wrap_method
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import together
-
 from .mesh import Mesh
 from .rng import broadcast_rng_state
 

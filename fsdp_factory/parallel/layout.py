@@ -15,15 +15,13 @@ from fsdp_factory.models.configuration import all_configs
 from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import ancestors, enclosing, find_blocks, parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
-
 from .adapters import check_adapters, expert_factor_placements, factor_splits, unsplittable
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
-from .dry_run.run import DryRun
+from .dry_run.run import DryRun, Modalities, find_modalities
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .fp8.resolve import FP8Layout, resolve_fp8
 from .fsdp.units import Unit, form_units
-from .modalities.resolve import Modalities, find_modalities
 from .placement import Placement, Split
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
@@ -101,7 +99,7 @@ def resolve_layout(
             experts = resolve_expert_layout(config, model, world_size, full, modalities.optional, device_type)
         reserved |= {*full, *experts.common, *experts.placements}
         with problems.collect():
-            tensor = resolve_tensor_layout(config, model, world_size, reserved, dry_run)
+            tensor = resolve_tensor_layout(config, world_size, reserved, dry_run)
         with problems.collect():
             context = resolve_context_layout(config, model, dry_run)
     problems.raise_if_any()
@@ -115,8 +113,19 @@ def resolve_layout(
     )
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
     fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer)
+    found = {
+        "data_parallel_size": sizes.dense.replicas,
+        "fully_shard_parallel_size": sizes.dense.shards,
+        "tp_plan": tensor.plan,
+        "expert_data_parallel_size": sizes.experts and sizes.experts.replicas,
+        "expert_fully_shard_parallel_size": sizes.experts and sizes.experts.shards,
+        "ep_plan": experts.plan,
+        "context_parallel_type": context.plan.context_parallel_type,
+        "cp_plan": context.plan,
+        "quantization_plan": fp8.plan,
+    }
     return Layout(
-        config=_completed(config, sizes, tensor, experts, context, fp8),
+        config=config.model_copy(update=found),
         sizes=sizes,
         head=head,
         tensor=tensor,
@@ -130,29 +139,6 @@ def resolve_layout(
         recomputed=recomputed,
         compiled=compiled,
         warnings=(*unmatched, *tensor.warnings, *context.warnings, *fp8.warnings),
-    )
-
-
-def _completed(
-    config: ParallelEngineConfig,
-    sizes: Sizes,
-    tensor: TensorLayout,
-    experts: ExpertLayout,
-    context: ContextLayout,
-    fp8: FP8Layout,
-) -> ParallelEngineConfig:
-    return config.model_copy(
-        update={
-            "data_parallel_size": sizes.dense.replicas,
-            "fully_shard_parallel_size": sizes.dense.shards,
-            "tp_plan": tensor.plan,
-            "expert_data_parallel_size": sizes.experts and sizes.experts.replicas,
-            "expert_fully_shard_parallel_size": sizes.experts and sizes.experts.shards,
-            "ep_plan": experts.plan,
-            "context_parallel_type": context.plan.context_parallel_type,
-            "cp_plan": context.plan,
-            "quantization_plan": fp8.plan,
-        }
     )
 
 

@@ -23,7 +23,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.runtime.process_groups import group_of
-
 from .collectives import Group
 
 

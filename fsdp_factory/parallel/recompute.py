@@ -16,7 +16,6 @@ from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.structure import contains
-
 from .context.kv_cache import GatheringCache
 from .forward_context import current_context, entered
 from .layout import Layout

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, chain
-
 from .collectives import Group
 from .forward_context import current_context
 from .mesh import Mesh

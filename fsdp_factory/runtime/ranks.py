@@ -17,12 +17,10 @@ import torch.distributed as dist
 
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError, named
-
 from . import hccl
 from .backends import BACKENDS
 from .device import choose_cpu, claim_device
-from .process_groups import new_host_group
-from .rendezvous import start_group
+from .process_groups import new_host_group, start_group
 from .watchdog import current_watchdog, is_loss_of_peer
 
 T = TypeVar("T")

@@ -5,25 +5,26 @@ it does not: HCCL's, gloo's sends, and the making of a communicator.
 """
 
 import atexit
+import functools
 import math
 import os
 import re
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch.distributed as dist
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import collectives_issued, timeout_of
 from fsdp_factory._base.scoped import overridden
-
 from . import hccl
 from .stragglers import RankReport, StragglerQuery, Verdict
 from .tracebacks import lines_of
@@ -192,3 +193,51 @@ def _collectives() -> dict[str, int]:
     with suppress(KeyError, ValueError):  # the training thread is making or destroying one
         return {name: count for (name, _), count in collectives_issued().items() if count is not None}
     return {}
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Supervisor(Protocol):
+    """Either method may raise."""
+
+    def at_gate(self, call: str) -> None:
+        """All ranks must now make this call."""
+
+    def before_batch(self) -> None:
+        """A data loader is about to move on, perhaps on this rank alone."""
+
+
+supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
+"""A script has none."""
+
+
+def gate(call: str) -> None:
+    if own := supervisor.get():
+        own.at_gate(call)
+
+
+def before_batch() -> None:
+    if own := supervisor.get():
+        own.before_batch()
+
+
+def on_all_ranks(call: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Puts a gate before a function, and none inside it. A report of a missing rank names the `call`."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def gated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            gate(call)
+            own = supervisor.get()
+            try:
+                supervisor.set(None)
+                with inside(call):
+                    return function(*args, **kwargs)
+            finally:
+                supervisor.set(own)
+
+        return gated
+
+    return decorate

@@ -1,4 +1,6 @@
-"""Operations on the gradient as a whole, wherever its pieces lie."""
+"""Operations on the full gradient, wherever its chunks lie, and fp16's loss scale."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -51,3 +53,22 @@ def add_back(shards: Shards, taken: dict[str, Tensor]) -> None:
     for name, grad in taken.items():
         parameter = shards.parameters[name]
         parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+
+
+_GROWTH_INTERVAL = 1000
+
+
+@dataclass
+class LossScaler:
+    """Halves on overflow and doubles after a calm stretch. torch's own is tied to `optimizer.step`."""
+
+    # Below the customary 2**16, which spends a run's first steps on overflowing.
+    scale: float = 2.0**12
+    calm_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.calm_steps = 0 if overflowed else self.calm_steps + 1
+        if overflowed:
+            self.scale /= 2
+        elif self.calm_steps == _GROWTH_INTERVAL:
+            self.scale, self.calm_steps = self.scale * 2, 0

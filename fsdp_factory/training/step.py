@@ -13,10 +13,9 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.parallel.context.apply import ContextParallel
-from fsdp_factory.parallel.normalizer import TokenNormalizer
+from fsdp_factory.parallel.forward_context import TokenNormalizer
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
-
 from . import gradients
 from .checkpoint.record import Run
 from .loss.objective import Objective, loss_of

@@ -8,7 +8,6 @@ import torch
 import fsdp_factory
 from fsdp_factory._base.compat import names
 from fsdp_factory._base.compat.torch_backports import BACKPORTS_FSDP
-
 from ..support.launch import ROOT, launch
 from ..support.parity import create
 from ..support.releases import HAS_TRAINERS

@@ -18,7 +18,6 @@ from fsdp_factory._base.compat import (
     torch_dispatch,
     torch_internals,
 )
-
 from ..support import zoo
 from ..support.parity import create
 

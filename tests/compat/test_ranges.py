@@ -6,8 +6,7 @@ import pytest
 import transformers
 from packaging.requirements import Requirement
 
-from fsdp_factory._base.compat import names, releases
-
+from fsdp_factory._base.compat import names
 from ..support.launch import ROOT
 from ..support.parity import create
 from ..support.releases import HAS_TRAINERS
@@ -19,16 +18,16 @@ def _allowed(requirements):
     return {found.name.replace("-", "_"): found.specifier for found in map(Requirement, requirements)}
 
 
-@pytest.mark.parametrize("package", releases.TESTED)
+@pytest.mark.parametrize("package", names.TESTED)
 def test_pip_allows_the_tested_releases_and_all_later_ones_of_that_major(package):
     extras = (text for extra in PROJECT["optional-dependencies"].values() for text in extra)
     allowed = _allowed([*extras, *PROJECT["dependencies"]])[package]
-    major, minor = releases.TESTED[package][0]
+    major, minor = names.TESTED[package][0]
     assert [f"{major}.{n}" in allowed for n in (minor - 1, minor, 999)] == [False, True, True]
 
 
 def test_the_trainer_extra_asks_for_its_transformers():
-    allowed, (major, minor) = _allowed(PROJECT["optional-dependencies"]["trainer"]), releases.TRAINERS_FROM
+    allowed, (major, minor) = _allowed(PROJECT["optional-dependencies"]["trainer"]), names.TRAINERS_FROM
     assert [f"{major}.{n}" in allowed["transformers"] for n in (minor - 1, minor)] == [False, True]
 
 
@@ -36,7 +35,7 @@ def test_the_trainer_extra_asks_for_its_transformers():
 def test_an_untested_release_draws_one_warning(monkeypatch, caplog, version, warnings):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__=version))
     for _ in range(2):
-        releases.warn_of_untested_releases()
+        names.warn_of_untested_releases()
     assert sum("fsdp-factory verify" in text and version in text for text in caplog.messages) == warnings
 
 

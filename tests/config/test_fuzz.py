@@ -5,13 +5,11 @@ from contextlib import suppress
 
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fsdp_factory import PlanError, load_arguments
 from fsdp_factory.config.formats import read_document
 from fsdp_factory.config.patterns import ModulePattern
-
 from .test_files import FILES, MINDSPEED
 from .test_places import FAULTY
 

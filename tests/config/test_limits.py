@@ -2,7 +2,6 @@ import pytest
 
 from fsdp_factory import PlanError, load_arguments
 from fsdp_factory.config import limits
-
 from .test_files import written
 
 MODEL = ["--model.model_name_or_path", "m"]

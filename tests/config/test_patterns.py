@@ -1,8 +1,7 @@
 import fnmatch
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fsdp_factory import PlanError
 from fsdp_factory.config.patterns import ModulePattern

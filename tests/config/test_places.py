@@ -6,7 +6,6 @@ import re
 import pytest
 
 from fsdp_factory import PlanError, load_arguments
-
 from .test_files import written
 
 MODEL = ["--model.model_name_or_path", "m"]

@@ -8,7 +8,6 @@ from jsonschema import Draft7Validator
 
 from fsdp_factory import PlanError, load_arguments
 from fsdp_factory.config.arguments import SECTIONS
-
 from .test_files import FILES, MINDSPEED, written
 
 MODEL = ["--model.model_name_or_path", "m"]

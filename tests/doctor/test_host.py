@@ -4,11 +4,10 @@ import sys
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from fsdp_factory.runtime import hccl
-from fsdp_factory.toolkit.doctor import host, versions
+from fsdp_factory.toolkit.doctor import host
 
 INFO = "cann/aarch64-linux/ascend_toolkit_install.info"
 CONFIG = "ascend-toolkit/latest/version.cfg"
@@ -17,8 +16,8 @@ INSTALLED = "toolkit_installed_version=[7.6.0.1.220:8.0.T63][8.2.0.2.220:8.2.RC2
 
 @pytest.fixture
 def lay_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(versions, "ASCEND", tmp_path)
-    monkeypatch.setattr(versions, "NVIDIA_DRIVER", tmp_path / "nvidia")
+    monkeypatch.setattr(host, "ASCEND", tmp_path)
+    monkeypatch.setattr(host, "NVIDIA_DRIVER", tmp_path / "nvidia")
     monkeypatch.setattr(host, "PROC", tmp_path)
     monkeypatch.setattr(host, "CGROUPS", tmp_path)
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "home"))
@@ -46,7 +45,7 @@ def lay_out(tmp_path, monkeypatch):
 )
 def test_cann(lay_out, files, expected):
     lay_out(files)
-    assert versions.cann_version() == expected
+    assert host.cann_version() == expected
 
 
 @pytest.mark.parametrize(("answer", "expected"), [("8.3.RC2", "8.3.RC2"), ("", "9"), (OSError(), "9")])
@@ -54,7 +53,7 @@ def test_torch_npu_is_asked_first(lay_out, monkeypatch, answer, expected):
     lay_out({INFO: "version=9"})
     torch_npu = mock.Mock(**{"npu.utils.get_cann_version.side_effect": [answer]})
     monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
-    assert versions.cann_version() == expected
+    assert host.cann_version() == expected
 
 
 @pytest.mark.parametrize(
@@ -73,8 +72,8 @@ def test_torch_npu_is_asked_first(lay_out, monkeypatch, answer, expected):
 )
 def test_drivers(lay_out, name, text, expected):
     lay_out({name: text})
-    assert versions.driver_version() == expected
-    assert versions.driver_version("npu" if name == "nvidia" else "cuda") == "unknown"
+    assert host.driver_version() == expected
+    assert host.driver_version("npu" if name == "nvidia" else "cuda") == "unknown"
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -86,10 +85,10 @@ def test_the_running_release_is_found_among_any_other_lines(releases, noise, dat
         "old_toolkit_running_version=[0:wrong]",
         noise,
     ]
-    assert versions.active_release(noise) is None
-    assert versions.active_release("\n".join(lines)) == releases[-1]
+    assert host.active_release(noise) is None
+    assert host.active_release("\n".join(lines)) == releases[-1]
     lines = data.draw(st.permutations([*lines, f"toolkit_running_version=[1.0:{running}]"]))
-    assert versions.active_release(data.draw(st.sampled_from(["\n", "\r\n"])).join(lines)) == running
+    assert host.active_release(data.draw(st.sampled_from(["\n", "\r\n"])).join(lines)) == running
 
 
 _SCRAPS = [b"Version=", b"version=", b"toolkit_running_version=", b"NVRM version: ", b" 1.2 ", b"\xff", b"\0"]
@@ -107,7 +106,7 @@ def test_any_version_file_gives_one_printable_line(lay_out, tmp_path, scraps):
     lay_out(dict.fromkeys(names, ""))
     for name in names:
         (tmp_path / name).write_bytes(b"".join(scraps))
-    for found in (versions.cann_version(), versions.driver_version("npu"), versions.driver_version("cuda")):
+    for found in (host.cann_version(), host.driver_version("npu"), host.driver_version("cuda")):
         assert found
         assert found.isprintable()
 

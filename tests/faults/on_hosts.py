@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
-
 from ..support import hub
 from ..support.loop import Loop, resumed, straight
 from ..support.parity import create, lean_step, text_batches

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from fsdp_factory import ModelLoader, ParallelEngine, ParallelEngineConfig, PlanError
 from fsdp_factory.engine import agreement
-
 from ..support import zoo
 from ..support.parity import (
     assert_identical,

@@ -6,7 +6,6 @@ import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory.parallel.fsdp.shards import local
-
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step, text_batches
 

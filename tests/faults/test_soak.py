@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from fsdp_factory import ParallelEngine, StepMeter
-from fsdp_factory.runtime.host_memory import return_free_memory
-
+from fsdp_factory.runtime.device import return_free_memory
 from ..support.loop import Loop
 from ..support.parity import create, text_batches
 from ..support.ranks import Ranks

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from fsdp_factory import ParallelEngine, StepMeter
 from fsdp_factory.runtime.stragglers import RankReport, judge
 from fsdp_factory.runtime.watchdog import current_watchdog
-
 from ..support.parity import create, text_batches
 from ..support.ranks import Ranks
 

@@ -15,7 +15,6 @@ from fsdp_factory import (
     repatch,
 )
 from fsdp_factory.features.models import apply_features
-
 from ..support import zoo
 from ..support.parity import create
 

@@ -11,7 +11,6 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from fsdp_factory._base.compat.torch_checkpoint import read_metadata
 from fsdp_factory.toolkit.cli import main
-
 from ..support import zoo
 from ..support.loop import Loop
 from ..support.parity import assert_identical, full_tensors

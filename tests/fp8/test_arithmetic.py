@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig, MXFP8TrainingRecipe
@@ -16,13 +15,11 @@ from torchao.quantization import quantize_
 
 from fsdp_factory import QuantizeConfig
 from fsdp_factory.ops.fp8 import cuda
-from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.formats import E4M3, E5M2
 from fsdp_factory.ops.fp8.matmul import matmul
-from fsdp_factory.ops.fp8.recipes import Scheme
+from fsdp_factory.ops.fp8.recipes import Arithmetic, Scheme
 from fsdp_factory.ops.fp8.scaling import Scaling
 from fsdp_factory.ops.grouped import GroupSizes
-
 from ..support.low_precision import RECIPES
 from ..support.parity import assert_identical
 

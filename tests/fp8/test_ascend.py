@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from fsdp_factory import PlanError
-from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.matmul import matmul
-
+from fsdp_factory.ops.fp8.recipes import Arithmetic
 from ..support import zoo
 from ..support.low_precision import GATHERS, RECIPES, distance, steps, wide
 from ..support.parity import assert_identical, reference_step, text_batches

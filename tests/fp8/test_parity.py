@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fsdp_factory import ParallelEngine
-
 from ..support import zoo
 from ..support.loop import resumed, straight
 from ..support.low_precision import GATHERS, RECIPES, counting_weight_traffic, distance, steps, wide

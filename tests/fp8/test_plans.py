@@ -7,7 +7,6 @@ from torch import nn
 from fsdp_factory import ParallelEngine, ParallelEngineConfig, PlanError, QuantConverter, QuantRecipe
 from fsdp_factory.parallel.fp8 import converters
 from fsdp_factory.parallel.layout import resolve_layout
-
 from ..support import zoo
 from ..support.low_precision import WIDTHS, wide
 from ..support.parity import assert_identical, create, lean_step, text_batches

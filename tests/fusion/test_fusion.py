@@ -10,9 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from fsdp_factory import PatchManager
 from fsdp_factory._base import log
-from fsdp_factory.features.fusion import attention, experts, norms, rotary, swiglu
+from fsdp_factory.features.fusion import attention, mlp, norms, rotary
 from fsdp_factory.ops import rotary as rotary_kernel
-
 from ..support import zoo
 from ..support.parity import assert_parity, lean_step, reference_step, text_batches
 from ..support.switches import ALL_ON, SWITCHES, observed
@@ -20,9 +19,9 @@ from ..support.switches import ALL_ON, SWITCHES, observed
 PASSES = [
     norms.fuse_norms,
     rotary.fuse_rotary,
-    swiglu.fuse_swiglu,
+    mlp.fuse_swiglu,
     attention.fuse_attention,
-    experts.fuse_experts,
+    mlp.fuse_experts,
 ]
 FOUND = {
     "llama": (5, 2, 2, 2, 0),
@@ -105,7 +104,7 @@ MLPS = {
 def test_only_a_true_swiglu_is_fused(kind):
     model, inputs = nn.Sequential(MLP(MLPS[kind])), torch.randn(3, 8)
     expected = model(inputs)
-    assert swiglu.fuse_swiglu(model) == ["0"] * (kind == "true")
+    assert mlp.fuse_swiglu(model) == ["0"] * (kind == "true")
     torch.testing.assert_close(model(inputs), expected)
 
 

@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fsdp_factory.features.fusion.masks import MaskReader, unmasked
-
 from ..support.tiles import coverage
 
 

@@ -9,8 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fsdp_factory import ModelLoader, PlanError
-from fsdp_factory.models.hf_files import read
-
+from fsdp_factory.models.hf_files import files, keymap
 from ..support import zoo
 from ..support.parity import assert_identical, create, loaded_state, state_of
 
@@ -94,7 +93,7 @@ def test_a_tie_is_filled_from_either_name(ranks, checkpoint, tmp_path):
 
 
 def _elements_read(path, parallel):
-    counts, original = [], read._read_parts
+    counts, original = [], files._read_parts
 
     class Counting:
         def __init__(self, tensor):
@@ -106,7 +105,7 @@ def _elements_read(path, parallel):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            read, "_read_parts", lambda d, a, s: original(d, a, {k: Counting(v) for k, v in s.items()})
+            keymap, "_read_parts", lambda d, a, s: original(d, a, {k: Counting(v) for k, v in s.items()})
         )
         model = create(path, parallel)
     return sum(counts), sum(parameter.to_local().numel() for parameter in model.parameters())

@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.models.hf_files.writer import MODEL, STAGING, WeightWriter, staged
-
 from ..support import zoo
 from ..support.parity import assert_identical, create, full_tensors, state_of, text_batches
 

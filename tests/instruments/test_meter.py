@@ -7,7 +7,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_factory import ParallelEngine, PlanError, StepMeter
-
 from ..support import zoo
 from ..support.packed import documents_of, packed_batches
 from ..support.parity import create, text_batches

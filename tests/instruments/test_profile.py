@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fsdp_factory import ParallelEngine, PlanError
-
 from ..support.launch import launch
 from ..support.parity import create, text_batches
 from ..support.releases import needs_trainers, trainers

@@ -5,7 +5,6 @@ import torch
 
 from fsdp_factory import ModelLoader, PlanError
 from fsdp_factory.models.origin import origin_of
-
 from ..support import custom, zoo
 from ..support.parity import assert_identical, create, loaded_state, state_of
 

@@ -5,7 +5,6 @@ import transformers
 from fsdp_factory import ModelLoader, ModelRegistry, PlanError
 from fsdp_factory.models.head import examine_head
 from fsdp_factory.models.structure import find_blocks
-
 from ..support import custom, zoo
 from ..support.custom import as_remote_code
 from ..support.parity import assert_identical, create, state_of

@@ -7,9 +7,7 @@ import torch
 import transformers
 
 from fsdp_factory.models import deferred_init
-from fsdp_factory.models.construct import construct_on_meta
-from fsdp_factory.models.initialize import initial_values
-
+from fsdp_factory.models.initialize import construct_on_meta, initial_values
 from ..support import zoo
 from ..support.parity import assert_identical, loaded_state, state_of
 from .test_initialize import from_scratch

@@ -5,7 +5,6 @@ from torch import nn
 from fsdp_factory import ModelArguments, ParallelEngine, ParallelEngineConfig, Verification, load_arguments
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.toolkit.verify.result import Check
-
 from ..support import zoo
 from ..support.pages import Page
 

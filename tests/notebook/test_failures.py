@@ -7,7 +7,6 @@ import pytest
 from fsdp_factory import RankError
 from fsdp_factory.toolkit.notebook.messages import Progress
 from fsdp_factory.toolkit.notebook.turn import disagreement
-
 from ..support import zoo
 from ..support.parity import assert_parity, reference_step, text_batches
 

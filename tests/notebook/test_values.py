@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from fsdp_factory import PlanError, RankError, Ranks
-
 from ..support import zoo
 from ..support.launch import STAND_IN
 from ..support.parity import assert_identical, assert_tensors_close, reference_step, text_batches

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from fsdp_factory import OpBuilder, PlanError
-from fsdp_factory.ops.compilation import build
-
+from fsdp_factory.ops.builder import build
 from ..support.launch import ROOT, launch
 
 EXAMPLE, ANSWER = ROOT / "examples/first_fit/first_fit.py", "rows [0, 1, 0, 2, 3, 1]"

@@ -6,9 +6,8 @@ import transformers
 from torch import nn
 
 from fsdp_factory import PlanError
-from fsdp_factory.models.construct import construct_on_meta
 from fsdp_factory.models.custom_experts import find_custom_experts
-
+from fsdp_factory.models.initialize import construct_on_meta
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
 

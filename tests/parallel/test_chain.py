@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 from fsdp_factory import Feature, FeatureAdaptor, ParallelEngine, ParallelEngineConfig, PlanError
 from fsdp_factory._base.chain import chain
 from fsdp_factory.features import plugins
-
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step, text_batches
 

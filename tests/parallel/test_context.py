@@ -5,7 +5,6 @@ import torch
 
 from fsdp_factory import ParallelEngine, ParallelEngineConfig, PlanError
 from fsdp_factory.parallel.layout import resolve_layout
-
 from ..support import zoo
 from ..support.custom import ShiftingMLP
 from ..support.packed import documents_of, packed_batches, reference_by_document

@@ -3,7 +3,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fsdp_factory import ParallelEngine
-
 from ..support import zoo
 from ..support.parity import (
     assert_parity,

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._base.compat.torch_backports import ALL_GATHER
 from fsdp_factory._base.compat.torch_internals import fsdp_parameters
-
 from ..support import custom, zoo
 from ..support.parity import (
     assert_identical,

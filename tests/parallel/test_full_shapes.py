@@ -8,7 +8,6 @@ import torch.distributed.checkpoint as dcp
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory._base.compat.torch_internals import collectives_issued
-
 from ..support import zoo
 from ..support.parity import (
     assert_identical,

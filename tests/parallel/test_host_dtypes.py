@@ -8,7 +8,6 @@ import torch
 from fsdp_factory._base import log
 from fsdp_factory.parallel import collectives
 from fsdp_factory.parallel.fsdp import apply
-
 from ..support.parity import assert_identical, create, plain_step, text_batches
 
 

@@ -6,14 +6,12 @@ import transformers
 
 from fsdp_factory import ModelLoader, ParallelEngine, PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
-from fsdp_factory.models.construct import construct_on_meta
-from fsdp_factory.parallel.dry_run.run import DryRun
+from fsdp_factory.models.initialize import construct_on_meta
+from fsdp_factory.parallel.dry_run.run import DryRun, find_modalities
 from fsdp_factory.parallel.layout import resolve_layout
-from fsdp_factory.parallel.modalities.resolve import find_modalities
 from fsdp_factory.toolkit.verify.batches import Inputs
 from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
 from sweep.starters import starter
-
 from ..support import zoo
 from ..support.custom import SensingForCausalLM
 from ..support.parity import (

@@ -1,10 +1,9 @@
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fsdp_factory._base.boxes import shape_of
 from fsdp_factory.config.sizes import Grid
-from fsdp_factory.parallel.dry_run.dependence import split_by_need
+from fsdp_factory.parallel.dry_run.proxy import split_by_need
 from fsdp_factory.parallel.placement import Placement, chunk_ranges
 
 SIZE = st.integers(1, 3)

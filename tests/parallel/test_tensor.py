@@ -3,7 +3,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine, PlanError
-
 from ..support import zoo
 from ..support.parity import (
     assert_identical,

@@ -7,7 +7,6 @@ from fsdp_factory import ModelLoader, ParallelEngineConfig, PlanError
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
-
 from ..support import custom, zoo
 
 ATTENTION = {"tp_colwise": ["*.q_proj", "*.k_proj", "*.v_proj"], "tp_rowwise": ["*.o_proj"]}

@@ -5,10 +5,8 @@ import random
 import pytest
 import torch
 
-from fsdp_factory.parallel.context.documents import Documents
-from fsdp_factory.parallel.context.sharding import shard_by_work
-from fsdp_factory.parallel.context.tiles import MASKED_QUERIES, cover, cover_with_bands
-
+from fsdp_factory.parallel.context.documents import MASKED_QUERIES, Documents, cover, cover_with_bands
+from fsdp_factory.parallel.context.strategies import shard_by_work
 from ..support.tiles import coverage
 
 

@@ -14,7 +14,6 @@ import fsdp_factory
 from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine, PlanError, load_arguments
 from fsdp_factory.toolkit.cli import main
 from fsdp_factory.toolkit.plan import api
-
 from ..support import zoo
 from ..support.pages import Page
 

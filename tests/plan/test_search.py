@@ -5,8 +5,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import fsdp_factory
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError
-
 from ..support import zoo
 from ..support.loop import resumed, straight
 from ..support.packed import packed_batches, reference_by_document

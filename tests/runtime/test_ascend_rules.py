@@ -12,13 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 import fsdp_factory
 from fsdp_factory import ParallelEngine
-from fsdp_factory.runtime import hccl, rendezvous
+from fsdp_factory.runtime import hccl, process_groups
 from fsdp_factory.runtime.watchdog import Watchdog
 from fsdp_factory.runtime.workers import worker as verifying_rank
 from fsdp_factory.runtime.workers.launch import LocalRanks
+from fsdp_factory.toolkit.plan.api import choose_hardware
 from fsdp_factory.toolkit.plan.hardware import nearest
-from fsdp_factory.toolkit.plan.inputs import choose_hardware
-
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
 from ..support.switches import observed
@@ -147,7 +146,7 @@ def test_the_ranks_meet_where_ascends_launcher_steers_them():
         mock.patch.object(dist.distributed_c10d, "rendezvous", side_effect=LookupError) as steered,
         pytest.raises(LookupError),
     ):
-        rendezvous.start_group("hccl", None)
+        process_groups.start_group("hccl", None)
     assert steered.call_args.args == ("env://",)
 
 

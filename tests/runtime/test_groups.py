@@ -10,7 +10,6 @@ from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.runtime.process_groups import new_host_group
-
 from ..support.parity import create
 
 

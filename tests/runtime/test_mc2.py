@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from fsdp_factory.ops import mc2
-
 from ..support.parity import assert_identical, assert_parity, lean_step, text_batches
 from ..support.switches import observed
 

@@ -10,7 +10,6 @@ from fsdp_factory import PlanError
 from fsdp_factory.engine import factory
 from fsdp_factory.runtime import ranks as ranks_module
 from fsdp_factory.runtime.ranks import together
-
 from ..support.launch import STAND_IN, launch
 from ..support.parity import create
 from ..support.ranks import Ranks

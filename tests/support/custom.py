@@ -11,7 +11,6 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from fsdp_factory import ModelRegistry
-
 from . import zoo
 
 

@@ -3,7 +3,6 @@
 import torch
 
 from fsdp_factory import ParallelEngine
-
 from . import zoo
 from .parity import create, full_tensors
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory._base.compat.torch_backports import ALL_GATHER
-
 from .parity import create, finish_step, full_tensors
 
 RECIPES = ["mxfp8", "mxfp8-32x32", "float8", "float8-rowwise"]

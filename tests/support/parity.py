@@ -6,7 +6,6 @@ import peft
 import torch
 
 from fsdp_factory import ModelFactory, ParallelEngine
-
 from . import zoo
 
 TOLERANCE = 2e-5

@@ -20,7 +20,6 @@ from fsdp_factory.runtime.backends import BACKENDS
 from fsdp_factory.runtime.workers.launch import LocalRanks
 from fsdp_factory.runtime.workers.pool import WorkerPool
 from fsdp_factory.runtime.workers.worker import serve
-
 from .launch import STAND_IN
 
 DEADLINE_SECONDS = 300

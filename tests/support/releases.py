@@ -6,7 +6,7 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from fsdp_factory._base.compat.releases import TRAINERS_FROM
+from fsdp_factory._base.compat.names import TRAINERS_FROM
 
 HAS_TRAINERS = Version(transformers.__version__).release >= TRAINERS_FROM
 needs_trainers = pytest.mark.skipif(not HAS_TRAINERS, reason="trainers need a newer transformers")

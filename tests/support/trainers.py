@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory.integrations import ParallelTrainer, ParallelTrainerMixin
-
 from . import zoo
 from .parity import create, full_tensors, plain_model
 

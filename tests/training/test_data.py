@@ -2,13 +2,11 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from transformers import DataCollatorWithFlattening
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
-
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, reference_step
 

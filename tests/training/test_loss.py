@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_factory import ParallelEngine, PlanError
-
 from ..support import custom, zoo
 from ..support.parity import (
     assert_identical,

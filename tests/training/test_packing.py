@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from fsdp_factory import PackingCollator, ParallelEngine, PlanError
-
 from ..support import zoo
 from ..support.packed import reference_by_document
 from ..support.parity import assert_parity, create, finish_step

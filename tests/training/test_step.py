@@ -5,8 +5,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fsdp_factory import ParallelEngine
-from fsdp_factory.training.scaler import LossScaler
-
+from fsdp_factory.training.gradients import LossScaler
 from ..support import zoo
 from ..support.parity import (
     assert_identical,

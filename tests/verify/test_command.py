@@ -13,7 +13,6 @@ import transformers
 
 from fsdp_factory import PlanError, Verification, verify
 from fsdp_factory.toolkit.cli import main
-
 from ..support.custom import as_remote_code
 from ..support.launch import launch
 from .test_faults import shift_labels_twice

@@ -9,7 +9,6 @@ import pytest
 from fsdp_factory.ops import ascend, grouped, mc2
 from fsdp_factory.toolkit.cli import main
 from fsdp_factory.toolkit.verify import kernels
-
 from ..support.launch import launch
 
 pytestmark = pytest.mark.slow

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 from fsdp_factory.config.sizes import Grid, Sizes, divisors
-from fsdp_factory.models.construct import construct_on_meta
-from fsdp_factory.toolkit.verify.adjusting import axes_of, scaled_down
-from fsdp_factory.toolkit.verify.errors import gradient_errors, value_errors
+from fsdp_factory.models.initialize import construct_on_meta
+from fsdp_factory.toolkit.verify.api import axes_of, scaled_down
 from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
+from fsdp_factory.toolkit.verify.reference import gradient_errors, value_errors
 from fsdp_factory.toolkit.verify.shrinking import ShrinkTarget, shrink
 from sweep.starters import starter
 

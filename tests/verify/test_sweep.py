@@ -9,7 +9,6 @@ from packaging.version import Version
 from sweep import table
 from sweep.starters import NAMES
 from sweep.trials import try_type
-
 from ..support.launch import ROOT
 
 PAGE = (ROOT / "docs/supported-models.md").read_text()

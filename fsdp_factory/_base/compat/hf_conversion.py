@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers import core_model_loading as loading
+from transformers import PreTrainedModel, core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 Join = tuple[Literal["stack", "cat"], int]

@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
-from transformers import initialization as hf_init
+from transformers import (
+    GradientCheckpointingLayer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    initialization as hf_init,
+)
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 

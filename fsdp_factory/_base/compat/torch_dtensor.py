@@ -16,12 +16,7 @@ from .torch_internals import fsdp_parameters, tensors_in
 
 
 def new_dtensor(
-    cls: Any,
-    local: Tensor,
-    mesh: DeviceMesh,
-    placements: Sequence[Any],
-    shape: Sequence[int],
-    strides: tuple[int, ...] = (),
+    cls: Any, local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any, strides: Any = ()
 ) -> Any:
     """As `from_local`, but outside autograd, and `local` stays on its device."""
     strides = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

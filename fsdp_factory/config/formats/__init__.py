@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from fsdp_factory._base.errors import PlanError
-
 from .. import limits
 from ..reading import read_small
 from .document import Document, line_at

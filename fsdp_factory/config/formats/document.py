@@ -4,7 +4,6 @@ import re
 from typing import Any, NoReturn
 
 from fsdp_factory._base.errors import PlanError, Problems, show
-
 from .. import limits
 from ..places import Keys, Places, Problem
 

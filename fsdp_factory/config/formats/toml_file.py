@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import shorten
-
 from ..places import Keys
 from .document import Document, line_at
 

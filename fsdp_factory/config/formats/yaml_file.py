@@ -8,7 +8,6 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from fsdp_factory._base.errors import PlanError, shorten
-
 from .. import limits
 from ..places import Keys, Problem
 from .document import Document, line_at

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fsdp_factory.parallel.fsdp.shards import local
-from fsdp_factory.runtime.host_memory import return_free_memory
+from fsdp_factory.runtime.device import return_free_memory
 from fsdp_factory.training.checkpoint.record import Run
 
 _WORTH_COLLECTING = 16 * 2**20

@@ -15,9 +15,8 @@ from torch.optim.optimizer import (
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import writes_to
 from fsdp_factory.parallel.fsdp.shards import local
-from fsdp_factory.runtime.lockstep import gate
+from fsdp_factory.runtime.watchdog import gate
 from fsdp_factory.training.checkpoint.record import Run
-
 from . import GRADIENTS_DROPPED, current_shell
 from .freeing import Names, collect_if_worthwhile, living
 

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from fsdp_factory.parallel.fsdp.apply import cast_mask
-
 from .masks import MaskReader
 from .rebinding import Call, intercept_attention
 

@@ -18,7 +18,6 @@ from fsdp_factory.ops.attention.block import Block, Scoring
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.context.attention import SpanMask, as_varlen, further_operand, scale_of
 from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_at_once, attend_blockwise
-
 from .masks import MaskReader, Schedule, unmasked
 from .rebinding import Call, intercept_attention
 from .trials import alike, noise

@@ -13,8 +13,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.compat.torch_internals import writes_to
 from fsdp_factory.ops.attention.block import Band
 from fsdp_factory.parallel.context.attention import PAIRS_AT_ONCE, extents
-from fsdp_factory.parallel.context.documents import Spans
-from fsdp_factory.parallel.context.tiles import Tile, cover_with_bands
+from fsdp_factory.parallel.context.documents import Spans, Tile, cover_with_bands
 
 T = TypeVar("T")
 _HIDDEN = torch.finfo(torch.float16).min

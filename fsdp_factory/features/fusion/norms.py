@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory.ops import rms_norm
-
 from .trials import computes, has_own_forward, noise, tokens
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from fsdp_factory._base import log
 from fsdp_factory.ops import rotary
-
 from .rebinding import globals_used_by, rebind
 from .trials import alike, noise
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError
-
 from ..hf_files.keymap import KeyMap, map_keys
 from ..hf_files.save import Export, ExportStep, Gather, export_of, outputs_of, plan_export, save_configs
 from ..hf_files.writer import ADAPTER

@@ -10,7 +10,6 @@ from torch import Tensor
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config import limits
 from fsdp_factory.config.reading import read_json
-
 from ..hf_files.files import open_weights
 from ..hf_files.writer import ADAPTER
 from ..origin import origin_of

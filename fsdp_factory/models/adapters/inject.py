@@ -1,8 +1,8 @@
-"""Applying `peft_config` and `freeze_modules`, to a model that may have no weights yet."""
+"""Applying `peft_config` and `freeze_modules` to a model that may have no weights yet, and filling it."""
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge, did_you_mean
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.patterns import ModulePattern, generalize
-
-from ..construct import drop_parameters
+from ..hf_files.keymap import Destination, copy_chunks
+from ..initialize import drop_parameters
 from ..origin import origin_of
-from ..structure import ancestors, map_parameters, parameter_aliases
-from ..weights import materialize_buffers
+from ..structure import ancestors, first_names, map_parameters, parameter_aliases, state_aliases, tensor_at
+from ..weights import NewWeights, Weights, fill_from_first_rank, materialize_buffers
 from .files import read_adapter, read_adapter_settings
-from .wrappers import adapted_names, copied_from
+from .wrappers import adapted_names, bare, copied_from
 
 _TYPES = ("LORA", "IA3", "LOHA", "LOKR")
 """Those that live wholly in wrappers of single layers, and treat each token by itself."""
@@ -164,3 +164,31 @@ def _back_to_meta(model: PreTrainedModel, config: Any, is_saved: bool) -> None:
                 put(model, alias, on_meta)
         elif parameter.isnan().any() and not is_saved:
             raise PlanError(f"peft_config computes {name} from the model's weights. {_WHOLE_FIRST}")
+
+
+class AdaptedWeights:
+    def __init__(self, model: PreTrainedModel, source: Callable[[], Weights], device: torch.device) -> None:
+        with bare(model):
+            self._base = source()
+            first_name = first_names(state_aliases(model))
+        self.keymap, self._device = self._base.keymap, device
+        aliases, self._names = state_aliases(model), adapted_names(model)
+        copies = copied_from(model) if isinstance(self._base, NewWeights) else {}
+        self._copies = {name: first_name[original] for name, original in copies.items() if name in aliases}
+        own = aliases.keys() - self._names.values() - copies.keys()
+        self._own = {name: tensor_at(model, name).detach() for name in sorted(own)}
+        if unset := [name for name, tensor in self._own.items() if tensor.is_meta]:
+            raise PlanError(
+                f"{abridge(unset)} is on meta and has no values. Give ModelLoader the peft_config."
+            )
+        saved, origin_of(model).adapter_values = origin_of(model).adapter_values, {}
+        self._saved = {name: saved[alias] for name, tied in aliases.items() for alias in saved.keys() & tied}
+
+    def fill(self, destinations: Mapping[str, Destination]) -> None:
+        of_base = {name: destinations[own] for name, own in self._names.items() if own in destinations}
+        for name, original in self._copies.items():
+            of_base[original] = [*of_base[original], *destinations[name]]
+        self._base.fill(of_base)
+        fill_from_first_rank(self._own, destinations, self._device)
+        for name, tensor in self._saved.items():
+            copy_chunks(destinations[name], tensor)

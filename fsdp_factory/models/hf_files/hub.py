@@ -12,7 +12,6 @@ from huggingface_hub.utils import WeakFileLock
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
-
 from .files import ENTRY_FILES, files_behind
 
 CONFIG_FILE = "config.json"

@@ -1,4 +1,4 @@
-"""How a model's tensors correspond to a checkpoint's. Loading follows it one way and export the other."""
+"""How a model's tensors correspond to a checkpoint's, and reading a rank's chunks by that map."""
 
 import re
 from collections import Counter
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.boxes import Box, full_box, shape_of, with_span
+from fsdp_factory._base import log
+from fsdp_factory._base.boxes import Box, full_box, overlap, relative, shape_of, with_span
 from fsdp_factory._base.compat.hf_conversion import Join, KeyConversion, Routes, route_keys, usual_form
 from fsdp_factory._base.errors import PlanError, Problems, abridge
-
+from fsdp_factory.runtime.device import prefer_huge_pages
 from .files import Stored
 
 _LAST_INDEX = re.compile(r"(.*\.)([0-9]+)(\..*)")
@@ -172,3 +173,43 @@ def _main_dtype(stored: Mapping[str, Stored]) -> torch.dtype:
         if tensor.dtype.is_floating_point:
             sizes[tensor.dtype] += tensor.shape.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+Destination = Sequence[tuple[Box, Tensor]]
+"""The regions of one whole tensor that a rank holds, each with the memory that holds it."""
+
+
+@torch.no_grad()
+def read_into(
+    destinations: Mapping[str, Destination],
+    keymap: KeyMap,
+    stored: Mapping[str, Stored],
+) -> None:
+    sizes = {name: sum(held.nbytes for _, held in chunks) for name, chunks in destinations.items()}
+    with log.progress("Loading weights", sum(sizes.values())) as bar:
+        for name, assembly in keymap.assembled.items():
+            if name in destinations:
+                _read_parts(destinations[name], assembly, stored)
+                bar.update(sizes[name])
+        for group in keymap.computed:
+            inputs = {key: stored[key][full_box(stored[key].shape)] for key in group.conversion.keys}
+            for name, tensor in group.conversion.run(inputs).items():
+                if name in destinations:
+                    copy_chunks(destinations[name], tensor)
+                    bar.update(sizes[name])
+
+
+@torch.no_grad()
+def copy_chunks(destination: Destination, tensor: Stored) -> None:
+    for box, held in destination:
+        held.copy_(tensor[box])
+
+
+def _read_parts(destination: Destination, assembly: Assembly, stored: Mapping[str, Stored]) -> None:
+    for box, held in destination:
+        prefer_huge_pages(held)
+        for part in assembly.parts:
+            if (common := overlap(box, part.box)) is not None:
+                target = held[relative(common, box)]
+                source = stored[part.key][part.narrow(relative(common, part.box))]
+                target.copy_(source.reshape(target.shape))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fsdp_factory._base.boxes import Box
 from fsdp_factory._base.errors import PlanError
-
 from .files import Stored
 
 _METHODS = ("fp8", "mxfp4")

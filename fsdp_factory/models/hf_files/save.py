@@ -18,9 +18,8 @@ from fsdp_factory._base import log
 from fsdp_factory._base.compat.hf_models import save_remote_code
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.device import DTYPES
-from fsdp_factory.runtime.lockstep import on_all_ranks
 from fsdp_factory.runtime.ranks import together
-
+from fsdp_factory.runtime.watchdog import on_all_ranks
 from .hub import GENERATION_FILE
 from .keymap import Assembly, Computed, KeyMap
 from .writer import MODEL, FileNames, WeightWriter, staged

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
-
 from .files import ENTRY_FILES, INDEX_FILE
 from .hub import CONFIG_FILE
 

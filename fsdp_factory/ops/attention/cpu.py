@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from fsdp_factory._base.compat import torch_attention as ops
-
 from .block import Block, Gradients, for_torch, from_torch
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_factory._base.compat import torch_attention as ops
-
 from .block import Block, Gradients, for_torch, from_torch, widened
 
 _FEATURE_ALIGNMENT, _BIAS_ALIGNMENT, _LOG_TOTAL_ALIGNMENT = 8, 16, 32

@@ -8,10 +8,8 @@ from torch import Tensor
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torchao_matmul import float8_matmul, mx_matmul
 from fsdp_factory._base.errors import PlanError
-
-from .arithmetic import Arithmetic
 from .formats import E4M3, E5M2
-from .recipes import Scheme
+from .recipes import Arithmetic, Scheme
 from .scaling import Quantized
 
 

@@ -1,4 +1,4 @@
-"""A linear layer's FP8 matmul and both of its backward matmuls, each from operands quantized for it."""
+"""A linear layer's FP8 matmul and both of its backward matmuls, in the device's best arithmetic."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +9,11 @@ from torch.autograd.function import once_differentiable
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import DispatchingTensor, map_tensors
-
+from fsdp_factory._base.errors import PlanError
 from ..grouped import GroupSizes
-from .arithmetic import Arithmetic
+from . import cuda, npu
+from .formats import HiFloat8
+from .recipes import Arithmetic, Scheme
 from .scaling import Quantized, Scaling
 
 
@@ -113,3 +115,25 @@ def _summed_over(dim: int, weight: Tensor, arithmetic: Arithmetic) -> Quantized:
         else arithmetic.quantize(weight, scaling)
     )
     return copy if dim == -1 else copy.mT
+
+
+_KERNELS = {"cuda": (cuda.limits, cuda.OnCuda), "npu": (npu.limits, npu.OnAscend)}
+
+
+def kernels_need(scheme: Scheme, device: torch.device) -> str | None:
+    """What is lacking for real kernels."""
+    if isinstance(scheme.weights.format, HiFloat8) and device.type != "npu":
+        return "an Ascend 950"
+    if device.type not in _KERNELS:
+        return "a GPU or an NPU"
+    return next(
+        (limit for limit, holds in _KERNELS[device.type][0](scheme, device).items() if not holds), None
+    )
+
+
+def choose_arithmetic(scheme: Scheme, device: torch.device) -> Arithmetic:
+    if not (need := kernels_need(scheme, device)):
+        return _KERNELS[device.type][1](scheme)
+    if isinstance(scheme.weights.format, HiFloat8):
+        raise PlanError(f"HiFloat8 needs {need}. Use the recipe mxfp8 or float8.")
+    return Arithmetic(scheme)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .. import ascend
 from ..grouped import OVER_ROWS, OVER_THE_SUM, GroupSizes, multiply_on_ascend, suits_ascend
-from .arithmetic import Arithmetic
 from .formats import ASCEND_HIFLOAT8, Float8
-from .recipes import Scheme
+from .recipes import Arithmetic, Scheme
 from .scaling import Quantized, Scaling
 
 _BLOCK, _E8M0 = 32, 293

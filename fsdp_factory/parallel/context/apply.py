@@ -11,7 +11,6 @@ from transformers import Cache, PreTrainedModel
 from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
-
 from ..forward_context import updated_context
 from ..layout import Layout
 from ..mesh import Mesh

@@ -13,7 +13,6 @@ from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory.ops.attention.block import Scoring
-
 from ..forward_context import current_context
 from .blockwise import Operands, RingStep
 from .documents import POSITIONS, Documents, Spans

@@ -13,15 +13,13 @@ from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import leaves_in, map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, contains
-
 from ..forward_context import current_context, updated_context
 from ..rng import draw_seed, seeded
 from .attention import SpanMask, register_attention
 from .documents import POSITIONS, Documents
 from .kv_cache import KVCacheSharding, run_chunk
-from .sharding import TokenSharding
 from .state import Backbone, CPState
-from .strategies import CPStrategy
+from .strategies import CPStrategy, TokenSharding
 
 
 def find_backbone(model: nn.Module, blocks: Collection[str]) -> str:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from fsdp_factory.ops.attention import attend, kernel_for
 from fsdp_factory.ops.attention.block import Block, Kernel, Scoring, gradient_of_sinks
-
 from ..collectives import Group
 from ..rng import draw_seed
-from .tiles import Tile
+from .documents import Tile
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ positions that come from the order all fail that, whatever they are called.
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,7 +23,6 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.copies import restored
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.structure import contains, find_blocks
-
 from ..collectives import Group
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
 from ..dry_run.run import DryRun
@@ -239,9 +237,7 @@ class _Counting(TorchFunctionMode):
         self._check = check
         self.sites: dict[CallSite, str] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func is torch.arange and result.tolist() == list(range(len(_ORDER))) and self._check.running:
             frame = calling_frame()

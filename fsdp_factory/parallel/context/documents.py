@@ -1,12 +1,17 @@
-"""Which tokens of a batch belong together, and which of them each one sees."""
+"""Which keys each token sees, and tiles that cover those pairs. What no tile covers costs nothing."""
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.ops.attention.block import Band
 
 POSITIONS = "position_ids"
 
@@ -96,3 +101,95 @@ def _refuse_other_restarts(positions: Tensor, is_real: Tensor) -> None:
             f"position_ids fall back to {int(fallen[0])} within a row, which may or may not mean a new "
             "document. Start each packed document at 0."
         )
+
+
+MASKED_QUERIES = 256
+"""The most that a tile with a mask has. It has at most three times as many keys."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: slice
+    keys: slice
+    is_causal: bool = False
+    spans: Spans | None = None
+    """On the device, and counted from the tile's corner, if it needs a mask."""
+    band: Band | None = None
+    parts: Callable[[], Sequence["Tile"]] = tuple
+    """Tiles without a band that cover the same pairs, for the kernels that take none."""
+
+    def mask(self) -> Tensor | None:
+        if self.spans is None:
+            return None
+        keys = torch.arange(self.keys.stop - self.keys.start, device=self.spans.start.device)
+        return (keys >= self.spans.start[:, None]) & (keys < self.spans.stop[:, None])
+
+
+def cover_with_bands(spans: Spans, device: torch.device) -> Iterator[Tile]:
+    """As `cover`, but a stretch of whole causal documents is one tile, and so one launch."""
+    start, stop = spans
+    opens = stop - start == 1
+    goes_on = F.pad(stop.diff() == 1, (1, 0))
+    done = 0
+    for first, end in pairwise(F.pad(~goes_on, (0, 1), value=True).nonzero().squeeze(1).tolist()):
+        if opens[first] and (tile := _band(Spans(start[first:end], stop[first:end]), device, first)):
+            yield from cover(Spans(start[done:first], stop[done:first]), device, done) if done < first else ()
+            yield tile
+            done = end
+    if done < len(start):
+        yield from cover(Spans(start[done:], stop[done:]), device, done)
+
+
+def _band(spans: Spans, device: torch.device, offset: int) -> Tile | None:
+    """For queries that each see one key further than the last. None if a band is not exact, or no help."""
+    start, stop = spans
+    opens, window = stop - start == 1, int((stop - start).max())
+    document_start = start.where(opens, 0).cummax(0).values
+    has_window = not start.equal(document_start)
+    if not (start.equal(document_start.maximum(stop - window)) and (has_window or opens[1:].any())):
+        return None
+    ends = F.pad(opens[1:], (0, 1), value=True).nonzero().squeeze(1) + 1
+    return Tile(
+        slice(offset, offset + len(start)),
+        slice(int(start[0]), int(stop[-1])),
+        is_causal=True,
+        band=Band(ends.tolist(), window if has_window else None, device),
+        parts=functools.cache(lambda: list(cover(spans, device, offset))),
+    )
+
+
+def cover(spans: Spans, device: torch.device, offset: int = 0) -> Iterator[Tile]:
+    """`offset` is the index of the first query."""
+    start, stop = spans
+    sees_any = stop > start
+    is_cut = (start.diff() > 1) | (stop.diff() > 1) | sees_any.diff()
+    is_apart = start[1:] >= stop[:-1]
+    is_cut[:-1] |= is_apart[:-1] & ~is_apart[1:]  # after documents of one token, which share a tile
+    for first, end in pairwise(F.pad(is_cut, (1, 1), value=True).nonzero().squeeze(1).tolist()):
+        if sees_any[first]:
+            yield from _cover_run(Spans(start[first:end], stop[first:end]), device, offset + first)
+
+
+def _cover_run(spans: Spans, device: torch.device, offset: int) -> Iterator[Tile]:
+    """For queries that all see a key, and whose bounds rise by at most one from each to the next."""
+    start, stop = spans
+    count = len(start)
+    queries = slice(offset, offset + count)
+    anyones, everyones = slice(int(start[0]), int(stop[-1])), slice(int(start[-1]), int(stop[0]))
+    if anyones == everyones:
+        yield Tile(queries, everyones)
+    elif anyones.start == everyones.start and anyones.stop - everyones.stop == count - 1:
+        corner = anyones.stop - count
+        if corner > anyones.start:
+            yield Tile(queries, slice(anyones.start, corner))
+        yield Tile(queries, slice(corner, anyones.stop), is_causal=True)
+    elif everyones.stop - everyones.start >= MASKED_QUERIES:
+        yield from cover(Spans(start, stop.clamp(max=everyones.start)), device, offset)
+        yield Tile(queries, everyones)
+        yield from cover(Spans(start.clamp(min=everyones.stop), stop), device, offset)
+    elif count <= MASKED_QUERIES:
+        yield Tile(queries, anyones, spans=Spans(*((bound - anyones.start).to(device) for bound in spans)))
+    else:
+        half = count // 2
+        yield from _cover_run(Spans(start[:half], stop[:half]), device, offset)
+        yield from _cover_run(Spans(start[half:], stop[half:]), device, offset + half)

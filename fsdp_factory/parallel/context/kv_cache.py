@@ -17,9 +17,8 @@ from transformers import Cache, cache_utils
 from fsdp_factory._base.chain import Forward
 from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors
 from fsdp_factory._base.errors import PlanError
-
 from ..collectives import padded
-from .sharding import TokenSharding
+from .strategies import TokenSharding
 
 Gather = Callable[[Tensor, int], list[Tensor]]
 """From a tensor of this stretch and its dimension of tokens, those of all stretches up to this one."""

@@ -16,7 +16,6 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.copies import restored
 from fsdp_factory.models.structure import find_blocks
-
 from ..dry_run.proxy import BATCH, LENGTH, OUTPUT, ProxyModel, alike
 from ..dry_run.run import DryRun
 from ..rng import seeded

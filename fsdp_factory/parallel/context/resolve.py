@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import CPPlanConfig, ParallelEngineConfig
-
 from ..dry_run.run import DryRun
 from .check import check_varlen
 from .kv_cache_check import check_kv_cache

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -16,10 +16,8 @@ from transformers import PreTrainedConfig
 
 from fsdp_factory._base.compat.hf_models import ATTENTION_SLOT
 from fsdp_factory._base.scoped import overridden
-
 from .kv_cache import KVCacheCP
-from .sharding import TokenSharding
-from .strategies import CPStrategy
+from .strategies import CPStrategy, TokenSharding
 
 IMPLEMENTATION = "fsdp_factory"
 """The name under which transformers knows our attention and mask functions."""
@@ -83,9 +81,7 @@ class _TrueIndices(TorchFunctionMode):
         self._sites, strategy = state.backbone.counting_sites, state.strategy
         self._indices: Tensor = strategy.shard(strategy.documents.indices())
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func is torch.arange and ((frame := calling_frame()).f_code, frame.f_lasti) in self._sites:
             return self._indices.to(result, copy=True)

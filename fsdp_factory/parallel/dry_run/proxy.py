@@ -23,7 +23,7 @@ from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.layers import is_experts, output_dim, stacked_names, widths
 from fsdp_factory.models.structure import configs_in, input_embeddings, map_parameters, silence_noise
 from fsdp_factory.models.weights import materialize_buffers
-
+from ..placement import Split, chunk_ranges
 from ..rng import seeded
 
 BATCH, LENGTH = 2, 16
@@ -144,9 +144,7 @@ class DirectReads(TorchFunctionMode):
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.names: set[str] = set()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name not in _METADATA:
             used = (self._names.get(id(tensor)) for tensor in tensors_in((args, kwargs)))
@@ -200,3 +198,29 @@ def _mix_in_place_of_experts(hidden_states: Tensor, *routing: Tensor, **named_ro
 
 def _mix_in_place_of_custom(width: int, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     return _mix_in_place_of_experts(hidden, chosen, weights)[:, torch.arange(width) % hidden.shape[1]]
+
+
+def split_by_need(needs: Sequence[Tensor], dim: int) -> Split | None:
+    """From each way's mask of the entries that it needs. None unless that divides all entries among them."""
+    stacked = torch.stack(list(needs))
+    if not stacked.any(0).all() or not stacked.any(1).all() or stacked.all():
+        return None
+    edges = (
+        torch.nn.functional.pad(need.int(), (1, 1)).diff().nonzero().view(-1, 2).tolist() for need in needs
+    )
+    return Split.of(dim, [[range(start, stop) for start, stop in own] for own in edges])
+
+
+def gradients_by_rank(output: Tensor, sources: Sequence[Tensor], degree: int) -> list[tuple[Tensor, ...]]:
+    """For each way's share of the output's features, a gradient that is nonzero where that share depends."""
+    noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)) + 0.5
+    results = []
+    for run in chunk_ranges(output.shape[-1], degree):
+        seed = torch.zeros_like(noise)
+        seed[..., run.start : run.stop] = noise[..., run.start : run.stop]
+        results.append(torch.autograd.grad(output, sources, seed, retain_graph=True, allow_unused=True))
+    return results
+
+
+def needed_along(gradient: Tensor, dim: int) -> Tensor:
+    return (gradient != 0).movedim(dim, 0).reshape(gradient.shape[dim], -1).any(1)

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,11 +15,11 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.patterns import generalize
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.copies import weightless_copy
 from fsdp_factory.models.inputs import MEDIA, media_for
 from fsdp_factory.models.structure import find_blocks
-
 from ..rng import seeded
 from .proxy import ProxyModel
 
@@ -99,3 +100,28 @@ class DryRun(Memo):
             with suppress(Exception), seeded(0, torch.device("cpu")):
                 _, batches[name] = media_for(proxy.model, name, proxy.tokens()[0])
         return batches
+
+
+@dataclass(frozen=True)
+class Modalities:
+    inputs: tuple[str, ...] = ()
+    """What the model takes beside text."""
+    optional: tuple[str, ...] = ()
+    """The blocks that do not run on text alone."""
+    idle: frozenset[str] | None = frozenset()
+    """All such modules. None if the model could not be traced on text alone."""
+
+
+def find_modalities(dry_run: DryRun) -> Modalities:
+    model, inputs, blocks = dry_run.model, dry_run.modalities, find_blocks(dry_run.model)
+    # A second list of blocks may be a tower, whatever its input is called.
+    if "input_ids" not in inspect.signature(model.forward).parameters or not (
+        inputs or len(generalize(blocks)) > 1
+    ):
+        return Modalities()
+    try:
+        idle = dry_run.idle
+    except Exception:
+        return Modalities(inputs, idle=None)
+    optional = tuple(name for name in blocks if name in idle)
+    return Modalities(inputs, optional, idle) if inputs or optional else Modalities()

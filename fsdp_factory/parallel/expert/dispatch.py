@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import activate_experts
+from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.custom_experts import CustomExperts, Route
-from fsdp_factory.models.layers import FP8_MATMULS, projection_names
+from fsdp_factory.models.layers import FP8_MATMULS, is_experts, projection_names
 from fsdp_factory.ops import ascend, mc2
 from fsdp_factory.ops.grouped import GroupSizes
-
 from ..collectives import Group
+from ..forward_context import current_context
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import chunk_ranges
@@ -22,6 +23,7 @@ from .compute import (
     GROUPED_FORWARDS,
     LOW_RANK,
     Routing,
+    count_tokens,
     for_each_row,
     matrices,
     routing_arguments,
@@ -142,3 +144,29 @@ class OverlappedDispatcher:
                 group.all_gather(getattr(experts, f"{last}_bias"), 0), routing.counts, rows
             )
         return routing.combine(experts, rows, weights).to(hidden.dtype)
+
+
+class ExpertUsage:
+    """Must be built before the experts are dealt out, while their weights still tell how many there are."""
+
+    def __init__(self, model: nn.Module, _: object, mesh: Mesh) -> None:
+        self._mesh, self._counts = mesh, dict[str, Tensor]()
+        for name, module in model.named_modules():
+            if is_experts(module):
+                self._counts[name] = torch.zeros(len(module.down_proj), dtype=torch.long, device=mesh.device)
+                module.register_forward_pre_hook(functools.partial(self._count, name), with_kwargs=True)
+
+    def take(self) -> dict[str, Tensor]:
+        if not self._counts:
+            return {}
+        totals = self._mesh.cp.all_reduce(torch.cat(list(self._counts.values())))
+        totals = self._mesh.sum_over_data_ranks(totals).cpu()
+        sizes = [len(counts.zero_()) for counts in self._counts.values()]
+        return dict(zip(self._counts, totals.split(sizes), strict=True))
+
+    def _count(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        state = current_context().cp
+        is_copy = self._mesh.cp.rank > 0 and not (state and state.sharding.group.size > 1)
+        if module.training and not (is_in_backward() or is_copy):
+            _, chosen, _ = routing_arguments(args, kwargs)
+            self._counts[name] += count_tokens(chosen, len(self._counts[name]))

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from fsdp_factory._base.chain import chain
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.models.layers import is_experts, matmul, output_dim, projection_names
-
 from ..collectives import Group
-from ..expert.tensor_parallel import apply_split_experts
+from ..expert.compute import apply_split_experts
 
 
 class QuantConverter(ABC):

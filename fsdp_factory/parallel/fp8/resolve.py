@@ -18,7 +18,6 @@ from fsdp_factory.config.plans import QuantizeConfig
 from fsdp_factory.models.adapters.wrappers import adapted_names, bare, find_wrappers, is_auxiliary
 from fsdp_factory.models.structure import ancestors, find_blocks, parameter_aliases
 from fsdp_factory.ops.fp8.recipes import Scheme
-
 from ..placement import Placement
 from ..selection import as_patterns, no_match, select
 from .converters import QuantConverter, converter_named, usual_converters

@@ -24,7 +24,6 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.structure import map_parameters
 from fsdp_factory.runtime.device import DTYPES
-
 from ..collectives import reduce_scatter
 from ..layout import Layout
 from ..mesh import Mesh

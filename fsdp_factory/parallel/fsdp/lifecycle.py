@@ -24,9 +24,8 @@ from fsdp_factory._base.compat.torch_internals import (
 )
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.construct import drop_parameters
-from fsdp_factory.runtime.lockstep import on_all_ranks
-
+from fsdp_factory.models.initialize import drop_parameters
+from fsdp_factory.runtime.watchdog import on_all_ranks
 from ..layout import Layout
 from ..mesh import Mesh
 from .apply import allocate, cast_mask, shard_units

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Replicate
 from fsdp_factory._base.compat.torch_internals import after_backward, put, tensors_in
 from fsdp_factory.models.structure import parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
-
 from ..layout import Layout
 from ..mesh import Mesh
 

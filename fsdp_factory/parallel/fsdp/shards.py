@@ -8,9 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.errors import PlanError, did_you_mean
-from fsdp_factory.models.hf_files.read import Destination, copy_chunks
+from fsdp_factory.models.hf_files.keymap import Destination, copy_chunks
 from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at
-
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement

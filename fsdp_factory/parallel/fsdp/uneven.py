@@ -19,7 +19,6 @@ from fsdp_factory._base.compat.torch_dtensor import allow_foreach, local_of, new
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
-
 from ..collectives import Group, padded
 from ..placement import Placement, Split
 

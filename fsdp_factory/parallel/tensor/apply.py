@@ -14,16 +14,14 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.layers import matmul, widths
 from fsdp_factory.models.structure import tensor_at
-
 from ..adapters import linear_factors
 from ..collectives import Group
-from ..expert.tensor_parallel import apply_split_experts
+from ..expert.compute import apply_split_experts
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Split, chunk_ranges
 from ..rng import LocalRNG, draw_seed, seeded
-from .attributes import local_attributes
-from .regions import Region
+from .regions import Region, local_attributes
 from .sequence import SequenceParallel, apply_sequence_parallel
 
 

@@ -16,13 +16,11 @@ from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import widths
 from fsdp_factory.models.structure import find_blocks
-
 from ..dry_run.proxy import DirectReads, ProxyModel, alike
 from ..dry_run.run import DryRun
 from ..placement import chunk_ranges
 from ..rng import seeded
-from .attributes import local_attributes
-from .regions import Region, find_regions
+from .regions import Region, find_regions, local_attributes
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,7 @@ class BlockCall:
 class ProxyTrace:
     """Of runs on text, in train and in eval mode, and then on each of `media`."""
 
+    degree: int
     media: Mapping[str, Mapping[str, Tensor]]
     calls: list[LayerCall] = field(default_factory=list)
     samples: dict[str, BlockCall] = field(default_factory=dict)
@@ -56,7 +55,7 @@ class ProxyTrace:
 
 
 def trace_proxy(dry_run: DryRun, degree: int) -> ProxyTrace:
-    proxy, trace, first_of_kind = dry_run.proxy, ProxyTrace(dry_run.media), dict[object, str]()
+    proxy, trace, first_of_kind = dry_run.proxy, ProxyTrace(degree, dry_run.media), dict[object, str]()
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
         terms = proxy.terms(name, inputs)
@@ -102,20 +101,17 @@ class _LayerMismatch(Exception):
     pass
 
 
-def find_fault(proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], degree: int) -> Region | None:
-    """The first region that a rank would compute wrongly. Gradients then follow, as `mesh.py` explains."""
-    return next(
-        filter(None, (_check_rank(proxy, trace, regions, tp_rank, degree) for tp_rank in range(degree))), None
-    )
+def find_fault(proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region]) -> Region | None:
+    """The first region that a rank would compute wrongly. The gradients follow, by the rule in `mesh.py`."""
+    faults = (_check_rank(proxy, trace, regions, tp_rank) for tp_rank in range(trace.degree))
+    return next(filter(None, faults), None) if regions else None
 
 
 def _check_rank(
-    proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], tp_rank: int, degree: int
+    proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region], tp_rank: int
 ) -> Region | None:
-    if not regions:
-        return None
     region_of = {name: region for region in regions for name in region.layers}
-    expected, suspect = iter(trace.calls), regions[0]
+    expected, suspect, degree = iter(trace.calls), regions[0], trace.degree
 
     def on_linear(name: str, inputs: Tensor) -> Tensor:
         nonlocal suspect

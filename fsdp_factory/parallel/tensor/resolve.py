@@ -18,14 +18,12 @@ from fsdp_factory.models.structure import (
     input_embeddings,
     parameter_aliases,
 )
-
 from ..dry_run.run import DryRun
-from ..expert.tensor_parallel import split_inside_experts
+from ..expert.compute import split_inside_experts
 from ..placement import Split, chunk_ranges
 from ..selection import as_patterns, select_callable
-from .attributes import count_heads
 from .check import ProxyTrace, find_fault, trace_proxy
-from .regions import Region
+from .regions import Region, count_heads
 from .spans import SPSpan, find_spans, holds_for
 
 
@@ -52,11 +50,7 @@ class TensorLayout:
 
 
 def resolve_tensor_layout(
-    config: ParallelEngineConfig,
-    model: PreTrainedModel,
-    world: int,
-    reserved: Collection[str],
-    dry_run: DryRun,
+    config: ParallelEngineConfig, world: int, reserved: Collection[str], dry_run: DryRun
 ) -> TensorLayout:
     """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
     plan, degree = config.tp_plan, config.tensor_parallel_size
@@ -70,25 +64,20 @@ def resolve_tensor_layout(
         trace = dry_run.recall(("trace", degree), lambda: trace_proxy(dry_run, degree))
     except Exception as error:
         raise PlanError(
-            f"tp_size={degree} cannot be used: {type(model).__name__} could not be traced without weights "
-            f"({type(error).__name__}: {error}). Use tp_size=1."
+            f"tp_size={degree} cannot be used: {type(dry_run.model).__name__} could not be traced "
+            f"without weights ({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
-    resolver = _Resolver(plan, model, dry_run, trace, degree, reserved)
+    resolver = _Resolver(plan, dry_run, trace, reserved)
     return dry_run.recall(("tensor", degree, frozenset(reserved)), lambda: resolver.resolve(world))
 
 
 class _Resolver:
     def __init__(
-        self,
-        plan: TPPlanConfig,
-        model: PreTrainedModel,
-        dry_run: DryRun,
-        trace: ProxyTrace,
-        degree: int,
-        reserved: Collection[str],
+        self, plan: TPPlanConfig, dry_run: DryRun, trace: ProxyTrace, reserved: Collection[str]
     ) -> None:
-        self._plan, self._model, self._proxy, self._trace = plan, model, dry_run.proxy, trace
-        self._degree, self._modalities, self._aliases = degree, dry_run.modalities, parameter_aliases(model)
+        self._plan, self._model, self._proxy, self._trace = plan, dry_run.model, dry_run.proxy, trace
+        self._degree, self._modalities = trace.degree, dry_run.modalities
+        self._aliases = parameter_aliases(self._model)
         self._reserved, self._unsplittable = set(reserved), {*reserved, *trace.read_directly}
         self._found = [
             region.moved(first, block)
@@ -233,7 +222,7 @@ class _Resolver:
         # A layer whose outputs all ranks need, as a lone KV head's are, stays whole.
         regions = [replace(r, colwise={n: split for n, split in r.colwise.items() if split}) for r in wanted]
         regions = [region for region in regions if region.colwise]
-        while fault := find_fault(self._proxy, self._trace, regions, self._degree):
+        while fault := find_fault(self._proxy, self._trace, regions):
             regions = [region for region in regions if self._kind(region) != self._kind(fault)]
         passed = {region.rowwise for region in regions}
         return regions, [region for region in wanted if region.rowwise not in passed]

@@ -12,7 +12,6 @@ from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import enclosing
-
 from ..collectives import Group
 from ..forward_context import SPState, current_context, updated_context
 from ..mesh import Mesh

@@ -20,7 +20,6 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import is_experts
 from fsdp_factory.models.reduced_depth import StandIn
 from fsdp_factory.models.structure import ancestors, contains, is_callable
-
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
 from ..rng import seeded
 from .check import BlockCall, ProxyTrace

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 
 from fsdp_factory._base.errors import PlanError
-
 from .launch import LocalRanks
 
 Result = TypeVar("Result")

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from fsdp_factory._base.errors import PlanError
-
 from .pool import Answer, Failure
 
 

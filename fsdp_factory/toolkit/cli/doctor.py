@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from fsdp_factory.runtime.cann import BrokenTorchNpu, explaining_torch_npu
+from fsdp_factory.runtime.backends import BrokenTorchNpu, explaining_torch_npu
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(flags: argparse.Namespace) -> None:
     import torch.distributed as dist
 
     from ..doctor.probing import probe
-    from ..doctor.text import describe
+    from ..doctor.summary import describe
 
     report = probe(flags.model, measure=not flags.no_measure, out=flags.out)
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -48,10 +48,9 @@ def _why_torch_fails() -> str | None:
 
 
 def _answer_without_torch(flags: argparse.Namespace, fault: str) -> None:
-    from ..doctor.host import environment_problems, write_private
+    from ..doctor.host import environment_problems, versions, write_private
     from ..doctor.report import as_json
-    from ..doctor.text import describe_host
-    from ..doctor.versions import versions
+    from ..doctor.summary import describe_host
 
     # Without torch the ranks cannot talk, so each node answers for itself.
     if os.environ.get("LOCAL_RANK", "0") != "0":

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from fsdp_factory.training.checkpoint.export import checkpoint_saver
+    from fsdp_factory.training.checkpoint.loading import checkpoint_saver
 
     if flags.module:
         try:

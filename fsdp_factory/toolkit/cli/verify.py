@@ -59,7 +59,6 @@ def _run_kernels() -> None:
     import torch.distributed as dist
 
     from fsdp_factory.runtime.ranks import join_ranks
-
     from ..verify.kernels import check_kernels
 
     device = join_ranks()

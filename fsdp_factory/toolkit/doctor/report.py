@@ -12,7 +12,6 @@ from fsdp_factory._base.errors import PlanError, abridge, shorten
 from fsdp_factory.config import limits
 from fsdp_factory.config.reading import parse_json, read_small
 from fsdp_factory.models.census import Census
-
 from .host import write_private
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # checked when a report is read

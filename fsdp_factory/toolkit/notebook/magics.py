@@ -9,7 +9,6 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.backends import BACKENDS
-
 from .ranks import Ranks, Shown
 
 

@@ -16,7 +16,6 @@ import psutil
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.markup import Table, fragment, table, tag
 from fsdp_factory.runtime.backends import BACKENDS
-
 from .messages import RANK_VARIABLE, Task, TaskKind
 from .session import RankError, Session
 

@@ -12,7 +12,6 @@ from fsdp_factory._base.errors import named
 from fsdp_factory._base.log import printable
 from fsdp_factory.engine.ipython import GRADIENTS_DROPPED
 from fsdp_factory.runtime.workers.pool import Failure
-
 from .link import Link
 from .messages import Quit, Task
 from .turn import Turn, disagreement

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import Literal
 
 from fsdp_factory._base.errors import named
-
 from .link import Link
 from .messages import Collectives, Location, Progress, Release, Task
 

@@ -10,10 +10,8 @@ from fsdp_factory.config.sizes import Sizes
 from fsdp_factory.parallel.fsdp.apply import sent_dtype
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.runtime.device import DTYPES
-
 from .hardware import Hardware, hops
-from .replay import Replay
-from .storage import Buffer, Storage
+from .replay import Buffer, Replay, Storage
 from .trace import Trace
 from .tracker import AXES, Use
 

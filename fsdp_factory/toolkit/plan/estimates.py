@@ -8,12 +8,11 @@ from transformers import PreTrainedModel
 
 from fsdp_factory.config.arguments import ParallelArguments
 from fsdp_factory.config.patterns import ModulePattern
-from fsdp_factory.engine.display.pictures import Place, place_of
+from fsdp_factory.engine.display import Place, place_of
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.selection import as_patterns, select
-
 from .costs import Memory
 from .hardware import Hardware
 from .study import Choice

@@ -16,7 +16,6 @@ from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
 from fsdp_factory.features.fusion.rebinding import Call
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.mesh import Mesh
-
 from .fake_tensor import FakeTensor
 from .hardware import Hardware
 from .shapes import ATTENTION_BACKWARD, attention_flops
@@ -134,12 +133,7 @@ def accelerator_kernels(tracker: Tracker, hardware: Hardware) -> Iterator[None]:
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        work: Callable[[float], None],
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, work: Any
     ) -> Tensor:
         output = query.new_empty(*query.transpose(-2, -3).shape[:-1], value.shape[-1]).transpose(-2, -3)
         ctx.save_for_backward(

@@ -19,7 +19,6 @@ from fsdp_factory._base.compat.torch_dispatch import (
     without_dispatch,
 )
 from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors, tensors_in
-
 from .hardware import Hardware
 from .shapes import OpOutcome, OpResult, outcome_of
 from .tracker import Allocation, Tracker

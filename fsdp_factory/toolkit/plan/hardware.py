@@ -8,7 +8,6 @@ from importlib.resources import files
 import torch
 
 from fsdp_factory._base.errors import PlanError
-
 from ..doctor.report import ClusterReport, Figures
 
 _USABLE = 0.9

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Sizes, divisors, resolve_sizes
 from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
-
 from .costs import Cost, Step, UnitCosts
 from .study import Choice, Study, Untraceable
 from .trace import Trace

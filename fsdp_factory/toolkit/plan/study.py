@@ -8,11 +8,9 @@ from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.dry_run.run import DryRun, Memo
 from fsdp_factory.parallel.layout import Layout, resolve_layout
-
 from .costs import UnitCosts, unit_costs
 from .hardware import Hardware
-from .replay import Replay
-from .storage import REPLICATED, storage_of
+from .replay import REPLICATED, Replay, storage_of
 from .trace import Trace, runnable_copy, tokens_in, trace_step
 
 

@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.configuration import all_configs
 from fsdp_factory.models.inputs import IGNORE_INDEX, Media, media_for, signal_shape
-
 from .shrinking import Role, role_of
 
 Batch = dict[str, Tensor]

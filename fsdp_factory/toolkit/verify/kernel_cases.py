@@ -13,15 +13,13 @@ from torch import Tensor
 from fsdp_factory.config.plans import QuantizeConfig
 from fsdp_factory.ops import grouped, permutation, rms_norm, rotary, swiglu
 from fsdp_factory.ops.attention.block import Scoring
-from fsdp_factory.ops.fp8.arithmetic import Arithmetic
 from fsdp_factory.ops.fp8.formats import HiFloat8
 from fsdp_factory.ops.fp8.matmul import matmul
-from fsdp_factory.ops.fp8.recipes import BUILT_IN, Scheme
+from fsdp_factory.ops.fp8.recipes import BUILT_IN, Arithmetic, Scheme
 from fsdp_factory.ops.grouped import GroupSizes
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_blockwise
-from fsdp_factory.parallel.context.documents import Documents, Spans
-from fsdp_factory.parallel.context.tiles import cover_with_bands
+from fsdp_factory.parallel.context.documents import Documents, Spans, cover_with_bands
 from fsdp_factory.parallel.expert.dispatch import Dispatcher, OverlappedDispatcher
 
 GROUPS = [70, 0, 1, 129, 0]

@@ -1,6 +1,6 @@
 """Running the fused ops on this device, against their references in fp32 on the host."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.ops import mc2
-from fsdp_factory.ops.fp8.selection import choose_arithmetic, kernels_need
+from fsdp_factory.ops.fp8.matmul import choose_arithmetic, kernels_need
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.runtime.device import DTYPES
-
 from .kernel_cases import Case, fp8_cases, local_cases, mc2_case, schemes
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -99,9 +98,7 @@ class _VendorOps(TorchFunctionMode):
         super().__init__()
         self.names: dict[str, None] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")).startswith("npu_"):
             self.names[name] = None
         return func(*args, **kwargs or {})

@@ -16,11 +16,10 @@ from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.adapters.wrappers import inner_model
-from fsdp_factory.models.construct import construct_on_meta
 from fsdp_factory.models.hf_files.hub import ModelSource
+from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.models.loader import ModelLoader, build_skeleton
 from fsdp_factory.models.structure import find_blocks, silence_noise, tensor_at
-
 from .batches import Inputs, MakeBatch
 from .shrinking import Settings, ShrinkTarget, layer_kinds, shrink
 

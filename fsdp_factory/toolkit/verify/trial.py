@@ -12,13 +12,11 @@ from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.models.classes import registered_class
 from fsdp_factory.models.structure import ancestors, tensor_at
 from fsdp_factory.runtime.workers.pool import RankCrashed, RanksHang, WorkerPool
-
 from . import on_ranks
 from .batches import Inputs, MakeBatch, Round
-from .errors import Errors, step_errors
 from .model_under_test import ModelUnderTest
-from .outputs import record_outputs
-from .reference import Reference
+from .on_ranks import record_outputs
+from .reference import Errors, Reference, step_errors
 from .result import Check, Verification
 
 TOLERANCE = 1e-4

@@ -1,6 +1,7 @@
-"""Loading a run. Everything is verified and compared before anything is changed."""
+"""Loading a run, or exporting it. Everything is verified and compared before anything is changed."""
 
 import copy
+import functools
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -8,28 +9,34 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.hf_models import ORIGIN_KEY
+from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config import limits
+from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
+from fsdp_factory.models.adapters.export import choose_export
 from fsdp_factory.models.adapters.files import check_same_scale
+from fsdp_factory.models.adapters.inject import adapter_on_meta
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
-from fsdp_factory.models.hf_files.hub import CONFIG_FILE
+from fsdp_factory.models.hf_files.hub import CONFIG_FILE, ModelSource
+from fsdp_factory.models.hf_files.keymap import map_keys
+from fsdp_factory.models.hf_files.save import Saver
 from fsdp_factory.models.hf_files.writer import ADAPTER
+from fsdp_factory.models.loader import build_skeleton
+from fsdp_factory.models.structure import first_names, parameter_aliases, state_aliases
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
-
 from .. import gradients
 from ..data.loader import ShardedDataLoader
 from . import random_state, store
-from .background import background_saver
 from .optimizer import OptimizerRestore, regrouped
 from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file
-from .store import Checkpoint
+from .saving import background_saver
+from .store import Checkpoint, read_values
 from .tensors import StoredTensors
-from .values import read_values
 
 _INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", ORIGIN_KEY}
 
@@ -178,3 +185,35 @@ def _changed_settings(config: Any, checkpoint: Checkpoint) -> list[str]:
 
     saved = read_json(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}"), limits.SETTINGS_BYTES)
     return list(differences(saved, json.loads(config.to_json_string())))
+
+
+_HOST = torch.device("cpu")
+
+
+def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) -> Saver:
+    """What the model's own `save_pretrained` would have written at that moment."""
+    checkpoint = newest_whole(path, _HOST, with_optimizer=False)
+    record, stored = Record.read(checkpoint), StoredTensors(checkpoint, MODEL)
+    configs = checkpoint.file(f"{CONFIG}/{CONFIG_FILE}").parent
+    args = ModelArguments(
+        model_name_or_path=str(configs), model_id=model_id, trust_remote_code=trust_remote_code
+    )
+    outer = model = build_skeleton(args, ModelSource(args))
+    if type(model).__name__ != record.model_class:
+        raise PlanError(
+            f"the checkpoint is of a {record.model_class}, and its config "
+            f"leads to a {type(model).__name__}. Give its --model-id, and --import what registers it."
+        )
+    keymap = map_keys(model, {key: tensor.on_meta() for key, tensor in record.source.items()})
+    if f"{CONFIG}/{ADAPTER.config}" in checkpoint.manifest.files:
+        outer = adapter_on_meta(model, configs)
+    for _, *others in parameter_aliases(model).values():
+        for name in stored.metas.keys() & others:  # the run's source held them apart
+            put(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+    first_name = first_names(state_aliases(model))
+
+    def gather(name: str, dtype: torch.dtype | None) -> Tensor:
+        return stored.full_tensor(first_name[name], dtype)
+
+    choose = functools.partial(choose_export, outer, model, keymap, gather, record.adapter_keys)
+    return Saver(choose, _HOST)

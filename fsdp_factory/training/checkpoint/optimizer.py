@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from fsdp_factory._base.compat.torch_internals import LAST_RATES_KEY
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.parallel.fsdp.shards import Shards
-
 from .tensors import LocalChunks, StoredTensors
 
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

@@ -14,8 +14,7 @@ from fsdp_factory.models.hf_files.keymap import KeyMap
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.mesh import Mesh
-
-from ..scaler import LossScaler
+from ..gradients import LossScaler
 from .store import Checkpoint, Damaged
 
 

@@ -18,9 +18,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from fsdp_factory._base.boxes import Box, full_box, shape_of
 from fsdp_factory._base.compat.torch_checkpoint import METADATA_FILE, data_files, read_metadata
-from fsdp_factory.models.hf_files.read import Destination
-from fsdp_factory.runtime.host_memory import prefer_huge_pages
-
+from fsdp_factory.models.hf_files.keymap import Destination
+from fsdp_factory.runtime.device import prefer_huge_pages
 from .store import Checkpoint, Damaged
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.initialize import derive_seed
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from fsdp_factory.runtime.lockstep import before_batch
+from fsdp_factory.runtime.watchdog import before_batch
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,15 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.head import DeferredLogits, defer_logits
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.collectives import Group
-from fsdp_factory.parallel.forward_context import ForwardContext, LossState, current_context, entered
+from fsdp_factory.parallel.forward_context import (
+    ForwardContext,
+    LossState,
+    TokenNormalizer,
+    current_context,
+    entered,
+)
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
-from fsdp_factory.parallel.normalizer import TokenNormalizer
-
 from . import balance
 from .chunked import chunked_cross_entropy
 from .targets import GlobalMeans, check_labels, count_candidates

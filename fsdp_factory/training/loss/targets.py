@@ -1,7 +1,7 @@
 """Counting a loss's targets: in the batch, and at torch's loss functions for a head that we do not know."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from fsdp_factory.parallel.normalizer import TokenNormalizer
+from fsdp_factory.parallel.forward_context import TokenNormalizer
 
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
 _OVER_ELEMENTS = (
@@ -37,9 +37,7 @@ class GlobalMeans(TorchFunctionMode):
         self.last_sum: Tensor | None = None
         """The result of the last call with `reduction="sum"`."""
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _SIGNATURES:
             return func(*args, **kwargs)

@@ -11,8 +11,14 @@ def _autoload():
 
 import torch  # noqa: E402
 
-from . import attention, device, experts, hccl, layers  # noqa: E402, F401
-from . import npu as npu  # noqa: E402
+from . import (  # noqa: E402, F401
+    attention,
+    device,
+    experts,
+    hccl,
+    layers,
+    npu as npu,
+)
 from .contract import calls as calls  # noqa: E402
 
 __version__ = "2.13.0"

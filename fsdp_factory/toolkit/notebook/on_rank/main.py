@@ -6,11 +6,9 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from fsdp_factory.runtime.cann import explaining_torch_npu
+from fsdp_factory.runtime.backends import explaining_torch_npu
 from fsdp_factory.runtime.workers.pool import Answer
-
-from ..messages import RANK_VARIABLE
-from .line import Line
+from ..messages import RANK_VARIABLE, Line
 from .traces import failure_of
 
 

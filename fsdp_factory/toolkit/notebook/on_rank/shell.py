@@ -14,7 +14,6 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from fsdp_factory.runtime.workers.launch import STREAMS
-
 from ..messages import Displayed
 from .traces import CELL
 

@@ -10,7 +10,7 @@ from fsdp_factory.runtime.tracebacks import stack_of
 from fsdp_factory.runtime.workers.pool import Failure
 
 CELL = "<ranks cell"
-_MACHINERY = (str(Path(__file__).parent), "/IPython/core/", "/runtime/lockstep.py", "<frozen runpy>")
+_MACHINERY = (str(Path(__file__).parent), "/IPython/core/", "/runtime/watchdog.py", "<frozen runpy>")
 _INNERMOST_SHOWN = 3
 
 

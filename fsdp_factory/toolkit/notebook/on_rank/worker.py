@@ -1,29 +1,33 @@
-"""Does a rank's tasks, in a process group that stays, and says how far it came."""
+"""Does a rank's tasks, says how far it came, and packs values for the kernel, which has no process group."""
 
 import atexit
 import contextlib
+import io
 import itertools
+import math
 import pickle
 import signal
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from fsdp_factory._base.compat.torch_internals import collectives_issued, groups_made
 from fsdp_factory._base.errors import PlanError, did_you_mean
+from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.ipython.hooks import CellHooks, clean_up
 from fsdp_factory.runtime.device import device_type
-from fsdp_factory.runtime.lockstep import supervisor
 from fsdp_factory.runtime.ranks import join_local_ranks
+from fsdp_factory.runtime.watchdog import on_all_ranks, supervisor
 from fsdp_factory.runtime.workers.pool import Answer
 from fsdp_factory.training.data.loader import ShardedDataLoader
-
-from ..messages import AtGate, Began, Collectives, Location, Progress, Task, WoundDown
-from .line import Line
+from ..messages import AtGate, Began, Collectives, Line, Location, Progress, Task, WoundDown
 from .shell import RankShell
 from .traces import failure_of, main_stack, outline
-from .values import pack
 
 _POINT_TO_POINT = {"send", "recv"}
 
@@ -147,3 +151,42 @@ def join_for_good(folder: str, wanted: str) -> torch.device:
     vars(dist).update(init_process_group=init_process_group, destroy_process_group=destroy_process_group)
     atexit.register(vars(dist).update, destroy_process_group=destroy)
     return device
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Sets aside the tensors that are sharded, in a graph or on an accelerator."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[Tensor, int] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, FSDPModule | ParallelEngine):
+            raise PlanError(
+                "a sharded model cannot leave the ranks. Pull its state_dict(), or use save_pretrained."
+            )
+        if isinstance(value, Tensor) and (
+            isinstance(value, DTensor) or value.grad_fn or not (value.is_cpu or value.is_meta)
+        ):
+            return self.tensors.setdefault(value, len(self.tensors))
+        return None
+
+
+def pack(value: object, is_wanted: bool = True) -> tuple[bytes, bytes] | None:
+    """The tensors, and the rest. Where it `is_wanted` or not, every rank helps to gather."""
+    pickler = _Pickler(rest := io.BytesIO())
+    pickler.dump(value)
+    shapes = [tensor.shape for tensor in pickler.tensors if isinstance(tensor, DTensor)]
+
+    def gather() -> list[Tensor]:
+        fulls = (t.full_tensor() if isinstance(t, DTensor) else t for t in pickler.tensors)
+        return [_on_host(full, like) for full, like in zip(fulls, pickler.tensors, strict=True) if is_wanted]
+
+    call = f"the gathering of {len(shapes)} sharded tensors ({sum(map(math.prod, shapes)):,} numbers)"
+    tensors = on_all_ranks(call)(gather)() if shapes else gather()
+    return (pickle.dumps(tensors), rest.getvalue()) if is_wanted else None
+
+
+def _on_host(full: Tensor, like: Tensor) -> Tensor:
+    full = full.detach().cpu()
+    return nn.Parameter(full, like.requires_grad) if isinstance(like, nn.Parameter) else full

@@ -1,4 +1,4 @@
-"""MLPs and experts that gate with SiLU."""
+"""MLPs and experts: fused SwiGLU, and grouped GEMMs for experts without EP."""
 
 import functools
 from contextlib import ExitStack
@@ -8,14 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import activate_experts, set_experts_gate
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.layers import is_experts, output_dim, widths
 from fsdp_factory.ops import swiglu
-from fsdp_factory.parallel.expert.compute import matrices
-
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.expert.compute import apply_split_experts, matrices
 from .trials import computes, has_own_forward, tokens
+
+
+def fuse_experts(model: nn.Module) -> list[str]:
+    found = [name for name, m in model.named_modules() if is_experts(m) and not has_foreign_implementation(m)]
+    for name in found:
+        apply_split_experts("kernel.experts", model.get_submodule(name), Group(None))
+    return found
+
 
 Layers = tuple[str, ...]
 """The gate and the up projection, or their joint layer, and then the down projection."""

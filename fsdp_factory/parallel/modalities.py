@@ -1,4 +1,8 @@
-"""Keeping ranks in step whose batches differ in what they hold beside text."""
+"""Keeping ranks in step whose batches may or may not have images or sound, and so run different modules.
+
+A block that text does not reach is no unit of its own: every rank all-gathers and reduces it with the root,
+whether it runs there never, once or twice.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,11 +17,10 @@ from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import after_backward, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, input_embeddings, tensor_at
-
-from ..batch_norm import synchronized_norms
-from ..fsdp.units import ROOT
-from ..layout import Layout
-from ..mesh import Mesh
+from .batch_norm import synchronized_norms
+from .fsdp.units import ROOT
+from .layout import Layout
+from .mesh import Mesh
 
 
 def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:

@@ -1,1 +1,0 @@
-"""Tables and pictures of a layout, for the engine and the planner alike."""

@@ -1,1 +1,0 @@
-"""Measuring a run from within: its pace, its arithmetic, and traces of its steps."""
