@@ -26,8 +26,8 @@ def read_slices(path: str, device: torch.device) -> list[Tensor]:
     return held
 
 
-def products(case: Case, path: str, dtype: torch.dtype, device: torch.device) -> Callable[[], None]:
-    """Each weight's three products in a step. Experts get equal shares of tokens; attention is left out."""
+def matmuls(case: Case, path: str, dtype: torch.dtype, device: torch.device) -> Callable[[], None]:
+    """Each weight's three matmuls in a step. Experts get equal shares of tokens; attention is left out."""
     changes = {"num_hidden_layers": case.layers} if case.layers else {}
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(path, **changes)

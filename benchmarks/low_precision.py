@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2 on two ranks with and without an 8-bit recipe, and plots the losses."""
+"""Fine-tunes SmolLM2 on two ranks with and without an FP8 recipe, and plots the losses."""
 
 import argparse
 import sys

@@ -43,7 +43,7 @@ def load(case: Case, side: str, path: str, dtype: str, device: torch.device) -> 
 
 
 def _shard_by_hand(model: Any, dtype: str, mesh: Any) -> None:
-    """It deals out no experts. The last block stays gathered, and the next one is fetched ahead."""
+    """It shards no experts. The last block stays gathered, and the next one is fetched ahead."""
     policy, blocks = MixedPrecisionPolicy(DTYPES[dtype], torch.float32), list(model.model.layers)
     for block in blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=block is not blocks[-1])

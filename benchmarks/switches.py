@@ -1,4 +1,4 @@
-"""A step's time and memory with each kernel switch and 8-bit recipe, beside plain transformers.
+"""A step's time and memory with each kernel switch and FP8 recipe, beside plain transformers.
 
 One rank and one process, so that the sides take turns within seconds. All have the same random weights.
 """

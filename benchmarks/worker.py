@@ -47,8 +47,8 @@ def measure_load(case: Case, side: str, path: str, dtype: str, device: torch.dev
 
 def measure_step(case: Case, side: str, path: str, dtype: str, device: torch.device) -> dict[str, Any]:
     if side == FLOOR:
-        products = floors.products(case, path, DTYPES[dtype], device)
-        return {"seconds": statistics.median([timed(products, device)[1] for _ in range(1 + case.steps)][1:])}
+        matmuls = floors.matmuls(case, path, DTYPES[dtype], device)
+        return {"seconds": statistics.median([timed(matmuls, device)[1] for _ in range(1 + case.steps)][1:])}
     peak, _ = timed(lambda: matmul_flops(device, DTYPES[dtype]), device)
     memory = PeakMemory(device)
     model = sides.load(case, side, path, dtype, device)

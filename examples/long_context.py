@@ -24,7 +24,7 @@ DEFAULTS = [
     *("--model.model_name_or_path", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     *("--model.pack", "True"),
     *("--parallel.cp_size", os.environ.get("WORLD_SIZE", "1")),
-    *("--parallel.cp_type", "ring"),  # SmolLM2's nine heads do not deal out evenly, as ulysses would like
+    *("--parallel.cp_type", "ring"),  # SmolLM2's nine heads do not divide evenly, as ulysses would like
 ]
 MANUAL = sorted(Path(__file__).parents[1].glob("docs/*.md"))
 

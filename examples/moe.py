@@ -1,4 +1,4 @@
-"""Trains a mixture of experts with its experts dealt over the ranks, and watches how evenly they are used.
+"""Trains a mixture of experts with its experts sharded over the ranks, and watches how evenly they are used.
 
     torchrun --standalone --nproc-per-node 2 examples/moe.py
 

@@ -30,7 +30,7 @@ for every type that has a causal language model and for some with other heads. E
 config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A checkpoint may switch on
 what its type's default does not, so verify the one that you train.
 
-"yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. A relay is
+"yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. "KV cache" is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
 """
 
@@ -123,7 +123,7 @@ def _cell(outcome):
     if outcome is None:
         return ""
     if outcome["status"] == "parity":
-        return "yes, relay" if outcome["relays"] else "yes"
+        return "yes, KV cache" if outcome["by_kv_cache"] else "yes"
     return "no" if outcome["status"] == "refused" else f"**{outcome['status']}**"
 
 

@@ -59,5 +59,5 @@ def _try_mode(trial, subject, parallel):
         "error": max((check.error for check in result.checks), default=0.0),
         "packs": any(check.name.startswith("packed") for check in result.checks),
         "notes": result.notes[1:],
-        "relays": any("cp_type does not apply" in note for note in result.notes),
+        "by_kv_cache": any("cp_type does not apply" in note for note in result.notes),
     }

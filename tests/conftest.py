@@ -11,7 +11,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.enviro
 runpy.run_path(STARTUP / "sitecustomize.py")
 pytest.register_assert_rewrite("tests.support")
 
-from .support import miniatures, selection, zoo  # noqa: E402
+from .support import selection, tiny_models, zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
 from .support.releases import HAS_TRAINERS  # noqa: E402
 
@@ -61,7 +61,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _tiny_models(tmp_path_factory):
-    miniatures.save_all(folder := tmp_path_factory.mktemp("miniatures"))
+    tiny_models.save_all(folder := tmp_path_factory.mktemp("tiny_models"))
     return folder
 
 

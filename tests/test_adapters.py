@@ -130,8 +130,8 @@ def _with_dropout(path, batch):
     return [model(**batch).logits.detach() for _ in range(2)]
 
 
-def test_tensor_peers_stay_in_step_under_lora_dropout(ranks, checkpoint):
-    path = checkpoint("gpt2", n_inner=41)  # peers draw masks of different sizes
+def test_ranks_of_a_batch_stay_in_step_under_lora_dropout(ranks, checkpoint):
+    path = checkpoint("gpt2", n_inner=41)  # ranks draw masks of different sizes
     first, second = ranks(2).run(_with_dropout, path, text_batches(1)[0][0])
     assert_identical(first, second)
     assert not torch.equal(*first)

@@ -127,7 +127,7 @@ def _with_and_without(path, batches, parallel, **model_args):
         ),
         ({"recompute": True}, {"quant_recipe_name": "mxfp8"}),
     ],
-    ids=["lora", "8 bits"],
+    ids=["lora", "FP8"],
 )
 def test_it_changes_nothing_for(ranks, checkpoint, parallel, model_args):
     path, batches = checkpoint("llama", intermediate_size=64, num_key_value_heads=4), text_batches(2)

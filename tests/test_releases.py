@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from .fp8.test_parity import assert_as_one_process
-from .parallel import test_fsdp, test_relay
+from .parallel import test_fsdp, test_kv_cache
 from .support.loop import resumed, straight
 from .support.low_precision import wide
 from .support.parity import assert_identical, assert_tensors_close
@@ -53,7 +53,7 @@ def test_the_step_after_an_error(ranks, checkpoint, phase):
 
 
 @pytest.mark.parametrize("recipe", ["float8", "mxfp8"])
-def test_the_8_bit_gather(ranks, checkpoint, recipe):
+def test_the_fp8_gather(ranks, checkpoint, recipe):
     assert_as_one_process(ranks, 2, wide(checkpoint, "llama"), {}, quant_recipe_name=recipe)
 
 
@@ -62,7 +62,7 @@ def test_compile(ranks, checkpoint):
 
 
 def test_transformers_own_checkpointing(ranks, checkpoint):
-    test_relay.test_tokens_are_split_and_transformers_checkpointing_keeps_the_cache(ranks, checkpoint)
+    test_kv_cache.test_tokens_are_split_and_transformers_checkpointing_keeps_the_cache(ranks, checkpoint)
 
 
 def test_the_checkpoints_of_every_stack_resume(ranks, checkpoint, tmp_path):
@@ -95,4 +95,4 @@ def test_under_the_patch_that_torch_npu_applies_to_fsdp(ranks, checkpoint):
 
         test_every_axis(patched, checkpoint, "ep")
         test_the_step_after_an_error(patched, checkpoint, "backward")
-        test_the_8_bit_gather(patched, checkpoint, "mxfp8")
+        test_the_fp8_gather(patched, checkpoint, "mxfp8")

@@ -133,7 +133,7 @@ def test_a_stock_trainer_saves_plain_files(ranks, checkpoint, tmp_path):
         ({"cp_size": 2}, {"stock": True, "peft_config": LORA}, "ParallelTrainerMixin, SFTTrainer"),
         ({"ep_size": 2}, {"stock": True}, "ep_size=2"),
         ({}, {"stock": True, "save_strategy": "steps"}, "only rank 0's part of the optimizer"),
-        ({}, {"optim": "adafactor"}, "needs whole weights"),
+        ({}, {"optim": "adafactor"}, "needs full weights"),
         ({}, {"auto_find_batch_size": True}, "auto_find_batch_size=True cannot be used"),
     ],
 )

@@ -37,7 +37,7 @@ def life_cycle(bench: Bench) -> Cases:
 
 def eight_bits(bench: Bench) -> Cases:
     recipes = ("float8", "float8-rowwise", "mxfp8")
-    return {f"8-bit gather, {recipe}": functools.partial(_gather, bench, recipe) for recipe in recipes}
+    return {f"FP8 gather, {recipe}": functools.partial(_gather, bench, recipe) for recipe in recipes}
 
 
 def failing(bench: Bench) -> Cases:
@@ -131,7 +131,7 @@ def _generate(bench: Bench) -> Row:
 
 
 def _gather(bench: Bench, recipe: str) -> Row:
-    """Weights that travel in 8 bits give the numbers of those that are quantized where they arrive."""
+    """Weights that travel in FP8 give the numbers of those that are quantized where they arrive."""
     if bench.device.type == "cuda" and not importlib.util.find_spec("torchao"):
         return {"status": "skipped", "needs": "needs torchao"}
     options = {"parallel": {"param_dtype": "bf16"}, "quant_recipe_name": recipe}

@@ -36,7 +36,7 @@ PEAKS = {
     "A100": 312e12,
     "B200": 2250e12,
 }
-"""Dense bf16, from the data sheets. Other devices get what a large product reaches."""
+"""Dense bf16, from the data sheets. Other devices get what a large matmul reaches."""
 LORA = {"r": 8, "lora_alpha": 32, "target_modules": "all-linear"}
 TUNED = SWITCHES | {"compile": True}
 OURS = {
@@ -196,7 +196,7 @@ def _peer(bench: Bench, workload: Workload, path: Path, name: str) -> Side:
     if name == "Liger":  # it patches transformers, so it is the last of its process
         loader = importlib.import_module("liger_kernel.transformers").AutoLigerKernelForCausalLM
     model = loader.from_pretrained(str(path), dtype=torch.bfloat16).to(bench.device).float().train()
-    for experts in filter(is_experts, list(model.modules())):  # autocast does not reach their grouped product
+    for experts in filter(is_experts, list(model.modules())):  # autocast does not reach their grouped GEMM
         for leaf in projection_names(experts):
             register_parametrization(experts, leaf, _InBf16(), unsafe=True)
 

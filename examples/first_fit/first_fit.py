@@ -1,4 +1,4 @@
-"""A C++ op that is compiled on first use: it deals documents into rows, for packing.
+"""A C++ op that is compiled on first use: it sorts documents into rows, for packing.
 
 python examples/first_fit/first_fit.py
 """

@@ -34,7 +34,7 @@ def warning_once(message: str) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """For rehearsals. Training must still get its one warning."""
+    """For dry runs. Training must still get its one warning."""
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

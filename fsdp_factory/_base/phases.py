@@ -1,4 +1,4 @@
-"""Names for the stretches of a step, which any torch profiler shows beside FSDP's own."""
+"""Names for the phases of a step, which any torch profiler shows beside FSDP's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

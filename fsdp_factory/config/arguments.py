@@ -108,7 +108,7 @@ class ModelArguments(_Section):
     freeze_modules: Patterns | None = None
     """Modules that are not trained, and so are stored in `param_dtype`."""
     quant_recipe_name: str | None = None
-    """Train in 8 bits: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `delayed_hif8_pertensor`."""
+    """FP8 training: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `delayed_hif8_pertensor`."""
     quant_format: QuantFormat = "E4M3"
     """`E4M3`, `E5M2` or `HIF8`, for the operands whose format the recipe leaves open."""
     quant_block_size: Size = DEFAULT_BLOCK_SIZE
@@ -120,7 +120,7 @@ class ModelArguments(_Section):
     quant_converters: Names | None = None
     """The kinds of layer to convert. Default: the recipe's, for linear layers and experts."""
     enable_fsdp_low_precision_all_gather: bool = True
-    """Gather converted weights in 8 bits."""
+    """Gather converted weights in FP8."""
     fsdp_low_precision_all_gather_mode: GatherMode = "on-demand"
     """`on-demand` gathers the copy of a weight that the pass needs; `all` gathers both passes' copies."""
     trust_remote_code: bool = False
@@ -164,7 +164,7 @@ class ParallelArguments(_Section):
     recompute_modules: Annotated[Patterns, Field(min_length=1)] | None = None
     """What `recompute` applies to. Default: the model's blocks."""
     tp_size: Size = 1
-    """Ranks that split each matrix product, and so share a batch."""
+    """Ranks that split each matmul, and so share a batch."""
     tp_colwise: Patterns | None = None
     """Linear layers that are split by output. Default: read from the model."""
     tp_rowwise: Patterns | None = None
@@ -176,15 +176,15 @@ class ParallelArguments(_Section):
     cp_type: ContextType = "ulysses"
     """How attention reaches the tokens of other ranks: `ulysses`, `ring` or `kvallgather`."""
     ep_size: Size = 1
-    """Ranks over which the experts are dealt."""
+    """Ranks over which the experts are sharded."""
     ep_fsdp_size: Size | None = None
     """Ranks over which one expert is stored. Default: world / ep. A smaller divisor gives replicas."""
     ep_modules: Annotated[Patterns, Field(min_length=1)] | None = None
-    """The modules of experts to deal out. Default: all."""
+    """The modules of experts for EP to shard. Default: all."""
     ep_fsdp_modules: Patterns | None = None
     """Those of `ep_modules` that `ep_fsdp_size` applies to; the rest are not sharded. Default: all."""
     ep_dispatcher: Dispatcher | None = None
-    """`eager` loops over the experts; `fused`, the default, groups their products; `mc2` is for Ascend."""
+    """`eager` loops over the experts; `fused`, the default, groups their matmuls; `mc2` is for Ascend."""
     efsdp_shard_placement_fn: ShardPlacement | None = None
     """The dimension on which experts' weights are cut. Default: the first if it divides, else the second."""
     timeout: Seconds | None = None
@@ -210,7 +210,7 @@ class OptimizationArguments(_Section):
     use_flash_attn: bool = False
     """Use fused attention that skips what causality, a window, padding or packing hides."""
     moe_grouped_gemm: bool = False
-    """Use grouped products and fused token permutation for experts that `ep_size` does not deal out."""
+    """Use grouped GEMMs and fused token permutation for experts that `ep_size` does not shard."""
     optimization_level: Annotated[int, Field(ge=0, le=HIGHEST_LEVEL), NOT_A_SWITCH] = HIGHEST_LEVEL
     """0 to 2. Features of a higher level stay off, so 0 turns off the five kernel switches above."""
     ai_framework: str = DEFAULT_FRAMEWORK

@@ -18,7 +18,7 @@ from fsdp_factory._base.compat.hf_models import extra_files
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.features.models import apply_features, apply_kernels
-from fsdp_factory.models.adapters.export import choose_export
+from fsdp_factory.models.adapters.files import choose_export
 from fsdp_factory.models.adapters.inject import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy

@@ -84,7 +84,7 @@ _MOST_LINES = 8
 
 
 class Place(NamedTuple):
-    """One parameter. It is split `ways` ways, and each slice is then sharded."""
+    """One parameter. TP or EP splits it, and FSDP shards each part."""
 
     name: str
     shape: tuple[int, ...]
@@ -97,7 +97,7 @@ class Place(NamedTuple):
     shard_dim: int | None
     shards: int
     copies: int
-    """How many ranks store each element, not counting key-value heads that several ways need."""
+    """How many ranks store each element, not counting key-value heads that several ranks need."""
 
 
 def place_of(name: str, kept_name: str, layout: Layout) -> Place:

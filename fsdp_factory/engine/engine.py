@@ -124,7 +124,7 @@ class ParallelEngine:
 
     @on_all_ranks("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clips to the norm of the whole gradient, and returns that norm, which is the same on all ranks.
+        """Clips to the norm of the full gradient, and returns that norm, which is the same on all ranks.
 
         It is not finite if any rank's gradient is not, and inf after an fp16 overflow.
         """

@@ -26,7 +26,7 @@ from .build import parts_of
 from .engine import ParallelEngine
 
 _PASSES = 3
-"""A product in forward has two like it in backward. A frozen weight spares one."""
+"""A matmul in forward has two like it in backward. A frozen weight spares one."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _attention(config: Any) -> dict[int | None, float]:
 
 @dataclass(frozen=True)
 class Reading:
-    """The same on all ranks."""
+    """The same on all ranks. `utilization` is the MFU."""
 
     seconds: float
     tokens: int
@@ -128,7 +128,7 @@ class Reading:
 class StepMeter:
     """Counts a model's training calls, with no wait for the device until it is read.
 
-    Without `peak_tflops`, the peak is what a large matrix product reaches on the device, measured now.
+    Without `peak_tflops`, the peak is what a large matmul reaches on the device, measured now.
     """
 
     def __init__(self, model: nn.Module, peak_tflops: float | None = None) -> None:

@@ -158,7 +158,7 @@ def check_trainer(trainer: Any, mesh: Mesh) -> Problems:
             "training arguments."
         )
     if args.optim not in _OPTIMIZERS:
-        problems.append(f"optim={args.optim.value!r} needs whole weights. Use {', '.join(_OPTIMIZERS)}.")
+        problems.append(f"optim={args.optim.value!r} needs full weights. Use {', '.join(_OPTIMIZERS)}.")
     if world > 1 and (name := reads_sharded_head(trainer)):
         problems.append(
             f"{name} computes its loss from the output layer's weight outside that layer's call, so the "

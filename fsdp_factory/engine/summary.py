@@ -60,7 +60,7 @@ def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmeti
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
             for name, changed in features.items()
         ),
-        ("8 bits", arithmetic and _fp8(layout, arithmetic, count)),
+        ("fp8", arithmetic and _fp8(layout, arithmetic, count)),
         ("dtypes", f"compute {plan.param_dtype}, reduce {plan.reduce_dtype}, store fp32"),
         ("loss", _loss(layout)),
         *(("note", note) for note in origin_of(model).notes),
@@ -80,7 +80,9 @@ def _grid(grid: Grid, degree: str) -> str:
 
 
 def _context(layout: ContextLayout) -> str | None:
-    return "a relay" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
+    return (
+        "KV-cache CP" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
+    )
 
 
 def _tensor(layout: TensorLayout) -> str:
@@ -95,7 +97,7 @@ def _tensor(layout: TensorLayout) -> str:
 def _fp8(layout: Layout, arithmetic: Arithmetic, parameters: int) -> str:
     own = layout.fp8
     share = sum(math.prod(layout.placements[name].shape) for name in own.weights) / parameters
-    gather = f", gathered in 8 bits ({own.plan.fsdp_low_precision_all_gather_mode})" * bool(own.gathered)
+    gather = f", gathered in FP8 ({own.plan.fsdp_low_precision_all_gather_mode})" * bool(own.gathered)
     modules = f"{share:.0%} of the parameters, in {_modules(list(own.converted))}"
     return f"{own.plan.recipe_name}, {arithmetic.name}{gather}: {modules}"
 

@@ -34,7 +34,7 @@ class DataRanksAccelerator(Accelerator):
 
     def follow(self, mesh: Mesh, stepper: Stepper) -> None:
         self._mesh, self._group, self._stepper = mesh, mesh.group("dp"), stepper
-        if mesh.sizes.ranks_per_batch > 1:  # a dispatcher deals rows to every rank
+        if mesh.sizes.ranks_per_batch > 1:  # a dispatcher sends rows to every rank
             self.dataloader_config.dispatch_batches = False
 
     @property

@@ -140,7 +140,7 @@ class TrainerData(TrainerPart):
         return super().get_batch_samples(iter(batches[: int(count)]), num_batches, device)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        # Seq2SeqTrainer would gather the last step's fillers too.
+        # Seq2SeqTrainer would gather the last step's padding samples too.
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )

@@ -1,7 +1,7 @@
-"""Banks: modules of experts that bypass transformers' experts interface.
+"""Custom experts modules, which bypass transformers' experts interface.
 
 Their own forward is all that says what they compute. So a rank runs it on its own experts, and what has to be
-known is only how it is called. That goes by its number of arguments, and is rehearsed on a small twin.
+known is only how it is called. That goes by its number of arguments, and is checked on a small twin.
 """
 
 import copy

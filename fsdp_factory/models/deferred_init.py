@@ -1,6 +1,6 @@
-"""Large weights that are drawn tile by tile, so that a rank draws little more than it holds.
+"""Deferred init: large weights are drawn tile by tile, so that a rank draws little more than it holds.
 
-`_init_weights` runs on a sketch, which has no values and only notes what is done to it. Each tile has a
+`_init_weights` runs on a tensor that has no values and only notes what is done to it. Each tile has a
 generator of its own, and the tiles depend on the shape alone: any cut of the weight gives the same values.
 """
 
@@ -29,7 +29,7 @@ _POINTWISE = (_aten.add_, _aten.sub_, _aten.mul_, _aten.div_, _aten.clamp_, _ate
 
 
 class NeedsValues(Exception):
-    """Something was done to a sketch that cannot be done tile by tile."""
+    """Something was done to a deferred tensor that cannot be done tile by tile."""
 
 
 class _InitOp(NamedTuple):

@@ -88,7 +88,9 @@ def initial_values(model: PreTrainedModel, names: Collection[str], seed: int) ->
         with _seeded(seed, scope):
             try:
                 values = _run_init_weights(model, scope, members, _deferred_inits(model, members, seed))
-            except Exception:  # reading a sketch's values fails in many ways, and a real fault comes again
+            except (
+                Exception
+            ):  # reading a deferred tensor's values fails in many ways, and a real fault comes again
                 values = _run_init_weights(model, scope, members, {})
             leftovers = [name for name in members if name not in values]
             parameters = [name for name in leftovers if isinstance(tensor_at(model, name), nn.Parameter)]

@@ -15,8 +15,8 @@ from fsdp_factory.config.arguments import Arguments, ModelArguments
 from .adapters.inject import adapt
 from .classes import checkpoint_class, requested_class
 from .configuration import apply_changes, read_config, read_settings
+from .hf_files.files import check_quantization
 from .hf_files.hub import GENERATION_FILE, ModelSource
-from .hf_files.quantized import check_quantization
 from .initialize import construct_on_meta
 from .origin import origin_of
 from .structure import map_parameters, state_aliases, tensor_at

@@ -13,9 +13,8 @@ from fsdp_factory._base.compat.hf_models import extra_files, may_be_missing, nev
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 from .classes import named_class
-from .hf_files.files import Stored, open_weights
+from .hf_files.files import Stored, dequantized, open_weights, refuse_raw
 from .hf_files.keymap import Assembly, KeyMap, map_keys
-from .hf_files.quantized import dequantized, refuse_raw
 from .initialize import construct_on_meta
 from .origin import origin_of
 from .structure import ancestors, contains, state_aliases, tensor_at

@@ -1,6 +1,6 @@
 """Where a model's values come from: a checkpoint, a seed, or the model itself.
 
-Each source is prepared while the model is still whole, and later fills whatever pieces a rank holds.
+Each source is prepared while the model is still whole, and later fills whatever chunks a rank holds.
 """
 
 import copy

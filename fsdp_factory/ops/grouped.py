@@ -12,11 +12,11 @@ from torch.autograd.function import once_differentiable
 from . import ascend
 
 _ALIGNMENT = 16
-"""Bytes to which torch's grouped product needs its rows aligned."""
+"""Bytes to which torch's grouped GEMM needs its rows aligned."""
 _MOST_GROUPS = 1023
-"""Of that product, on CUDA."""
+"""Of that matmul, on CUDA."""
 OVER_ROWS, OVER_THE_SUM = 0, 2
-"""Ascend's `group_type`: which dimension of the product is grouped."""
+"""Ascend's `group_type`: which dimension of the matmul is grouped."""
 
 
 class GroupSizes:
@@ -54,12 +54,12 @@ def fused(rows: Tensor, weight: Tensor, groups: GroupSizes) -> Tensor:
 
 
 def padding(weight: Tensor, dim: int) -> int:
-    """By how much that dimension is too short for torch's grouped product."""
+    """By how much that dimension is too short for torch's grouped GEMM."""
     return -weight.shape[dim] % (_ALIGNMENT // weight.itemsize)
 
 
 def has_cuda_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Without one, torch's grouped product is a loop."""
+    """Without one, torch's grouped GEMM is a loop."""
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 

@@ -1,4 +1,4 @@
-"""Ascend's MC2 ops, which overlap the experts' all-to-all with their grouped products.
+"""Ascend's MC2 ops, which overlap the experts' all-to-all with their grouped GEMMs.
 
 Each op is the other's adjoint. Weights are [this rank's experts, inputs, outputs].
 """
@@ -18,7 +18,7 @@ from .grouped import weight_gradient
 GROUP_SIZES = {"Ascend910_9": [8, 16, 32, 64, 128], "Ascend950": [2, 4, 8, 16, 32, 64]}
 """By how a chip's name begins."""
 LEAST_TRAFFIC, MOST_TRAFFIC = 2 * 2**20, 100 * 2**20
-"""Bytes that a rank sends to each peer, at the width of the op's input. Some releases of CANN insist."""
+"""Bytes that a rank sends to each rank, at the width of the op's input. Some releases of CANN insist."""
 
 
 def limits(ranks: int, experts: int, widest: int, dtype: torch.dtype) -> dict[str, bool]:
@@ -51,22 +51,22 @@ class Traffic:
 
 
 def send_and_multiply(rows: Tensor, weight: Tensor, traffic: Traffic) -> Tensor:
-    """From rows sorted by expert to the products of this rank's experts, sorted by expert."""
+    """From rows sorted by expert to the outputs of this rank's experts, sorted by expert."""
     return _SendAndMultiply.apply(rows.contiguous(), weight, traffic)
 
 
 def multiply_and_return(rows: Tensor, weight: Tensor, traffic: Traffic) -> Tensor:
-    """The way back."""
+    """The second grouped GEMM, and the all-to-all that takes its rows back."""
     return _MultiplyAndReturn.apply(rows.contiguous(), weight, traffic)
 
 
 class _SendAndMultiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, traffic: Traffic) -> Tensor:
-        products, arrived = _outward(rows, weight, traffic, keep_arrived=weight.requires_grad)
+        outputs, arrived = _outward(rows, weight, traffic, keep_arrived=weight.requires_grad)
         ctx.traffic = traffic
         ctx.save_for_backward(arrived, weight)
-        return products
+        return outputs
 
     @staticmethod
     @once_differentiable
@@ -96,10 +96,10 @@ class _MultiplyAndReturn(torch.autograd.Function):
 
 def _outward(rows: Tensor, weight: Tensor, traffic: Traffic, keep_arrived: bool) -> tuple[Tensor, Tensor]:
     counts = {"send_counts": traffic.sent, "recv_counts": traffic.received}
-    products, _, arrived = ascend.ops().npu_alltoallv_gmm(
+    outputs, _, arrived = ascend.ops().npu_alltoallv_gmm(
         rows, **_arguments(weight, traffic), **counts, permute_out_flag=keep_arrived
     )
-    return products, arrived
+    return outputs, arrived
 
 
 def _homeward(rows: Tensor, weight: Tensor, traffic: Traffic) -> Tensor:

@@ -21,15 +21,17 @@ def synchronized_norms(model: nn.Module, layout: Layout) -> list[str]:
 
 
 def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-    pooled = set(synchronized_norms(model, layout))
+    synchronized = set(synchronized_norms(model, layout))
     for name, module in model.named_modules():
         if is_batch_norm(module):
-            group, copies = (mesh.stage, mesh.sizes.ranks_per_batch) if name in pooled else (Group(None), 1)
+            group, copies = (
+                (mesh.stage, mesh.sizes.ranks_per_batch) if name in synchronized else (Group(None), 1)
+            )
             chain(module).replace("batch_norm", functools.partial(_normalize, module, group, copies))
 
 
 def _normalize(norm: Any, group: Group, copies: int, inputs: Tensor) -> Tensor:
-    """`copies` of the peers have each row. Statistics are fp32, as the running ones are."""
+    """`copies` of the ranks have each row. Statistics are fp32, as the running ones are."""
     values = inputs.float().movedim(1, -1)
     if norm.training or norm.running_mean is None:
         rows = values.flatten(0, -2)

@@ -26,7 +26,7 @@ def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:
 
 def _with_full_input_gradients(group: Group, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     def averaged(tensor: Tensor) -> Tensor:
-        """Each peer finds its own part of an input's gradient, and the caller expects all of it."""
+        """Each rank finds its own part of an input's gradient, and the caller expects all of it."""
         if tensor.requires_grad and torch.is_grad_enabled():
             tensor = tensor.view_as(tensor)
             tensor.register_hook(lambda grad: group.all_reduce(grad) / group.size)

@@ -72,7 +72,7 @@ class Group:
         if self.size == 1:
             return lambda: rows
         sent, received = rows.contiguous(), rows.new_empty(count, *rows.shape[1:])
-        # One value stands in for none, so that all peers count alike: that is how a late one is found.
+        # One value stands in for none, so that all ranks count alike: that is how a late one is found.
         ends = ((dist.isend, sent, self.rank + 1), (dist.irecv, received, self.rank - 1))
         transfers = [
             dist.P2POp(

@@ -52,7 +52,7 @@ def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
     if not layout.compiled:
         return
     compiled = _compile(_call)
-    # Sequence parallelism wraps a block's mixers, which would hide their own code too.
+    # Sequence parallelism wraps a block's sublayers, which would hide their own code too.
     for name in (
         *layout.compiled,
         *(sublayer for stack in layout.tensor.spans for sublayer in stack.sublayers),

@@ -33,7 +33,7 @@ class _AnotherRankFailed(Exception):
 
 
 def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    broadcast_rng_state(mesh.batch, mesh.device)  # peers must sample the same tokens
+    broadcast_rng_state(mesh.batch, mesh.device)  # ranks must sample the same tokens
     text_config = model.config.get_text_config()
     if mesh.dp_size == 1 or any(getattr(text_config, name, None) for name in _SKIPS_BLOCKS_WITHOUT_IMAGES):
         return generate(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Which pieces of a parameter a rank holds, and who else holds them.
+"""Which chunks of a parameter a rank holds, and who else holds them.
 
 Loading, initialising, gathering and clipping all ask this one map. It needs no process group.
 """
@@ -22,9 +22,9 @@ def chunk_ranges(size: int, count: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Split:
-    """How tensor or expert parallelism slices one dimension: for each way, the runs that it holds, in order.
+    """How TP or EP cuts one dimension: for each rank of that group (`mp_rank`), the runs that it holds.
 
-    A fused QKV gives each way three runs. A replicated KV head is a run that several ways hold.
+    A fused QKV gives each rank three runs. A replicated KV head is a run that several ranks hold.
     """
 
     dim: int
@@ -45,7 +45,7 @@ class Split:
         return sum(map(len, self.runs[mp_rank]))
 
     def placed(self, mp_rank: int) -> Iterator[tuple[range, int]]:
-        """Each run of a way, with where it starts in the way's slice."""
+        """Each run of a TP or EP rank, with where it starts in the unsharded tensor."""
         offset = 0
         for run in self.runs[mp_rank]:
             yield run, offset
@@ -68,7 +68,7 @@ class Chunk:
     in_full: Box
     in_local: Box
     is_first_copy: bool = True
-    """True on one of the ranks that hold this piece, so that each element can count once."""
+    """True on one of the ranks that hold this chunk, so that each element can count once."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Placement:
     shape: tuple[int, ...]
     grid: Grid
     split: Split | None = None
-    """None if every way holds the whole parameter."""
+    """None if every rank holds the full parameter."""
     shard_dim: int = 0
 
     @classmethod
@@ -91,13 +91,13 @@ class Placement:
         return placement
 
     def unsharded_shape(self, mp_rank: int) -> tuple[int, ...]:
-        """What a way computes with, once FSDP has gathered it."""
+        """What a TP or EP rank computes with, once FSDP has gathered it."""
         if self.split is None:
             return self.shape
         return shape_of(with_span(full_box(self.shape), self.split.dim, 0, self.split.size(mp_rank)))
 
     def unsharded_chunks(self, mp_rank: int) -> list[Chunk]:
-        """Where a way's slice lies in the whole."""
+        """Where a TP or EP rank's unsharded tensor lies in the full one."""
         box = full_box(self.shape)
         if (split := self.split) is None:
             return [Chunk(box, box, mp_rank == 0)]
@@ -111,7 +111,7 @@ class Placement:
         ]
 
     def shard_box(self, mp_rank: int, shard: int) -> Box:
-        """Where a shard lies in its way's slice."""
+        """Where a shard lies in its unsharded tensor."""
         box = full_box(self.unsharded_shape(mp_rank))
         if self.grid.shards == 1:
             return box
@@ -123,7 +123,7 @@ class Placement:
         held, chunks = self.shard_box(mp_rank, shard), []
         for chunk in self.unsharded_chunks(mp_rank):
             if (common := overlap(chunk.in_local, held)) is not None:
-                # The corner of the whole, counted from that of the slice.
+                # The corner of the full tensor, counted from that of the unsharded one.
                 corner = relative(chunk.in_local, chunk.in_full)
                 chunks.append(
                     Chunk(

@@ -74,7 +74,7 @@ def _warn_of_idle_accelerator() -> None:
 def warn_of_slow_dtype(device: torch.device, dtype: torch.dtype) -> None:
     if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
         log.warning(
-            "param_dtype='bf16', but this processor has no bf16 instructions, so matrix products may take "
+            "param_dtype='bf16', but this processor has no bf16 instructions, so matmuls may take "
             "many times as long as in fp32. Use param_dtype='fp32'."
         )
 

@@ -21,7 +21,7 @@ from . import hccl
 from .backends import BACKENDS
 from .device import choose_cpu, claim_device
 from .process_groups import new_host_group, start_group
-from .watchdog import current_watchdog, is_loss_of_peer
+from .watchdog import current_watchdog, is_loss_of_rank
 
 T = TypeVar("T")
 _NOTHING = object()
@@ -68,7 +68,7 @@ def _leave_at_exit(device: torch.device) -> None:
         atexit.register(_destroy_groups)
         return
 
-    # Destroying a communicator waits for the peers. After an error here they wait in a collective, and the
+    # Destroying a communicator waits for the ranks. After an error here they wait in a collective, and the
     # launcher would not see this rank end. An exit status cannot be read, so the wait is bounded too.
     def destroy() -> None:
         is_leaving.wait()
@@ -99,7 +99,7 @@ def together(device: torch.device, group: dist.ProcessGroup | None = None) -> It
     try:
         yield
     except Exception as error:
-        if not is_loss_of_peer(error):  # or it would wait for the same peer again
+        if not is_loss_of_rank(error):  # or it would wait for the same rank again
             _exchange(error, device, group)
         raise
     if failure := _exchange(None, device, group):

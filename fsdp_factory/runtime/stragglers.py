@@ -24,7 +24,7 @@ class RankReport(NamedTuple):
     collectives: Mapping[str, int]
     """How many it has begun, by group."""
     is_overdue: bool
-    """Whether it has stood still for long, or has lost a peer."""
+    """Whether it has stood still for long, or has lost a rank."""
 
 
 class Verdict(NamedTuple):
@@ -98,7 +98,7 @@ class StragglerQuery:
 
     def __init__(self) -> None:
         # A connection of its own, since the training thread may be blocked on the shared one.
-        self._store = dist.PrefixStore("fsdp-factory/roll-call", new_store_connection())
+        self._store = dist.PrefixStore("fsdp-factory/stragglers", new_store_connection())
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._number = self._store.add("held", 0)  # a store can outlive a restart
 

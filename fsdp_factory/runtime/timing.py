@@ -13,11 +13,11 @@ _TILE = 128
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype, size: int = 2**26) -> float:
-    """The best rate of square products, whose matrices have at most `size` bytes."""
+    """The best rate of square matmuls, whose matrices have at most `size` bytes."""
     # Constants would flatter a device that is bound by power. The user's random state is left alone.
     tile = torch.randn(_TILE, _TILE, generator=torch.Generator(), device="cpu").to(device, dtype)
     side, best = _TILE, 0.0
-    while True:  # grows, since a processor without bf16 units takes minutes over a large product
+    while True:  # grows, since a processor without bf16 units takes minutes over a large matmul
         matrix = tile.repeat(side // _TILE, side // _TILE)
         matmul = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
         seconds = min(_time(matmul, 1, device) for _ in range(_ROUNDS))

@@ -1,7 +1,7 @@
-"""A thread on each rank that notices when the job stands still, and says who is missing.
+"""The watchdog: a thread on each rank that notices when the job stands still, and says who is missing.
 
-Ranks that make progress send nothing. The backend ends a wait at the timeout, and the watch ends those that
-it does not: HCCL's, gloo's sends, and the making of a communicator.
+Ranks that make progress send nothing. The backend ends a wait at the timeout, and the watchdog ends those
+that it does not: HCCL's, gloo's sends, and the making of a communicator. `on_all_ranks` marks the calls.
 """
 
 import atexit
@@ -29,7 +29,7 @@ from . import hccl
 from .stragglers import RankReport, StragglerQuery, Verdict
 from .tracebacks import lines_of
 
-_LOST_PEER = re.compile("gloo/transport|pair closure|^Wait timeout")
+_LOST_RANK = re.compile("gloo/transport|pair closure|^Wait timeout")
 """gloo, and a store in a file, raise plain RuntimeErrors."""
 _STORE_LOST = "The job is held up: its store, which is on the first host, does not answer."
 _ANSWER_SECONDS = 2
@@ -59,7 +59,7 @@ def current_watchdog() -> "Watchdog":
 
 @contextmanager
 def inside(call: str) -> Iterator[None]:
-    """Around a call that all ranks make. If a peer is lost in it, the error says which."""
+    """Around a call that all ranks make. If a rank is lost in it, the error says which."""
     if _process.call:
         yield
         return
@@ -68,15 +68,15 @@ def inside(call: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if is_loss_of_peer(error) and _process.watchdog and (cause := _process.watchdog.explain()):
+        if is_loss_of_rank(error) and _process.watchdog and (cause := _process.watchdog.explain()):
             raise dist.DistBackendError(cause) from error
         raise
     finally:
         _process.call = None
 
 
-def is_loss_of_peer(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
+def is_loss_of_rank(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or bool(_LOST_RANK.search(str(error)))
 
 
 class Watchdog:
@@ -113,7 +113,7 @@ class Watchdog:
         return overridden(self, "_ends_waits", False)
 
     def explain(self) -> str:
-        """Why this rank has lost a peer, if that can be found out."""
+        """Why this rank has lost a rank, if that can be found out."""
         is_recent = self._verdict.text and time.monotonic() - self._verdict_time < _RECENT_SECONDS
         if is_recent or not self._thread.is_alive():
             return self._verdict.text
@@ -147,7 +147,7 @@ class Watchdog:
                 progress, since, last_asked = now, time.monotonic(), 0.0
             still, limit = time.monotonic() - since, self._limit
             overdue, over = limit / 2, limit + _GRACE_SECONDS
-            # Ranks see the job stop up to a tick apart. The first waits, so that one roll call serves all.
+            # Ranks see the job stop up to a tick apart. The first waits, so that one query serves all.
             is_due = any(last_asked < mark < still - 2 * self._tick for mark in (overdue, over))
             if is_due or self._explanation or self._query.has_begun():
                 last_asked = still

@@ -11,7 +11,7 @@ from torch_npu.op_plugin.meta import _meta_registrations
 
 from fsdp_factory.ops import ascend, attention, mc2
 from fsdp_factory.ops.fp8.npu import OnAscend
-from fsdp_factory.toolkit.verify.kernel_cases import fp8_cases, local_cases, schemes
+from fsdp_factory.toolkit.verify.kernels import fp8_cases, local_cases, schemes
 
 ASCEND_910B1 = 220
 ops, shapes = {}, {}
@@ -46,8 +46,8 @@ with (
     mock.patch.object(mc2, "hccl_communicator", return_value="a communicator"),
     mock.patch.object(_meta_registrations, "get_soc_version", return_value=ASCEND_910B1),
 ):
-    in_8_bits = [case for name, own in schemes().items() for case in fp8_cases(name, OnAscend(own))]
-    for case in (*local_cases(), *in_8_bits):
+    in_fp8 = [case for name, own in schemes().items() for case in fp8_cases(name, OnAscend(own))]
+    for case in (*local_cases(), *in_fp8):
         run(case.name, case.fused, case.reference, case.shapes)
     run("MC2", both_mc2_ops, lambda rows, *_: rows, [(48, 32), (2, 32, 24), (2, 32, 24)])
 

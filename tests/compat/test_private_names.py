@@ -162,7 +162,7 @@ def test_unsharded_gradients_can_be_cleared(ranks, checkpoint):
     assert ranks(1).run(_gathered_gradient_after_clearing, checkpoint("llama")) == [None]
 
 
-def _what_a_courier_meets(path):
+def _what_an_extension_meets(path):
     model, seen = create(path), []
     block = model.model.layers[0]
     handle = next(
@@ -183,7 +183,10 @@ def _what_a_courier_meets(path):
 
 
 def test_a_parameter_can_choose_what_is_gathered(ranks, checkpoint):
-    assert ranks(3).run(_what_a_courier_meets, checkpoint("llama"))[0] == ([[33, 3], True, "released"], True)
+    assert ranks(3).run(_what_an_extension_meets, checkpoint("llama"))[0] == (
+        [[33, 3], True, "released"],
+        True,
+    )
 
 
 def test_what_models_declare():

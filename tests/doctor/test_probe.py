@@ -17,7 +17,7 @@ from fsdp_factory.models.census import take_census
 from fsdp_factory.runtime import timing
 from fsdp_factory.toolkit.cli import main
 from fsdp_factory.toolkit.doctor import probing
-from fsdp_factory.toolkit.doctor.summary import RankFacts, combine
+from fsdp_factory.toolkit.doctor.report import RankFacts, combine
 from ..support import zoo
 from ..support.launch import launch
 

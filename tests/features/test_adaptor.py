@@ -14,7 +14,7 @@ from fsdp_factory import (
     PlanError,
     repatch,
 )
-from fsdp_factory.features.models import apply_features
+from fsdp_factory.features.models import apply_features, apply_kernels
 from ..support import zoo
 from ..support.parity import create
 
@@ -187,18 +187,22 @@ def test_kernels_see_what_other_features_have_changed(library):
         model.model.layers[0].mlp.act_fn = torch.nn.GELU()
 
     feature("to_gelu", patch_model=to_gelu)
-    plan = ParallelEngineConfig(features=["use_fused_swiglu", "to_gelu"])
-    assert apply_features(zoo.build("llama"), plan)["use_fused_swiglu"] == ["model.layers.1.mlp"]
+    apply_features(model := zoo.build("llama"), names := ["use_fused_swiglu", "to_gelu"])
+    assert apply_kernels(model, names)["use_fused_swiglu"] == ["model.layers.1.mlp"]
 
 
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
         ({"patch_model": lambda _, model, args: model}, "in place"),
+        (
+            {"patch_model": lambda self, model, args: setattr(model, "clumsy", torch.nn.Linear(1, 1))},
+            "register",
+        ),
         ({"versions": {"torch": "2.13"}}, "'>=2.13'"),
     ],
 )
 def test_a_features_mistakes_are_named(library, mistake, advice):
     feature("clumsy", **mistake)
     with pytest.raises(PlanError, match=f"clumsy.*{advice}"):
-        apply_features(zoo.build("llama"), ParallelEngineConfig(features=["clumsy"]))
+        apply_features(zoo.build("llama"), ["clumsy"])

@@ -101,7 +101,7 @@ def torchaos(recipe, layers):
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "float8", "float8-rowwise"])
-def test_all_three_products_are_torchaos(recipe):
+def test_all_three_matmuls_are_torchaos(recipe):
     inputs, weight = noise(2, 32, 160).bfloat16(), noise(96, 160, seed=1).bfloat16()
     layers = nn.Sequential(nn.Linear(160, 96, bias=False))
     layers[0].weight = nn.Parameter(weight)

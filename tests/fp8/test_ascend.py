@@ -51,15 +51,15 @@ def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
         assert distance(step, emulated) < error / 2
 
 
-def _products_on(device, recipe):
+def _matmuls_on(device, recipe):
     arithmetic, tensors = Arithmetic(scheme(recipe)), (noise(37, 64), noise(96, 64, seed=1))
     return both_passes(lambda x, w: matmul(arithmetic, x, w, -1), *(own.to(device) for own in tensors))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_older_chips_round_as_the_host(ranks, recipe):
-    actual = ranks(WORLD, "npu").run(_products_on, "npu", recipe)[0]
-    torch.testing.assert_close(actual, _products_on("cpu", recipe), rtol=1e-5, atol=1e-4)
+    actual = ranks(WORLD, "npu").run(_matmuls_on, "npu", recipe)[0]
+    torch.testing.assert_close(actual, _matmuls_on("cpu", recipe), rtol=1e-5, atol=1e-4)
 
 
 def test_older_chips_emulate_and_refuse_hifloat8(ranks, path):

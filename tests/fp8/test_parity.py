@@ -1,6 +1,6 @@
 """On real ranks, against one process with the same recipe and micro-batches.
 
-A rounding to 8 bits turns the last bit of an input into several percent. So each step of the one process
+A rounding to FP8 turns the last bit of an input into several percent. So each step of the one process
 starts from the weights of the ranks, whose sums differ from its own in that bit.
 """
 

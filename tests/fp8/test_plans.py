@@ -91,7 +91,7 @@ def test_a_stored_plan_repeats_the_run_and_emulation_is_said_once(ranks, checkpo
     run = ranks(2, "cpu").run(observed, _repeated_from_its_plan, wide(checkpoint, "llama"))[0]
     assert_identical(*run.result)
     assert run.log.count("float8 is emulated") == 1
-    assert "float8, emulated, gathered in 8 bits (on-demand): " in run.log
+    assert "float8, emulated, gathered in FP8 (on-demand): " in run.log
     assert "(14)" in run.log
 
 

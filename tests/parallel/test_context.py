@@ -83,7 +83,7 @@ def test_calls_that_cannot_be_split(ranks, checkpoint, extra, cause):
     assert cause in ranks(2).refusals(PlanError, _call, checkpoint("llama"), RING, batch)[1]
 
 
-def test_peers_must_pass_one_batch(ranks, checkpoint):
+def test_ranks_of_a_batch_must_pass_one_batch(ranks, checkpoint):
     assert "batch" in ranks(2).refusals(PlanError, _step_on_own_rows, checkpoint("llama"))[0]
 
 

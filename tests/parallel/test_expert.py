@@ -76,7 +76,7 @@ def test_idle_experts_and_ranks_get_zero_gradients(ranks, checkpoint, family, di
     assert not steps[0].gradients[WEIGHT.format(0)][2:].any()
 
 
-def test_fewer_tokens_than_tensor_peers(ranks, checkpoint):
+def test_fewer_tokens_than_tp_ranks(ranks, checkpoint):
     ids = torch.tensor([[5, 6]])
     path, batches = checkpoint("gpt_oss"), [[{"input_ids": ids, "labels": ids}]]
     steps = ranks(4).run(lean_step, path, batches, {"tp_size": 4, "ep_size": 4, "recompute": True})
@@ -105,7 +105,7 @@ def _choices_with_router_noise(path):
     return chosen
 
 
-def test_peers_that_split_an_expert_route_alike(ranks, checkpoint):
+def test_ranks_of_a_batch_that_split_an_expert_route_alike(ranks, checkpoint):
     first, second = ranks(2).run(_choices_with_router_noise, checkpoint("mixtral"))
     assert not torch.equal(*first), "the noise must matter"
     torch.testing.assert_close(first, second)
@@ -151,8 +151,6 @@ def _calls_inside_experts(path, dispatcher):
     return sum(name in waits for name in calls), sum("grouped_mm" in name for name in calls)
 
 
-@pytest.mark.parametrize(("dispatcher", "grouped_products"), [("fused", 2), ("eager", 0)])
-def test_the_host_waits_once_a_layer(ranks, checkpoint, dispatcher, grouped_products):
-    assert (
-        ranks(2).run(_calls_inside_experts, checkpoint("mixtral"), dispatcher) == [(1, grouped_products)] * 2
-    )
+@pytest.mark.parametrize(("dispatcher", "grouped_gemms"), [("fused", 2), ("eager", 0)])
+def test_the_host_waits_once_a_layer(ranks, checkpoint, dispatcher, grouped_gemms):
+    assert ranks(2).run(_calls_inside_experts, checkpoint("mixtral"), dispatcher) == [(1, grouped_gemms)] * 2

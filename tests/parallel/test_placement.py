@@ -19,7 +19,7 @@ def test_chunks_cut_as_torch_does(size, count):
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.builds(Grid, SIZE, SIZE, SIZE), st.integers(0, 1), st.booleans(), st.integers(0, 999))
-def test_pieces_make_each_shard_and_count_each_element_once(grid, dim, prefer_second_dim, seed):
+def test_chunks_make_each_shard_and_count_each_element_once(grid, dim, prefer_second_dim, seed):
     whole = torch.arange(42).view(7, 6)
     needs = torch.rand(grid.degree, whole.shape[dim], generator=torch.Generator().manual_seed(seed)) < 0.6
     split = split_by_need(needs, dim)
@@ -29,8 +29,8 @@ def test_pieces_make_each_shard_and_count_each_element_once(grid, dim, prefer_se
         its_slice = whole.index_select(dim, needs[mp_rank].nonzero()[:, 0]) if split else whole
         box = placement.shard_box(mp_rank, shard)
         held = torch.full(shape_of(box), -1)
-        for piece in placement.chunks(rank):
-            held[piece.in_local] = whole[piece.in_full]
-            counted[piece.in_full] += piece.is_first_copy
+        for chunk in placement.chunks(rank):
+            held[chunk.in_local] = whole[chunk.in_full]
+            counted[chunk.in_full] += chunk.is_first_copy
         assert torch.equal(held, its_slice[box])
     assert counted.eq(1).all()

@@ -178,7 +178,7 @@ def _sample(path):
     )
 
 
-def test_peers_sample_the_same_tokens(ranks, checkpoint):
+def test_ranks_of_a_batch_sample_the_same_tokens(ranks, checkpoint):
     tokens = ranks(4).run(_sample, checkpoint("llama"))
     assert torch.equal(tokens[0], tokens[1])
     assert not torch.equal(tokens[0], tokens[2])
@@ -190,7 +190,7 @@ def _batches_by_rank(path, lengths):
 
 
 @pytest.mark.parametrize("lengths", [(5, 5, 5, 5), (5, 5, 5, 6)])
-def test_peers_with_different_batches_stop_all_ranks(ranks, checkpoint, lengths):
+def test_ranks_of_a_batch_with_different_batches_stop_all_ranks(ranks, checkpoint, lengths):
     for message in ranks(4).refusals(PlanError, _batches_by_rank, checkpoint("llama"), lengths):
         assert "ranks 2 to 3" in message
 
@@ -220,6 +220,6 @@ def _rows_from_the_loader(path):
     )
 
 
-def test_peers_get_the_same_rows(ranks, checkpoint):
+def test_ranks_of_a_batch_get_the_same_rows(ranks, checkpoint):
     first, second = (0, 2, [[0], [2]]), (1, 2, [[1], [3]])
     assert ranks(4).run(_rows_from_the_loader, checkpoint("llama")) == [first, first, second, second]

@@ -86,7 +86,7 @@ def test_ignored_modules_are_not_split(layout):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_branch_of_either_mode_is_rehearsed(training):
+def test_a_branch_of_either_mode_is_checked(training):
     model = zoo.build("llama", mixes_in_training=training)
     model.model.layers[1].mlp = custom.MixingMLP(model.config)
     tensor = resolve_layout(ParallelEngineConfig(tensor_parallel_size=2), model, 2, "cpu").tensor

@@ -73,13 +73,13 @@ def test_a_window_costs_its_band_and_small_masks():
     assert max(tile.mask().numel() for tile in tiles if tile.spans) <= 3 * MASKED_QUERIES**2
 
 
-@pytest.mark.parametrize("peers", [2, 3, 4, 8])
+@pytest.mark.parametrize("degree", [2, 3, 4, 8])
 @pytest.mark.parametrize("lengths", [[8191], [6000, 100, 1500, 591], [50] * 40 + [6000]])
-def test_peers_get_even_work(lengths, peers):
+def test_cp_ranks_get_even_work(lengths, degree):
     documents = packed(lengths)
-    sharding, spans = shard_by_work(documents, peers), documents.causal()
+    sharding, spans = shard_by_work(documents, degree), documents.causal()
     work = [
         sum(pairs_in(tile) for keys in sharding for tile in tiles_of(spans, own, keys)) for own in sharding
     ]
-    assert max(work) <= 1.1 * sum(work) / peers
-    assert max(map(len, sharding)) <= 1.02 * len(documents) / peers
+    assert max(work) <= 1.1 * sum(work) / degree
+    assert max(map(len, sharding)) <= 1.02 * len(documents) / degree

@@ -65,4 +65,4 @@ def test_if_one_rank_sends_too_much_all_take_the_other_path(ranks, checkpoint):
     runs, fused = (npus.run(*arguments, kind, WORLD, traffic=(64, 2**13)) for kind in ("mc2", "fused"))
     assert_identical(runs[0].result.gradients, fused[0].result.gradients)
     assert not any(run.ops["npu_alltoallv_gmm"] for run in runs)
-    assert "needs at most 100 MB for each peer" in runs[0].log
+    assert "needs at most 100 MB for each rank" in runs[0].log

@@ -87,7 +87,7 @@ ranks.join_ranks()
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("end", "output"), [("1 / 0", ""), ("sys.exit(1)", "destroying\n")])
-def test_a_rank_that_fails_alone_does_not_wait_for_its_peers(end, output):
+def test_a_rank_that_fails_alone_does_not_wait_for_the_others(end, output):
     run = launch("-c", LEAVING + end, PYTHONPATH=STAND_IN)
     assert (run.returncode, run.stdout) == (1, output), run.stderr
 

@@ -17,7 +17,7 @@ GATHERS = {
     "all": {"fsdp_low_precision_all_gather_mode": "all"},
 }
 _WIDE = {"hidden_size": 128, "intermediate_size": 192}
-# The balance loss is pooled over ranks but not over micro-batches, so it has no twin in one process.
+# The balance loss is taken over ranks but not over micro-batches, so it has no twin in one process.
 _EXPERTS = _WIDE | {"output_router_logits": False}
 WIDTHS = {
     "llama": _WIDE,

@@ -49,8 +49,8 @@ def reference_step(model, batches, max_norm=0.05):
     loss = output.loss
     if getattr(output, "aux_loss", None) is not None:
         # The balance loss pools the i-th micro-batch of all ranks, and is averaged over micro-batches.
-        pooled = [model(**joined(same_turn)).aux_loss for same_turn in zip(*batches, strict=True)]
-        loss = loss + model.config.router_aux_loss_coef * (torch.stack(pooled).mean() - output.aux_loss)
+        by_turn = [model(**joined(same_turn)).aux_loss for same_turn in zip(*batches, strict=True)]
+        loss = loss + model.config.router_aux_loss_coef * (torch.stack(by_turn).mean() - output.aux_loss)
     return finish_reference(model, loss, max_norm)
 
 

@@ -21,7 +21,7 @@ def loaders(dataset, batch_size, ranks, loader_options=None, **changes):
         "shuffle": True,
         "drop_last": False,
         "collate_fn": None,
-        "fillers": PaddingSamples(classifies=True),
+        "padding samples": PaddingSamples(classifies=True),
     }
     options |= changes | {"dp_size": ranks, "loader_options": loader_options or {}}
     return [ShardedDataLoader(dataset, batch_size, dp_rank=rank, **options) for rank in range(ranks)]
@@ -64,7 +64,7 @@ def test_the_cursor_resumes_on_another_layout():
         loaders(samples(24), 1, 1)[0].load_state_dict(before[0].state_dict())
 
 
-def test_a_collator_that_joins_rows_gets_no_fillers_beside_real_ones():
+def test_a_collator_that_joins_rows_gets_no_padding_samples_beside_real_ones():
     dataset = [{"input_ids": [index, index]} for index in range(5)]
     group = loaders(dataset, 2, 2, collate_fn=DataCollatorWithFlattening())
     labels = torch.cat([batch["labels"].flatten() for loader in group for batch in loader])
@@ -77,7 +77,7 @@ def test_every_kind_of_label_is_blanked():
 
 
 @pytest.mark.parametrize("labels", [0.5, torch.tensor([1, 0, 1]), torch.zeros(4, 4, dtype=torch.long)])
-def test_fillers_that_cannot_be_marked_are_refused_at_once(labels):
+def test_padding_samples_that_cannot_be_marked_are_refused_at_once(labels):
     dataset = [{"labels": labels}] * 5
     assert [[len(batch["labels"]) for batch in loader] for loader in loaders(dataset, 3, 2)] == [[3], [2]]
     with pytest.raises(PlanError, match="drop_last=True"):
@@ -97,7 +97,7 @@ def _tail_step(path, rows):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_fillers_change_no_gradient(ranks, checkpoint, family):
+def test_padding_samples_change_no_gradient(ranks, checkpoint, family):
     path, rows = (
         checkpoint(family),
         torch.randint(3, zoo.VOCAB, (2, 9), generator=torch.Generator().manual_seed(0)),

@@ -120,7 +120,7 @@ def test_a_class_that_a_script_registers_with_batches_of_its_own(checkpoint, tmp
     ],
 )
 def test_refusals_come_before_any_rank_starts(large, monkeypatch, parallel, options, cause):
-    monkeypatch.setattr("fsdp_factory.toolkit.verify.api.Crew", None)
+    monkeypatch.setattr("fsdp_factory.toolkit.verify.api.WorkerPool", None)
     monkeypatch.setattr("fsdp_factory.toolkit.verify.api.available_memory", lambda: 16 * 2**30)
     with pytest.raises(PlanError, match=cause):
         verify(large, parallel, **options)
@@ -139,10 +139,10 @@ def test_a_name_cannot_steer_the_terminal():
 def test_no_rank_outlives_a_killed_parent():
     code = """
     import os, time
-    from fsdp_factory.toolkit.verify.crew import Crew
-    crew = Crew(1)
-    print(*crew.run(os.getpid), flush=True)
-    crew.run(time.sleep, 600)
+    from fsdp_factory.runtime.workers.pool import WorkerPool
+    pool = WorkerPool(1)
+    print(*pool.run(os.getpid), flush=True)
+    pool.run(time.sleep, 600)
     """
     with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], stdout=subprocess.PIPE) as parent:
         rank = int(parent.stdout.readline())

@@ -168,7 +168,7 @@ def test_other_batches_decide_where_one_is_unclear(trial, fault, status):
     assert sum("run again on other batches" in note for note in result.notes) == 1
 
 
-def test_a_fault_in_a_relay_is_pointed_at(trial):
+def test_a_fault_in_kv_cache_cp_is_pointed_at(trial):
     assert trial(reverse_earlier_keys, {"cp_size": 2}, "bloom").module.startswith(
         "transformer.h.0.self_attention"
     )

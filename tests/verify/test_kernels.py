@@ -30,7 +30,7 @@ def _verify(fault, chip="Ascend910_9391"):
         "an error": mock.patch.object(grouped, "OVER_THE_SUM", 1),
         "no vendor op": mock.patch.object(ascend, "has", return_value=False),
     }
-    cases = [case for case in kernels.local_cases() if fault == "none" or case.name == "grouped product"]
+    cases = [case for case in kernels.local_cases() if fault == "none" or case.name == "grouped GEMM"]
     status = 0
     with (
         faults[fault],

@@ -14,7 +14,7 @@ Join = tuple[Literal["stack", "cat"], int]
 
 
 class MetaSource:
-    """All that conversions ask of a model. It keeps the whole shapes, which a split model loses."""
+    """All that conversions ask of a model. It keeps the full shapes, which a split model loses."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.config, self.base_model_prefix = model.config, model.base_model_prefix
@@ -85,8 +85,8 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    routes = Routes(outline := MetaSource(model))
-    state, prefix = outline.tensors, model.base_model_prefix
+    routes = Routes(source_model := MetaSource(model))
+    state, prefix = source_model.tensors, model.base_model_prefix
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
@@ -97,10 +97,10 @@ def route_keys(model: PreTrainedModel, keys: Iterable[str]) -> Routes:
             routes.renamed[name] = key
         else:
             conversion = routes.conversions.setdefault(
-                name, KeyConversion(outline, by_pattern[pattern], name)
+                name, KeyConversion(source_model, by_pattern[pattern], name)
             )
             conversion.keys_by_pattern.setdefault(pattern, []).append(key)
-    outline._weight_conversions = [transform for transform in transforms if transform.was_used()]
+    source_model._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return routes
 
 

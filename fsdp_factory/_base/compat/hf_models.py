@@ -80,7 +80,7 @@ def save_remote_code(model: PreTrainedModel, folder: str, config: PreTrainedConf
 
 
 def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
-    """The experts' own step between their two products: gating, interleaving, clamping."""
+    """The experts' own step between their two matmuls: gating, interleaving, clamping."""
     return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
 
 

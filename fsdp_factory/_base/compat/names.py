@@ -53,9 +53,9 @@ _FEATURES = {
     "checkpoints": "'s save_checkpoint or load_checkpoint",
     "compiler": "'s compile",
     "experts": "'s handling of experts",
-    "gather": "'s 8-bit all-gather",
+    "gather": "'s FP8 all-gather",
     "planner": "'s planner",
-    "torchao": "'s 8-bit kernels",
+    "torchao": "'s FP8 kernels",
     "trainer": "'s support of trainers",
 }
 

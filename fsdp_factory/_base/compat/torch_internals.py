@@ -147,7 +147,7 @@ def gathered_parameters(root: nn.Module) -> list[nn.Parameter]:
 
 
 def gather_as_plain_tensors(unit: nn.Module) -> None:
-    """Keeps the shards DTensors on the whole mesh, but has the unit compute with plain tensors."""
+    """Keeps the shards DTensors on the full mesh, but has the unit compute with plain tensors."""
     for parameter in fsdp_parameters(unit):
         parameter._unsharded_dtensor_spec, parameter.is_dtensor = None, False
 

@@ -1,4 +1,4 @@
-"""torchao's matrix products, which it does not export. It is imported late, since that takes seconds."""
+"""torchao's matmuls, which it does not export. It is imported late, since that takes seconds."""
 
 import torch
 from torch import Tensor

@@ -40,7 +40,7 @@ def reads_sharded_head(trainer: Any) -> str | None:
 
 
 def accumulate_within(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """For each micro-batch but a step's last. Its own would keep whole gradients on each rank."""
+    """For each micro-batch but a step's last. Its own would keep full gradients on each rank."""
     trainer._defer_fsdp_gradient_reduction = context
 
 

@@ -1,4 +1,4 @@
-"""Fused attention for whole rows. Packed and split ones come through `parallel.context`."""
+"""Fused attention for full rows. Packed and split ones come through `parallel.context`."""
 
 import functools
 import math

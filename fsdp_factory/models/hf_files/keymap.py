@@ -101,7 +101,7 @@ def _concatenate(items: list[Assembly], dim: int) -> Assembly:
 
 @dataclass(frozen=True)
 class Computed:
-    """Model tensors that come from a conversion which has to see whole tensors."""
+    """Model tensors that come from a conversion which has to see full tensors."""
 
     conversion: KeyConversion
     shapes: dict[str, tuple[int, ...]]
@@ -176,7 +176,7 @@ def _main_dtype(stored: Mapping[str, Stored]) -> torch.dtype:
 
 
 Destination = Sequence[tuple[Box, Tensor]]
-"""The regions of one whole tensor that a rank holds, each with the memory that holds it."""
+"""The regions of one full tensor that a rank holds, each with the memory that holds it."""
 
 
 @torch.no_grad()

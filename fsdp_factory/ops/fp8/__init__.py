@@ -1,1 +1,1 @@
-"""Matrix products in 8 bits, on one device. `parallel.low_precision` puts them into a model."""
+"""FP8 matmuls on one device. `parallel.fp8` puts them into a model."""

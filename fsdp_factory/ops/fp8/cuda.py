@@ -1,4 +1,4 @@
-"""CUDA's 8-bit products, through torchao."""
+"""CUDA's FP8 matmuls, through torchao."""
 
 import importlib.util
 
@@ -32,7 +32,7 @@ class OnCuda(Arithmetic):
 
     def __init__(self, scheme: Scheme) -> None:
         if importlib.util.find_spec("torchao") is None:
-            raise PlanError("this GPU's 8-bit kernels need torchao. Install fsdp-factory[torchao].")
+            raise PlanError("this GPU's FP8 kernels need torchao. Install fsdp-factory[torchao].")
         require_names("torchao")
         super().__init__(scheme)
 

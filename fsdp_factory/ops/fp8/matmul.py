@@ -52,7 +52,7 @@ class GatheredWeight(DispatchingTensor):
         if func is torch.ops.aten.zeros_like.default:  # the gradient of an unused weight
             return torch.zeros(args[0].shape, dtype=args[0].dtype, device=args[0].device)
         log.warning_once(
-            "A weight that was gathered in 8 bits was read outside its layer, and gave its rounded values. "
+            "A weight that was gathered in FP8 was read outside its layer, and gave its rounded values. "
             "Put the layer in quant_ignored_modules, or set enable_fsdp_low_precision_all_gather=False."
         )
         args, kwargs = map_tensors(

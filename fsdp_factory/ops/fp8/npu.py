@@ -1,4 +1,4 @@
-"""The 8-bit ops of the Ascend 950."""
+"""The FP8 ops of the Ascend 950."""
 
 from collections.abc import Sequence
 from typing import Any, cast

@@ -23,7 +23,7 @@ _KERNEL_ALIGNMENT = 16
 class QuantRecipe(StrictModel, frozen=True):
     """What shares a scale: a `tensor`, a `row`, a `block` of a row, or a `square` of such blocks.
 
-    Rows run along the dimension that a product sums over.
+    Rows run along the dimension that a matmul sums over.
     """
 
     weights: Literal["tensor", "row", "block", "square"]
@@ -64,7 +64,7 @@ BUILT_IN = tuple(_recipes)
 
 @dataclass(frozen=True)
 class Scheme:
-    """The scaling of each kind of operand, for a product that sums over its last dimension."""
+    """The scaling of each kind of operand, for a matmul that sums over its last dimension."""
 
     inputs: Scaling
     weights: Scaling

@@ -59,7 +59,7 @@ class Scaling:
 
     def _tiles(self, matrices: Tensor) -> Tensor:
         """A view as [..., tiles down, rows, tiles across, columns]."""
-        rows, columns = (size or whole for size, whole in zip(self.tile, matrices.shape[-2:], strict=True))
+        rows, columns = (size or full for size, full in zip(self.tile, matrices.shape[-2:], strict=True))
         return matrices.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
 
 

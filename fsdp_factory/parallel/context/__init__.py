@@ -1,8 +1,7 @@
-"""Context parallelism and packing, which are one mechanism.
+"""Context parallelism (CP) and packing, which are one mechanism.
 
-A batch's rows are laid end to end as one stream of tokens, and each peer runs the model's backbone on its
-share of them. A rehearsal has shown that only attention looks from one token to another. Attention is ours,
-and it knows where each token came from. Packing alone is the case of a single peer.
-
-A model that fails that rehearsal may still pass the one for a relay, which `relay.py` describes.
+A batch's rows are flattened into one varlen sequence, and each CP rank runs the model's backbone on its shard
+of the tokens. The dry run has shown that only attention looks from one token to another. Attention is ours,
+and knows where each token came from. Packing alone is the case of a CP group of one. A model that fails that
+check may still pass the one for KV-cache CP, which `kv_cache.py` describes.
 """

@@ -1,4 +1,4 @@
-"""Deciding, for each call of the model, whether its tokens become a stream."""
+"""Deciding, for each call of the model, whether its tokens are flattened into one varlen sequence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +47,7 @@ class ContextParallel:
             return forward(*args, **kwargs)
         inputs = self._with_true_labels(inputs, documents)
         inputs.pop("use_cache", None)
-        if inputs.get(MASK) is None:  # without one, transformers would look for documents in a peer's share
+        if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
         with updated_context(cp=self._state(documents)):
             return forward(**without_cache(self._model, inputs))
@@ -60,7 +60,7 @@ class ContextParallel:
         return CPState(backbone, strategy, attention_configs(self._model, backbone))
 
     def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
-        """None if the model's own attention is to run, on the whole batch, on every peer."""
+        """None if the model's own attention is to run, on the whole batch, on every rank."""
         mask, positions = inputs.get(MASK), inputs.get(POSITIONS)
         tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():

@@ -87,7 +87,7 @@ def _looks_ahead(mask_function: MaskFunction, rows: int, length: int, device: to
 def _read_spans(
     mask_function: MaskFunction, documents: Documents, use_vmap: bool, device: torch.device
 ) -> Spans:
-    """Evaluates a mask of whole rows a strip at a time, such as one in which an image sees all of itself."""
+    """Evaluates a mask of full rows a strip at a time, such as one in which an image sees all of itself."""
     (rows, length), strips = documents.shape, []
     step = max(PAIRS_AT_ONCE // len(documents), 1)
     for first in range(0, length, step):

@@ -40,7 +40,7 @@ def attention_configs(model: PreTrainedModel, backbone: Backbone) -> list[PreTra
 
 
 def prepare_backbone(model: nn.Module, backbone: Backbone) -> None:
-    """Changes nothing for calls outside a passage."""
+    """Changes nothing for calls without a CP state."""
     register_attention()
     module = model.get_submodule(backbone.name)
     chain(module).wrap("cp.backbone", _on_shard, module)
@@ -56,7 +56,7 @@ def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
     sharding, inputs = state.sharding, by_name(forward, args, kwargs)
     device = next(tensors_in([inputs.get("input_ids"), inputs.get("inputs_embeds")])).device
     with ExitStack() as stack:
-        if sharding.group.size > 1 and module.training:  # peers have other tokens, so other dropout
+        if sharding.group.size > 1 and module.training:  # ranks have other tokens, so other dropout
             stack.enter_context(seeded(draw_seed() + sharding.group.rank, device))
         if isinstance(sharding, KVCacheSharding) and (how := state.backbone.kv_cache):
             output = run_chunk(forward, inputs, sharding.documents.shape, sharding.cache(), how)

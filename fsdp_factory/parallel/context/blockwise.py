@@ -1,4 +1,4 @@
-"""Attention as a sum over tiles, while the keys go round a ring of peers. A ring may have a single peer."""
+"""Attention as a sum over tiles, while the keys go round a ring of ranks. A ring may have a single rank."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .documents import Tile
 
 @dataclass(frozen=True)
 class RingStep:
-    """What to do with one peer's keys. This peer's own come first, then its predecessor's, and so on."""
+    """What to do with one rank's keys. This rank's own come first, then its predecessor's, and so on."""
 
     key_count: int
     tiles: Sequence[Tile]
@@ -64,7 +64,7 @@ class _RingSchedule:
     seed: int
 
     def circulate(self, key_value: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each peer's keys in turn. The next are on their way while the caller computes."""
+        """Each rank's keys in turn. The next are on their way while the caller computes."""
         for index, step in enumerate(self.steps[1:]):
             arrival = self.ring.ring_send_recv(key_value, step.key_count)
             yield index, key_value
@@ -87,7 +87,7 @@ class _RingSchedule:
 
 
 class _BlockwiseAttention(torch.autograd.Function):
-    """Saves only this peer's operands and result. A query that sees no key gets zeros."""
+    """Saves only this rank's operands and result. A query that sees no key gets zeros."""
 
     @staticmethod
     def forward(
@@ -130,5 +130,6 @@ class _BlockwiseAttention(torch.autograd.Function):
 
 
 def _merge_(output: Tensor, lse: Tensor, new_output: Tensor, new_lse: Tensor) -> None:
+    """Merges a tile's [queries, heads, features] into the output so far, weighted by their LSEs."""
     output.lerp_(new_output.float(), (new_lse - lse).sigmoid_().unsqueeze(-1))
     torch.logaddexp(lse, new_lse, out=lse)

@@ -1,7 +1,7 @@
-"""Finding out, on a weightless shadow, whether a model's tokens meet in its attention and nowhere else.
+"""CP's dry run: whether a model's tokens meet in its attention and nowhere else.
 
-The shadow runs once as it is, and once on a stream whose tokens are shuffled and partly repeated. Every
-linear layer must then get, for each token, what it got before. Convolutions, recurrences, pooling and
+The proxy runs once as it is, and once on a flattened sequence whose tokens are shuffled and partly repeated.
+Every linear layer must then get, for each token, what it got before. Convolutions, recurrences, pooling and
 positions that come from the order all fail that, whatever they are called.
 """
 
@@ -97,7 +97,7 @@ class _Recording:
 
 
 class _VarlenCheck:
-    """Runs the shadow and watches all its modules."""
+    """Runs the proxy and watches all its modules."""
 
     def __init__(self, proxy: ProxyModel) -> None:
         self.proxy = proxy

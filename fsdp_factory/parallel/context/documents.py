@@ -29,7 +29,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True)
 class Documents:
-    """Each tensor has an entry for every token of the stream, and is on the host.
+    """Each tensor has an entry for every token of the flattened sequence, and is on the host.
 
     Padding belongs to the document before it, or else to the row's first. It looks, but is not seen.
     """

@@ -1,7 +1,7 @@
 """Context parallelism for a model whose attention, or whose positions, are its own business.
 
-Every causal model can go on from a key-value cache. So each peer takes one stretch of every row, and is given
-a cache that stands for the stretches before it. It stores nothing: a layer's keys are gathered as they come.
+Every causal model can go on from a key-value cache. So each rank takes one chunk of every row, and is given
+a cache that stands for the chunks before it. It stores nothing: a layer's keys are gathered as they come.
 """
 
 import inspect
@@ -21,17 +21,17 @@ from ..collectives import padded
 from .strategies import TokenSharding
 
 Gather = Callable[[Tensor, int], list[Tensor]]
-"""From a tensor of this stretch and its dimension of tokens, those of all stretches up to this one."""
+"""From a tensor of this chunk and its dimension of tokens, those of all chunks up to this one."""
 
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
 class KVCacheCP:
-    """What a rehearsal found out."""
+    """What a dry run found out."""
 
     why: str
-    """The reason, as a clause, that the tokens cannot be a stream."""
+    """The reason, as a clause, that the tokens cannot be flattened."""
     updates: int = 0
     """How often one pass writes to the cache."""
     positions_from: int | None = None
@@ -45,7 +45,7 @@ def sequence_chunks(length: int, count: int) -> list[range]:
 
 
 class KVCacheSharding(TokenSharding):
-    """The first peer has the last stretch, so rank 0, which reports and is planned for, has the most keys."""
+    """The first rank has the last chunk, so rank 0, which reports and is planned for, has the most keys."""
 
     def cache(self) -> "GatheringCache":
         return GatheringCache(self._ranges[self.group.rank], self._gather_earlier)
@@ -98,7 +98,7 @@ class GatheringCache(Cache):
 def run_chunk(
     forward: Forward, inputs: Mapping[str, Any], shape: tuple[int, int], cache: GatheringCache, how: KVCacheCP
 ) -> Any:
-    """Runs a backbone on its inputs' stretch. Tensors in the output are shaped [1, tokens, ...]."""
+    """Runs a backbone on its inputs' chunk. Tensors in the output are shaped [1, tokens, ...]."""
     declared, own = inspect.signature(forward).parameters, slice(cache.chunk.start, cache.chunk.stop)
     if not (cache_name := next((name for name in _CACHE_NAMES if name in declared), None)):
         raise PlanError("it takes no key-value cache")
@@ -126,7 +126,7 @@ def run_chunk(
     if how.updates and cache.updates != how.updates:
         raise PlanError(
             "under cp_size, this model's layers get each other's keys through its cache, and in this call "
-            "they did not use it as they did in the rehearsal. Leave out encoder states, or use cp_size=1."
+            "they did not use it as they did in the dry run. Leave out encoder states, or use cp_size=1."
         )
 
     def as_varlen(leaf: Any) -> Any:
@@ -138,7 +138,7 @@ def run_chunk(
 
 
 def _counted_positions(inputs: Mapping[str, Any], shape: tuple[int, int], padding: int) -> Tensor:
-    """As RoBERTa has them. From a cache it would count the padding of earlier stretches too."""
+    """As RoBERTa has them. From a cache it would count the padding of earlier chunks too."""
     if (tokens := inputs.get("input_ids")) is None:
         return torch.arange(shape[1], device=inputs["inputs_embeds"].device).expand(shape) + padding + 1
     return (tokens != padding).cumsum(1) * (tokens != padding) + padding

@@ -1,4 +1,4 @@
-"""Finding out, on a weightless shadow, whether a model gives stretch by stretch what it gives at once."""
+"""Finding out, in the dry run, whether a model gives chunk by chunk what it gives at once."""
 
 import functools
 from collections import defaultdict
@@ -112,7 +112,7 @@ class _KVCacheCheck:
         if len(full) != BATCH or LENGTH not in full.shape[1:]:  # not all the tokens, as an expert's are not
             return self.proxy.expand(name, actual)
         dim = full.shape.index(LENGTH, 1)
-        # A layer behind the cache, as in latent attention, gets the earlier stretches too.
+        # A layer behind the cache, as in latent attention, gets the earlier chunks too.
         start = chunk.start if actual.numel() * LENGTH == full.numel() * len(chunk) else 0
         expected = full.narrow(dim, start, chunk.stop - start)
         real = is_real[:, start : chunk.stop]
@@ -125,7 +125,7 @@ class _KVCacheCheck:
 
 
 def _with_fixed_scale(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamic and long RoPE go by the last position, which shows only in rows longer than the shadow's."""
+    """Dynamic and long RoPE go by the last position, which shows only in rows longer than the proxy's."""
     inputs = by_name(forward, args, kwargs)
     if POSITIONS in inputs and depends_on_length(forward, inputs):
         raise PlanError("its rotary embedding goes by the length of the row")

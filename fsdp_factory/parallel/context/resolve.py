@@ -1,4 +1,4 @@
-"""From a context-parallel plan to a layout that has passed its rehearsal."""
+"""From a context-parallel plan to a layout that has passed its dry run."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from .state import Backbone
 
 DEFAULT_TYPE = "ulysses"
 _BY_KV_CACHE = (
-    "cp_type does not apply to this model: {why}. Each of the {size} ranks takes one stretch of every row, "
+    "cp_type does not apply to this model: {why}. Each of the {size} ranks takes one chunk of every row, "
     "and gathers the keys before it for the model's own attention."
 )
 
@@ -62,7 +62,7 @@ def resolve_context_layout(
             )
         ) from error
     warnings = [
-        f"cp_type='ulysses' cannot deal {heads} attention heads evenly to {size} ranks, so some will wait. "
+        f"cp_type='ulysses' cannot give {heads} attention heads evenly to {size} ranks, so some will wait. "
         "'ring' and 'kvallgather' do not go by heads."
         for heads in sorted(count // config.tensor_parallel_size for count in backbone.heads)
         if plan.context_parallel_type == "ulysses" and heads % size

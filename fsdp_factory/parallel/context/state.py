@@ -27,7 +27,7 @@ CallSite = tuple[CodeType, int]
 
 @dataclass(frozen=True)
 class Backbone:
-    """The module that turns tokens into hidden states, and what a rehearsal found out about it."""
+    """The module that turns tokens into hidden states, and what a dry run found out about it."""
 
     name: str
     blocks: tuple[str, ...]
@@ -40,7 +40,7 @@ class Backbone:
     caps_scores: bool = True
     """False if its own attention is SDPA, with which transformers ignores a soft cap."""
     kv_cache: KVCacheCP | None = None
-    """Set if the tokens cannot be a stream, and peers relay stretches of the rows in its place."""
+    """Set if the tokens cannot be flattened, and KV-cache CP serves in its place."""
 
 
 @dataclass(eq=False)
@@ -50,11 +50,11 @@ class CPState:
     configs: Sequence[PreTrainedConfig]
     """Those that the backbone's layers choose their attention by."""
     gathers_output: bool = True
-    """False if the loss will do with this peer's share of the last hidden state."""
+    """False if the loss will do with this rank's share of the last hidden state."""
 
     @property
     def strategy(self) -> CPStrategy:
-        """For our attention and masks, which a relay does not use."""
+        """For our attention and masks, which KV-cache CP does not use."""
         assert isinstance(self.sharding, CPStrategy)
         return self.sharding
 

@@ -20,7 +20,7 @@ class TokenSharding(ABC):
         self.documents, self.group, self._device = documents, group, device
         self._shards = self._assign()
         self.own = self._shards[group.rank]
-        """Where this peer's tokens lie in the stream."""
+        """Where this rank's tokens lie in the flattened sequence."""
 
     def shard(self, flat: Tensor) -> Tensor:
         return flat if self.group.size == 1 else flat.index_select(0, self.own.to(flat.device))
@@ -36,7 +36,7 @@ class TokenSharding(ABC):
 
     @cached_property
     def _slots(self) -> Tensor:
-        """Where each token of the stream lies among the gathered shares."""
+        """Where each token of the flattened sequence lies among the gathered shares."""
         slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self._shards))
         for rank, shard in enumerate(self._shards):
             slots[shard] = torch.arange(len(shard)) + rank * longest
@@ -44,7 +44,7 @@ class TokenSharding(ABC):
 
 
 _GOOD_ENOUGH = 1.02
-"""The busiest peer's work over the mean. More pieces balance better, but make smaller tiles."""
+"""The busiest rank's work over the mean. More chunks balance better, but make smaller tiles."""
 _PIECES_PER_PEER = (1, 2, 4, 8, 16, 32)
 
 
@@ -55,7 +55,7 @@ def shard_in_order(documents: Documents, degree: int) -> list[Tensor]:
 def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
     """Equally many tokens, and about equally many keys for them to see, wherever documents begin.
 
-    For a single document this comes to the usual zigzag: the first piece with the last, and so on.
+    For a single document this comes to the usual zigzag: the first chunk with the last, and so on.
     """
     keys = documents.causal().among(documents.tokens, documents.tokens[documents.is_real])
     work = keys.stop - keys.start
@@ -76,7 +76,7 @@ def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
 
 
 def _assign_chunks(work: list[int], degree: int) -> tuple[int, list[list[int]]]:
-    """In each round the heaviest piece goes to the least busy peer. Returns the busiest one's work too."""
+    """In each round the heaviest chunk goes to the least busy rank. Returns the busiest one's work too."""
     heaviest_first = sorted(range(len(work)), key=work.__getitem__, reverse=True)
     loads, assigned = [0] * degree, [list[int]() for _ in range(degree)]
     for start in range(0, len(work), degree):
@@ -111,7 +111,7 @@ class CPStrategy(TokenSharding):
 
 
 class Ring(CPStrategy):
-    """Queries stay, and each peer's keys go round to all the others."""
+    """Queries stay, and each rank's keys go round the CP group. In backward their gradients follow them."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
         sources = (self._shards[self.group.rank - turn] for turn in range(self.group.size))
@@ -126,7 +126,7 @@ class Ring(CPStrategy):
 
 
 class KVAllGather(CPStrategy):
-    """Queries stay, and every peer gathers all the keys."""
+    """Queries stay, and keys and values are all-gathered over the CP group. Backward reduce-scatters."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
         return [self._step(spans, self.own, self.documents.tokens)]
@@ -141,7 +141,7 @@ class KVAllGather(CPStrategy):
 
 
 class Ulysses(CPStrategy):
-    """Peers trade all heads of their own tokens for some heads of all tokens, and back."""
+    """In both passes, all-to-alls over the CP group take [tokens / cp, heads] to [tokens, heads / cp]."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
         return [self._step(spans, self.documents.tokens, self.documents.tokens)]
@@ -149,7 +149,7 @@ class Ulysses(CPStrategy):
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
         query, key_value, sinks = operands.query, operands.key_value, operands.sinks
         heads = [len(own) for own in torch.arange(query.shape[1]).tensor_split(self.group.size)]
-        # Key heads are repeated just enough that no group of query heads spans two peers.
+        # Key heads are repeated just enough that no group of query heads spans two ranks.
         gqa = query.shape[1] // key_value.shape[1]
         if (kept := math.gcd(gqa, *heads)) < gqa:
             key_value = key_value.repeat_interleave(gqa // kept, 1)
@@ -181,7 +181,7 @@ class Ulysses(CPStrategy):
         )
 
     def _row_counts(self, heads: list[int]) -> tuple[list[int], list[int]]:
-        """By peer: this one's tokens with that one's heads, and that one's tokens with this one's heads."""
+        """By rank: this one's tokens with that one's heads, and that one's tokens with this one's heads."""
         return (
             [len(self.own) * count for count in heads],
             [len(shard) * heads[self.group.rank] for shard in self._shards],

@@ -137,7 +137,7 @@ class ProxyModel:
 
 
 class DirectReads(TorchFunctionMode):
-    """Finds the parameters that are used at all. For a shadow's layers, that means from outside the layer."""
+    """Finds the parameters that are used at all. For a proxy's layers, that means from outside the layer."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -153,7 +153,7 @@ class DirectReads(TorchFunctionMode):
 
 
 def alike(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
-    """To rounding, which the shadow's layers amplify."""
+    """To rounding, which the proxy's layers amplify."""
     return actual.shape == expected.shape and bool(
         (actual - expected).abs().max() <= tolerance * expected.abs().max()
     )
@@ -201,7 +201,7 @@ def _mix_in_place_of_custom(width: int, hidden: Tensor, chosen: Tensor, weights:
 
 
 def split_by_need(needs: Sequence[Tensor], dim: int) -> Split | None:
-    """From each way's mask of the entries that it needs. None unless that divides all entries among them."""
+    """From each rank's mask of the entries that it needs. None unless that divides all entries among them."""
     stacked = torch.stack(list(needs))
     if not stacked.any(0).all() or not stacked.any(1).all() or stacked.all():
         return None
@@ -212,7 +212,7 @@ def split_by_need(needs: Sequence[Tensor], dim: int) -> Split | None:
 
 
 def gradients_by_rank(output: Tensor, sources: Sequence[Tensor], degree: int) -> list[tuple[Tensor, ...]]:
-    """For each way's share of the output's features, a gradient that is nonzero where that share depends."""
+    """For each rank's share of the output's features, a gradient that is nonzero where that share depends."""
     noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)) + 0.5
     results = []
     for run in chunk_ranges(output.shape[-1], degree):

@@ -1,1 +1,1 @@
-"""Expert parallelism, through transformers' experts interface or, for a bank, its own forward."""
+"""Expert parallelism (EP), through transformers' experts interface or a custom experts module's forward."""

@@ -48,13 +48,18 @@ def _forward(dispatcher: Route, tp_group: Group, *args: Any, **kwargs: Any) -> T
     hidden, chosen, weights = routing_arguments(args, kwargs)
     if tp_group.size == 1:
         return dispatcher(hidden, chosen, weights)
-    # Tensor-parallel peers have the same tokens, so each sends a share of them.
+    # TP ranks have the same tokens, so each sends a share of them.
     run = chunk_ranges(len(hidden), tp_group.size)[tp_group.rank]
     own = slice(run.start, run.stop)
     return tp_group.all_gather(dispatcher(hidden[own], chosen[own], weights[own]), 0, len(hidden))
 
 
 class Dispatcher:
+    """From [tokens, hidden], with [tokens, top_k] experts and weights, to [tokens, hidden].
+
+    All-to-alls over the EP group carry the counts, the tokens and the results. Backward has the last two.
+    """
+
     def __init__(self, experts: Any, custom: CustomExperts | None, group: Group, is_fused: bool) -> None:
         self._experts, self._group, self._is_fused = experts, group, is_fused
         self._expert_count = custom.count if custom else len(experts.down_proj)
@@ -112,12 +117,12 @@ class OverlappedDispatcher:
         # Rows of zeros fill up what the ops ask for, so that no routing can leave a rank below their limits.
         fewest = mc2.fewest_rows(self._expert_count // group.size, min(row_bytes))
         outgoing = routing.counts.clamp(min=fewest).view(group.size, -1)
-        # Every rank learns the most that any sends to a peer, so that all take the same path.
+        # Every rank learns the most that any sends to a rank, so that all take the same path.
         told = torch.cat([outgoing, outgoing.sum(1).max().expand(group.size, 1)], 1)
         heard = group.all_to_all(told, [1] * group.size, [1] * group.size)
         numbers = torch.stack([told, heard]).cpu()
         is_small = int(numbers[1, :, -1].max()) * max(row_bytes) <= mc2.MOST_TRAFFIC
-        if not ascend.within_limits("ep_dispatcher='mc2'", {"at most 100 MB for each peer": is_small}):
+        if not ascend.within_limits("ep_dispatcher='mc2'", {"at most 100 MB for each rank": is_small}):
             return self._fallback(hidden, chosen, weights)
 
         (sent, received), counts = numbers[..., :-1].flatten(1).tolist(), heard[:, :-1].sum(0)
@@ -147,7 +152,7 @@ class OverlappedDispatcher:
 
 
 class ExpertUsage:
-    """Must be built before the experts are dealt out, while their weights still tell how many there are."""
+    """Counts each expert's tokens. Built before FSDP, while the weights tell how many experts there are."""
 
     def __init__(self, model: nn.Module, _: object, mesh: Mesh) -> None:
         self._mesh, self._counts = mesh, dict[str, Tensor]()

@@ -1,4 +1,4 @@
-"""Which experts are dealt out, and how each is stored."""
+"""Which experts are sharded by EP, and how each is stored."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -74,9 +74,7 @@ def resolve_expert_layout(
         for leaf in _stacked(model.get_submodule(name), name in customs)
     }
     if both := [name for name in placements if name in ignored]:
-        problems.append(
-            f"ignored_modules keeps {abridge(both)} whole, and ep_modules deals it out. Keep one."
-        )
+        problems.append(f"ignored_modules keeps {abridge(both)} whole, and ep_modules shards it. Keep one.")
     problems.raise_if_any()
     inside = (
         name for path in distributed for name, _ in model.get_submodule(path).named_parameters(prefix=path)

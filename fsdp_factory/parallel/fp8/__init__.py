@@ -1,1 +1,1 @@
-"""Which layers compute in 8 bits, and gathering their weights so."""
+"""Which layers compute in FP8, and gathering their weights so."""

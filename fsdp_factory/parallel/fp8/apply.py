@@ -47,7 +47,7 @@ def apply_fp8(model: nn.Module, layout: Layout, mesh: Mesh) -> Arithmetic | None
     for name, conversion in fp8.converted.items():
         module = model.get_submodule(name)
         multiply = functools.partial(in_fp8, module, conversion.input_dims)
-        # For split and dealt-out layers, which get another forward than the converter's.
+        # For split and EP layers, which get another forward than the converter's.
         vars(module)[FP8_MATMULS] = {
             leaf: functools.partial(multiply, leaf) for leaf in conversion.input_dims
         }
@@ -62,7 +62,7 @@ def apply_fp8(model: nn.Module, layout: Layout, mesh: Mesh) -> Arithmetic | None
         )
     else:
         log.warning_once(
-            f"{recipe} quantizes in steps of their own, which can cost more than its products save. "
+            f"{recipe} quantizes in steps of their own, which can cost more than its matmuls save. "
             "Time a step with and without it."
         )
     return arithmetic
@@ -77,7 +77,7 @@ class QuantizedShard:
     dim: int
     group: Group
     scales: Tensor | None = None
-    """Of the whole weight, if the ranks had to agree on them. Otherwise they travel with the bytes."""
+    """Of the full weight, if the ranks had to agree on them. Otherwise they travel with the bytes."""
 
     @property
     def step(self) -> int | None:

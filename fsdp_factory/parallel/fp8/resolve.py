@@ -42,7 +42,7 @@ class FP8Layout:
     """By module of the model without its adapters."""
     weights: tuple[str, ...] = ()
     gathered: dict[str, int] = field(default_factory=dict)
-    """Those of the weights that travel in 8 bits, each with its dimension of inputs."""
+    """Those of the weights that travel in FP8, each with its dimension of inputs."""
     warnings: tuple[str, ...] = ()
 
 
@@ -167,7 +167,7 @@ def _weights_of(name: str, module: nn.Module, conversion: Conversion) -> list[st
 
 def _misfit(placements: Iterable[Placement], alignment: int) -> str | None:
     for placement in placements:
-        slices = (placement.unsharded_shape(way) for way in range(placement.grid.degree))
+        slices = (placement.unsharded_shape(tp_rank) for tp_rank in range(placement.grid.degree))
         for what, shapes in (("a width", [placement.shape]), ("a tensor-parallel slice's width", slices)):
             if odd := [size for shape in shapes for size in shape[-2:] if size % alignment or not size]:
                 return f"{what} of {odd[0]} is no multiple of {alignment}"

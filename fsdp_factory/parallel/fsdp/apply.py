@@ -32,6 +32,7 @@ from .uneven import show_in_full
 
 
 def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    """`fully_shard` on each unit. Its reduce-scatter, and HSDP's all-reduce, only sum; `_average` divides."""
     plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
     _split_parameters(model, layout, mesh, compute_dtype)
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
@@ -90,7 +91,7 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtyp
 
 
 def all_reduce_over_tp(model: nn.Module, name: str, layout: Layout, mesh: Mesh) -> None:
-    """Hooks those gradients of a unit that several tensor-parallel peers hold."""
+    """Hooks those gradients of a unit that several TP ranks hold."""
     if name not in layout.experts.grids and layout.sizes.tp > 1:
         unit = layout.units[name]
         splits = {n: layout.placements[n].split for n in unit.parameters}
@@ -126,7 +127,7 @@ def sent_dtype(layout: Layout, grid: Grid, device_type: str) -> torch.dtype:
 
 
 class _HostReduceScatter:
-    """FSDP asks for the buffer of whole gradients, and then for that of this rank's sums."""
+    """FSDP asks for the buffer of full gradients, and then for that of this rank's sums."""
 
     def __init__(self, shards: int, summed: torch.dtype) -> None:
         self._shards, self._summed, self._last_size = shards, summed, 0

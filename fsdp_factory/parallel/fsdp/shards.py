@@ -1,4 +1,4 @@
-"""This rank's pieces of the model's tensors, and the way back to whole ones."""
+"""This rank's chunks of the model's tensors, and all-gathering the full ones."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ class Shards:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
     def gradient_chunks(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Those that hold each element of the whole gradient once over all ranks, and the further copies."""
+        """Those that hold each element of the full gradient once over all ranks, and the further copies."""
         first, further = list[Tensor](), list[Tensor]()
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:

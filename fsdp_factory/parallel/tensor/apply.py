@@ -101,6 +101,7 @@ def _rowwise(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> 
 
 
 def _gathered(group: Group, width: int, forward: Forward, inputs: Tensor) -> Tensor:
+    """A colwise layer whose output is all-gathered over the TP group. Backward reduce-scatters."""
     return group.all_gather(forward(inputs), -1, width)
 
 
@@ -111,7 +112,7 @@ def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *arg
 
 
 def localize(tokens: Tensor, group: Group, vocabulary_size: int) -> tuple[Tensor, Tensor]:
-    """Each token's index in this peer's slice, or 0, and whether it is there.
+    """Each token's index in this rank's slice, or 0, and whether it is there.
 
     A token that is nobody's stays out of range, so that it fails as it does in one process.
     """
@@ -135,7 +136,7 @@ def _apply_split_embedding(embedding: Any, group: Group) -> None:
 def sum_shared_gradients(
     model: nn.Module, unit: nn.Module, splits: Mapping[str, Split | None], group: Group
 ) -> None:
-    """Hooks the gathered parameters, which see each backward's gradient before it joins earlier ones."""
+    """All-reduces over the TP group what several of its ranks hold, before FSDP's reduce-scatter."""
     waiting = {
         name: functools.partial(_sum_runs, group, split) if split else functools.partial(_sum_full, group)
         for name, split in splits.items()

@@ -27,7 +27,7 @@ from .regions import Region, find_regions, local_attributes
 class LayerCall:
     name: str
     shares: Tensor
-    """The input's fingerprint, as the last dimension: what each way's share of the features adds to it."""
+    """The input's fingerprint, as the last dimension: what each rank's share of the features adds to it."""
 
 
 @dataclass
@@ -86,7 +86,7 @@ def trace_proxy(dry_run: DryRun, degree: int) -> ProxyTrace:
 
 
 def _kind(block: nn.Module) -> object:
-    """Blocks that differ in their numbers alone are taken to be alike. The rehearsal runs them all."""
+    """Blocks that differ in their numbers alone are taken to be alike. The dry run runs them all."""
     modules = tuple(
         (name, type(module), *((k, v) for k, v in vars(module).items() if isinstance(v, bool | str | None)))
         for name, module in block.named_modules()

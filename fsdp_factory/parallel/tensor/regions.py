@@ -1,8 +1,8 @@
-"""Finding the regions of a block: layers split by output that feed one layer split by input.
+"""Finding a block's TP regions: colwise layers that feed one rowwise layer, and their local head counts.
 
-Nothing here knows about heads or gates. A rank takes an even share of the last layer's input, and autograd
-says which outputs of the earlier layers that share depends on. That splits a fused QKV by part in any order,
-replicates KV heads where ranks share them, and finds per-head weights such as attention sinks.
+Nothing here knows about heads or gates. A rank takes an even shard of the rowwise layer's input, and autograd
+says which colwise outputs that shard depends on. That splits a fused QKV by part in any order, replicates KV
+heads where GQA's ranks share them, and finds per-head weights such as attention sinks.
 """
 
 import functools
@@ -132,7 +132,7 @@ def _region(
     return Region(rowwise, splits, per_head)
 
 
-# The names that modules give them. A model that uses another fails its rehearsal, and is split the plain way.
+# The names that modules give them. With another, the dry run fails and TP falls back to all-gathers.
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 _GROUPS = ("num_key_value_groups",)

@@ -38,7 +38,7 @@ class TensorLayout:
     experts: tuple[str, ...] = ()
     """Modules in which every expert is split as an MLP is."""
     splits: dict[str, Split] = field(default_factory=dict)
-    """By parameter. All others are whole on every peer."""
+    """By parameter. All others are whole on every rank."""
     spans: tuple[SPSpan, ...] = ()
     unsplit_inputs: tuple[str, ...] = ()
     """The modalities with which the dry run could not prove SP. A call that has one runs without it."""
@@ -52,7 +52,7 @@ class TensorLayout:
 def resolve_tensor_layout(
     config: ParallelEngineConfig, world: int, reserved: Collection[str], dry_run: DryRun
 ) -> TensorLayout:
-    """`reserved` names the parameters that must not be split: the ignored ones, and dealt-out experts."""
+    """`reserved` names the parameters that must not be split: the ignored ones, and experts under EP."""
     plan, degree = config.tp_plan, config.tensor_parallel_size
     if degree == 1:
         if plan.sequence_parallel:
@@ -262,7 +262,7 @@ def _with_colwise(region: Region, chosen: Collection[str]) -> Region:
 
 
 def can_share(size: int, degree: int) -> bool:
-    """Whether each peer gets something."""
+    """Whether each rank gets something."""
     return all(chunk_ranges(size, degree))
 
 

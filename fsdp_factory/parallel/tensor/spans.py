@@ -1,6 +1,6 @@
-"""Planning sequence parallelism: between its mixers, a block must treat each token by itself.
+"""Planning sequence parallelism: between its sublayers, a block must treat each token by itself.
 
-A mixer is a child of the block that may look across tokens, such as attention. It gets the whole sequence,
+A sublayer is a child of the block that may look across tokens, such as attention. It gets the full sequence,
 and each rank keeps its share of the result.
 """
 
@@ -117,7 +117,7 @@ def _sublayers(proxy: ProxyModel, block: str, regions: Sequence[Region]) -> list
 def _prove_tokenwise(
     proxy: ProxyModel, call: BlockCall, sublayers: list[str], regions: Sequence[Region]
 ) -> dict[str, str | None]:
-    """Runs the block whole, then on part of the sequence with its mixers replayed, and compares."""
+    """Runs the block whole, then on part of the sequence with its sublayers replayed, and compares."""
     block, part = proxy.model.get_submodule(call.name), slice(LENGTH // 4, LENGTH // 2 + 1)
     seen: dict[str, tuple[Tensor, list[torch.Size], Any]] = {}
     layer_outputs: dict[str, Tensor] = {}

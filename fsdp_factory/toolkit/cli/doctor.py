@@ -25,7 +25,7 @@ def run(flags: argparse.Namespace) -> None:
     import torch.distributed as dist
 
     from ..doctor.probing import probe
-    from ..doctor.summary import describe
+    from ..doctor.report import describe
 
     report = probe(flags.model, measure=not flags.no_measure, out=flags.out)
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -49,8 +49,7 @@ def _why_torch_fails() -> str | None:
 
 def _answer_without_torch(flags: argparse.Namespace, fault: str) -> None:
     from ..doctor.host import environment_problems, versions, write_private
-    from ..doctor.report import as_json
-    from ..doctor.summary import describe_host
+    from ..doctor.report import as_json, describe_host
 
     # Without torch the ranks cannot talk, so each node answers for itself.
     if os.environ.get("LOCAL_RANK", "0") != "0":

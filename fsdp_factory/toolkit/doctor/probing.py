@@ -26,8 +26,7 @@ from .host import (
     processor_name,
     versions,
 )
-from .report import ClusterReport, Figures
-from .summary import RankFacts, combine, ranks_by_node
+from .report import ClusterReport, Figures, RankFacts, combine, ranks_by_node
 
 
 def measure_rank(device: torch.device, nodes: Sequence[Sequence[int]], free_memory: int) -> Figures:
@@ -82,8 +81,8 @@ def _gather_bandwidth(device: torch.device, groups: Sequence[Sequence[int]], siz
     try:
         with together(device):
             part = torch.ones(max(size // 4 // members, 1), dtype=torch.float32, device=device)
-            whole = part.new_empty(members * len(part))
-        seconds = seconds_each(partial(all_gather_single, whole, part, group), device, collective=True)
+            full = part.new_empty(members * len(part))
+        seconds = seconds_each(partial(all_gather_single, full, part, group), device, collective=True)
     finally:
         if group is not None:
             dist.destroy_process_group(group)

@@ -28,7 +28,7 @@ class Memory(NamedTuple):
     gradients: int
     optimizer: int
     gathered: int
-    """Whole units and their whole gradients, with the buffers in which they travel."""
+    """Whole units and their full gradients, with the buffers in which they travel."""
     activations: int
     loss: int
 

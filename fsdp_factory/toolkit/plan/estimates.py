@@ -57,7 +57,9 @@ def _matches(
     for name, patterns in resolved.items():
         if not patterns:
             continue
-        if (own := getattr(given, name, None)) is None:  # those that were found name the outline's blocks
+        if (
+            own := getattr(given, name, None)
+        ) is None:  # those that were found name the reduced-depth model's blocks
             kept = {name for pattern in patterns for name in select(reduced.model, pattern)}
             own = as_patterns(model, [name for name in kept_names if kept_names[name] in kept])
         yield from (

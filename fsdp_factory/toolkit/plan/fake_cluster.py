@@ -1,4 +1,4 @@
-"""Rank 0 of a cluster that is not there: its peers, and its accelerator's fused kernels."""
+"""Rank 0 of a cluster that is not there: fake process groups, and its accelerator's fused kernels."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +16,13 @@ from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
 from fsdp_factory.features.fusion.rebinding import Call
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.mesh import Mesh
-from .fake_tensor import FakeTensor
+from .fake_tensor import ATTENTION_BACKWARD, FakeTensor, attention_flops
 from .hardware import Hardware
-from .shapes import ATTENTION_BACKWARD, attention_flops
 from .tracker import Tracker
 
 
 class FakeGroup(Group):
-    """Allocates as `Group` does. Every peer holds what this rank holds."""
+    """Allocates as `Group` does. Every rank holds what this rank holds."""
 
     def __init__(self, size: int, axis: str, tracker: Tracker) -> None:
         self.process_group, self.size, self.rank = None, size, 0
@@ -88,7 +87,7 @@ class FakeMesh(Mesh):
 
 @contextmanager
 def ordinary_attention() -> Iterator[None]:
-    """`use_flash_attn` reads values to learn a formula and a mask. Hollow ones count as the usual."""
+    """`use_flash_attn` reads values to learn a formula and a mask. Fake ones count as the usual."""
     read = fused_attention.schedule_of
 
     def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:

@@ -45,7 +45,7 @@ class Hardware:
         return max(flops / rate, moved / self.memory_bandwidth, self.launch)
 
     def bandwidth(self, size: int, stride: int) -> float:
-        """At which one of `size` peers, `stride` ranks apart, sends in a ring."""
+        """At which one of `size` ranks, `stride` ranks apart, sends in a ring."""
         span = size * stride
         if span <= self.devices_per_node and self.devices_per_node % span == 0:
             return self.intra_node_bandwidth

@@ -53,7 +53,7 @@ class Storage:
     """Of some of a layout's units."""
 
     buffers: dict[str, np.ndarray]
-    """By unit of the outline, and `Buffer`."""
+    """By unit of the reduced-depth model, and `Buffer`."""
     grids: dict[str, Grid]
     weights: int
     gradients: int
@@ -147,7 +147,7 @@ def _replicated_buffers(parameter: Tensor, layout: Layout, accumulates: bool) ->
 
 class Replay:
     kinds: list[str]
-    """The outline's units."""
+    """The reduced-depth model's units."""
     held: np.ndarray
     """[instant, kind, buffer]: how many are allocated, at each instant that could be the peak."""
     event_of: np.ndarray

@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
 
 class Untraceable(PlanError):
-    """The model failed on hollow tensors, which says nothing against training it."""
+    """The model failed on fake tensors, which says nothing against training it."""
 
 
 class Study:
@@ -80,7 +80,7 @@ class Study:
         return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.reduced, layout))
 
     def part(self, choice: Choice, world: int, replay: Replay, is_experts: bool) -> UnitCosts:
-        """What the experts that are dealt out add to a step, or what all other parameters do."""
+        """What the experts that are sharded by EP add to a step, or what all other parameters do."""
 
         def find() -> UnitCosts:
             layout = self.layout(choice, world)

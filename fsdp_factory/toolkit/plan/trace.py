@@ -1,4 +1,4 @@
-"""One micro-batch on rank 0, through the engine's own passes, on hollow tensors."""
+"""One micro-batch on rank 0, through the engine's own passes, on fake tensors."""
 
 import dataclasses
 import gc

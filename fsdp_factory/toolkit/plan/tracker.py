@@ -52,7 +52,7 @@ class Segment:
     peak: list[int] = field(default_factory=lambda: [0] * len(Use))
     seconds: float = 0.0
     volumes: list[float] = field(default_factory=lambda: [0.0] * len(AXES))
-    """By axis. Of its volume, each of n peers sends (n - 1) / n."""
+    """By axis. Of its volume, each of n ranks sends (n - 1) / n."""
     calls: list[int] = field(default_factory=lambda: [0] * len(AXES))
 
 
@@ -81,7 +81,7 @@ class Tracker:
 
 
 class Allocation:
-    """Counts a storage for as long as something refers to it. With no ledger, it is counted elsewhere."""
+    """Counts a storage for as long as something refers to it. With no tracker, it is counted elsewhere."""
 
     __slots__ = ("_tracker", "_use", "size")
 

@@ -58,7 +58,7 @@ def _advice(model: PreTrainedModel, args: Arguments, layout: Layout) -> Iterator
 
 def _caveats(args: Arguments, layout: Layout, hardware: Hardware) -> Iterator[str]:
     if layout.fp8.scheme:
-        yield "The figures are those without the 8-bit recipe, which is only checked."
+        yield "The figures are those without the FP8 recipe, which is only checked."
     if layout.compiled:
         yield "The figures are those without compile, which mostly needs less."
     if layout.experts.customs:

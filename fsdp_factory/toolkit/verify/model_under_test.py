@@ -120,7 +120,7 @@ class ModelUnderTest:
         make_batch: MakeBatch | None,
         folder: Path,
     ) -> "ModelUnderTest":
-        """`ways` are the sizes of tensor and expert parallelism."""
+        """`degree` is that of TP and that of EP."""
         model = build_tiny_model(real, *degree, make_batch)
         silence_noise(model)
         if model.can_generate():  # odd sampling settings would not be saved

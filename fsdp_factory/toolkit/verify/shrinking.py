@@ -59,7 +59,7 @@ WINDOW = 8
 """Well inside the rows that `verify` runs."""
 _LEAST_HIDDEN = 32
 _ALIGNMENT = 4
-"""Grouped products need rows of a multiple of 16 bytes."""
+"""Grouped GEMMs need rows of a multiple of 16 bytes."""
 _LIMITS = {
     Role.VOCABULARY: VOCABULARY,
     Role.WINDOW: WINDOW,

@@ -18,8 +18,7 @@ from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config import limits
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
-from fsdp_factory.models.adapters.export import choose_export
-from fsdp_factory.models.adapters.files import check_same_scale
+from fsdp_factory.models.adapters.files import check_same_scale, choose_export
 from fsdp_factory.models.adapters.inject import adapter_on_meta
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.hub import CONFIG_FILE, ModelSource

@@ -1,6 +1,6 @@
-"""Pieces of tensors in and out of torch's distributed checkpoint.
+"""Chunks of tensors in and out of torch's distributed checkpoint.
 
-Its default planners go by DTensor placements, which cannot describe a fused QKV. These go by the pieces.
+Its default planners go by DTensor placements, which cannot describe a fused QKV. These go by the chunks.
 """
 
 from collections.abc import Mapping

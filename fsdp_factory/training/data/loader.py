@@ -87,7 +87,7 @@ class ShardedDataLoader:
         padding: PaddingSamples | None,
         loader_options: Mapping[str, Any],
     ) -> None:
-        """`shuffle` may give each epoch's order. With no `fillers`, the last step repeats samples."""
+        """`shuffle` may give each epoch's order. With no `padding`, the last step repeats samples."""
         _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._dp_rank, self._dp_size = dp_rank, dp_size
@@ -100,7 +100,9 @@ class ShardedDataLoader:
             self._size, self._order_id = len(dataset), shuffle
         self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, padding)
         if padding and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
-            self._batches[[]]  # some rank will get fillers only: refuse now, not at the end of the epoch
+            self._batches[
+                []
+            ]  # some rank will get padding samples only: refuse now, not at the end of the epoch
         # Its own generator, or starting a pass would draw from the one that dropout uses.
         self._loader = DataLoader(
             self._batches,
@@ -198,8 +200,8 @@ class _Batches(Dataset[Any]):
             return batch
         if not rows:
             raise PlanError(
-                "the last step has fewer samples than there are ranks, and a filler row cannot be marked as "
-                "carrying no loss without token or class labels. Pass drop_last=True."
+                "the last step has fewer samples than there are ranks, and a padding sample cannot be "
+                "marked as carrying no loss without token or class labels. Pass drop_last=True."
             )
         return self._collated(rows)
 

@@ -60,7 +60,7 @@ class PackingCollator:
         }
 
     def _rows(self, lengths: list[int]) -> list[list[int]]:
-        """First fit, longest first. Samples that end up alone keep their order, as filler rows need."""
+        """First fit, longest first. Samples that end up alone keep their order, as padding samples need."""
         capacity = self.max_length or sum(lengths)
         if max(lengths) > capacity:
             raise PlanError(

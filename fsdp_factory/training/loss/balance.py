@@ -63,8 +63,8 @@ def _balance_loss(
         rows = rows + counted.sum()
     totals = sum_over_ranks(torch.cat([picks, probability, rows[None]]).detach())
     all_picks, all_probability, all_rows = totals.split([num_experts, num_experts, 1])
-    pooled = all_probability + ranks * (probability - probability.detach())
-    return num_experts * (all_picks * pooled / all_rows.clamp(min=1).square()).sum()
+    of_all = all_probability + ranks * (probability - probability.detach())
+    return num_experts * (all_picks * of_all / all_rows.clamp(min=1).square()).sum()
 
 
 def _agrees(function: Callable[..., Tensor]) -> bool:

@@ -27,9 +27,9 @@ def chunked_cross_entropy(
     expected_gradient: Tensor,
     group: Group,
 ) -> Tensor:
-    """The sum over all targets. `peers` hold the other slices of the vocabulary; no logits pass between them.
+    """The sum over all targets. With a TP `group` this is loss parallel: ranks exchange sums, never logits.
 
-    The gradient is computed along with the loss, which spares backward a second product with the output
+    The gradient is computed along with the loss, which spares backward a second matmul with the output
     layer. `expected_gradient` is about what backward will send; in fp16 it keeps the numbers in range.
     """
     projection = logits.projection
@@ -50,7 +50,7 @@ class _Softmax:
 
     def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
-        # Each slice would cost peers two collectives, and their logits are a fraction already.
+        # Each slice would cost ranks two collectives, and their logits are a fraction already.
         if self.group.size > 1 or (raw.dtype == torch.float32 and not self.steps):
             return self._at_once(raw, targets)
         losses = []
@@ -113,7 +113,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del grad  # before the next chunk's logits exist
-        # Every peer's loss depends on this slice, and they all send back the same gradient.
+        # Every rank's loss depends on this slice, and they all send back the same gradient.
         ctx.gradients, ctx.factor = (grad_hidden, grad_weight, grad_bias), softmax.group.size / softmax.scale
         return loss
 

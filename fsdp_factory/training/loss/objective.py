@@ -69,7 +69,7 @@ class Objective:
         ranks = self._mesh.dp_size
         if (items := kwargs.get("num_items_in_batch")) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
-            # own arrives at the same convention as the pooled terms when it is given an even share.
+            # own arrives at the same convention as the normalized terms when it is given an even share.
             total = torch.as_tensor(items, device=self._mesh.device).float().reshape(())
             output = self._local(
                 TokenNormalizer(self._mesh, lambda _: total),
@@ -101,8 +101,8 @@ class Objective:
                 stack.enter_context(overridden(model, "get_output_embeddings", self._full_head))
                 balance_module = importlib.import_module(TRL_BALANCE_MODULE)
             if balance_module:
-                pooled = functools.partial(balance.global_balance_loss, mesh=self._mesh)
-                stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, pooled))
+                over_ranks = functools.partial(balance.global_balance_loss, mesh=self._mesh)
+                stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, over_ranks))
             output = forward(**kwargs)
         loss = loss_of(output)
         if loss is None or normalizer.parts == 1:
@@ -162,7 +162,7 @@ class Objective:
         has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
         if has_balance_loss and self._mesh.dp_size > 1:
             raise PlanError(
-                f"{type(self._model).__name__} has a router loss of its own kind, which cannot be pooled "
+                f"{type(self._model).__name__} has a router loss of its own kind, which cannot be reduced "
                 "over ranks. Set config_overrides={'output_router_logits': False}."
             )
 

@@ -18,7 +18,7 @@ def failure_of(error: BaseException) -> Failure:
     described = traceback.TracebackException.from_exception(error)
     described.stack = StackSummary.from_list(_telling(described.stack))
     is_interrupt = isinstance(error, KeyboardInterrupt)
-    trace = outline(described.stack) if is_interrupt else "".join(described.format())
+    trace = brief_stack(described.stack) if is_interrupt else "".join(described.format())
     return Failure(
         "".join(described.format_exception_only()).strip(),
         trace,
@@ -30,7 +30,7 @@ def main_stack() -> list[FrameSummary]:
     return _telling(stack_of(threading.main_thread().ident))
 
 
-def outline(frames: list[FrameSummary]) -> str:
+def brief_stack(frames: list[FrameSummary]) -> str:
     """The frames of cells, and the innermost few."""
     outer, inner = frames[:-_INNERMOST_SHOWN], frames[-_INNERMOST_SHOWN:]
     kept = itertools.chain((frame for frame in outer if frame.filename.startswith(CELL)), inner)

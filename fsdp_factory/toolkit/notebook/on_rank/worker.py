@@ -27,7 +27,7 @@ from fsdp_factory.runtime.workers.pool import Answer
 from fsdp_factory.training.data.loader import ShardedDataLoader
 from ..messages import AtGate, Began, Collectives, Line, Location, Progress, Task, WoundDown
 from .shell import RankShell
-from .traces import failure_of, main_stack, outline
+from .traces import brief_stack, failure_of, main_stack
 
 _POINT_TO_POINT = {"send", "recv"}
 
@@ -130,7 +130,7 @@ class Worker:
         names = [frame.name for frame in in_torch if "/torch/distributed/" in frame.filename]
         is_in_collective = bool(names) and _POINT_TO_POINT.isdisjoint(names)
         held = None if self.device.type == "cpu" else torch.accelerator.memory_allocated(self.device.index)
-        return Location(outline(frames), is_in_collective, self._collectives(), held)
+        return Location(brief_stack(frames), is_in_collective, self._collectives(), held)
 
 
 def join_for_good(folder: str, wanted: str) -> torch.device:

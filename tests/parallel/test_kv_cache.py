@@ -1,4 +1,4 @@
-"""Context parallelism through the cache, for models that cannot be a stream."""
+"""Context parallelism through the cache, for models that cannot be flattened."""
 
 import pytest
 import torch

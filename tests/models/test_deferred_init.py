@@ -58,7 +58,7 @@ def _replace(weight):
 
 
 @pytest.mark.parametrize(
-    ("initialize", "is_sketched", "holds"),
+    ("initialize", "is_deferred", "holds"),
     [
         (lambda w: w.data.uniform_(2, 3).mul_(2), True, lambda w: 4 <= w.min() < 4.1 < 5.9 < w.max() <= 6),
         (
@@ -77,7 +77,7 @@ def _replace(weight):
     ],
     ids=["uniform", "a row", "new data", "a column", "its own norm", "rejection sampling"],
 )
-def test_what_a_sketch_cannot_follow_is_drawn_whole(initialize, is_sketched, holds):
+def test_what_deferred_init_cannot_follow_is_drawn_whole(initialize, is_deferred, holds):
     class Model(transformers.Qwen3ForCausalLM):
         def _init_weights(self, module):
             if module is getattr(self, "lm_head", None) and not module.weight.is_meta:
@@ -85,5 +85,5 @@ def test_what_a_sketch_cannot_follow_is_drawn_whole(initialize, is_sketched, hol
 
     model = construct_on_meta(Model, zoo.config_of(Model, **zoo.CAUSAL["qwen3"][1]))
     ((_, values),) = initial_values(model, ["lm_head.weight"], seed=0)
-    assert isinstance(values, deferred_init.DeferredInit) == is_sketched
+    assert isinstance(values, deferred_init.DeferredInit) == is_deferred
     assert holds(values[slice(0, 67), slice(0, 32)])

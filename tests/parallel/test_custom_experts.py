@@ -39,7 +39,7 @@ def test_ranks_whose_experts_get_no_token(ranks, checkpoint, family):
     )
 
 
-def test_a_full_size_bank_is_rehearsed_in_small():
+def test_full_size_custom_experts_are_checked_in_small():
     model = construct_on_meta(
         transformers.Llama4ForCausalLM, transformers.Llama4TextConfig(num_hidden_layers=2)
     )
@@ -68,11 +68,11 @@ class Stacked(nn.Module):
     ],
     ids=["plain", "answers to zeros", "mixes experts", "mixes rows"],
 )
-def test_only_what_passes_the_rehearsal_is_a_bank(after, is_custom):
+def test_only_what_passes_the_check_counts_as_custom_experts(after, is_custom):
     assert bool(find_custom_experts(nn.Sequential(Stacked(after)))) == is_custom
 
 
-def test_an_adapter_on_a_bank_is_refused(ranks, checkpoint):
+def test_an_adapter_on_custom_experts_is_refused(ranks, checkpoint):
     lora = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
     (message, _) = ranks(2).refusals(
         PlanError, create, checkpoint("llama4"), {"ep_size": 2}, peft_config=lora
