@@ -48,11 +48,14 @@ nav:
       - measuring.md
       - performance.md
   - Look up:
+      - api.md
       - arguments.md
       - files.md
       - supported-models.md
       - troubleshooting.md
+      - glossary.md
   - Extend:
       - extending.md
       - architecture.md
+      - forward.md
       - development.md

@@ -2,11 +2,16 @@
 
 import ast
 import contextlib
+import functools
 import re
+from unittest import mock
 
 import pytest
+import torch
 
-from tools import reference
+from fsdp_factory._base.chain import ORDER
+from fsdp_factory.engine.build import PASSES
+from tools import api, reference
 from .support.kernel import Kernel
 from .support.launch import ROOT
 from .support.ranks import Ranks
@@ -19,8 +24,9 @@ START_THEIR_OWN_RANKS = ("notebooks.md", "verify.md")
 USE_TRAINERS = [name for name, blocks in BLOCKS.items() if "Trainer" in "".join(blocks)]
 
 
-def _execute(code, folder):
-    with contextlib.chdir(folder):
+def _execute(code, folder, backend="inductor"):
+    compile_with = functools.partial(torch.compile, backend=backend)
+    with contextlib.chdir(folder), mock.patch.object(torch, "compile", compile_with):
         exec(code, {"__name__": __name__})
 
 
@@ -42,19 +48,25 @@ def test_the_readme_runs_on_its_real_model(tmp_path):
         if blocks
     ],
 )
-def test_examples_run(page, workplace):
+def test_examples_run(page, workplace, request):
+    backend = "inductor" if request.config.getoption("all") else "aot_eager"  # test_compile.py generates code
     if page in START_THEIR_OWN_RANKS:
         with Kernel(workplace) as kernel:
             for block in BLOCKS[page]:
                 kernel.run(block)
     else:
         with contextlib.closing(Ranks(2)) as pool:
-            pool.run(_execute, "\n".join(BLOCKS[page]), workplace)
+            pool.run(_execute, "\n".join(BLOCKS[page]), workplace, backend)
 
 
 def test_the_reference_is_up_to_date():
     page = PAGES[reference.PAGE]
     assert page == reference.up_to_date(page), "run `python -m tools.reference`"
+
+
+@needs_trainers
+def test_the_api_reference_is_up_to_date():
+    assert PAGES[api.PAGE] == api.page(), "run `python -m tools.api`"
 
 
 def _prose(page):
@@ -95,6 +107,15 @@ def test_the_files_that_pages_name_exist():
         if not (ROOT / name).exists()
     ]
     assert not missing
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "forward.md"])
+def test_the_architecture_names_real_files_and_every_pass(name):
+    text, sources = PAGES[ROOT / "docs" / name], list(map(str, ROOT.glob("fsdp_factory/**/*.*")))
+    files = [file for file in re.findall(r"`([\w/]+\.(?:py|toml))`", text) if not file.startswith("tests/")]
+    assert [file for file in files if not any(source.endswith(f"/{file}") for source in sources)] == []
+    names = [each.name for each in PASSES] if name == "architecture.md" else ORDER
+    assert [own for own in names if f"`{own}`" not in text and not own.startswith("dry_run")] == []
 
 
 def _texts(file):

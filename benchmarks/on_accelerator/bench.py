@@ -12,19 +12,11 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
+from fsdp_factory.features.plugins import KERNELS
 from .results import Results, Row
 
 Cases = dict[str, Callable[[], Row]]
-SWITCHES = dict.fromkeys(
-    [
-        "use_fused_rmsnorm",
-        "use_fused_rotary_pos_emb",
-        "use_fused_swiglu",
-        "use_flash_attn",
-        "moe_grouped_gemm",
-    ],
-    True,
-)
+SWITCHES = {kernel.name: True for kernel in KERNELS}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 
-from fsdp_factory.models.layers import is_experts, projection_names
+from fsdp_factory.models.structure import is_experts, projection_names
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.runtime.timing import matmul_flops
 from .bench import SWITCHES, Bench, Cases, verdict

@@ -27,7 +27,6 @@ from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
 from fsdp_factory.parallel.adapters import apply_expert_factors
 from fsdp_factory.parallel.batch_norm import apply_batch_norm
-from fsdp_factory.parallel.batches import share_batches
 from fsdp_factory.parallel.compile import apply_compile, check_compiler, hide_passes
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.expert.dispatch import ExpertUsage, apply_expert_parallel
@@ -35,8 +34,8 @@ from fsdp_factory.parallel.forward_context import open_context
 from fsdp_factory.parallel.fp8.apply import apply_fp8, apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
-from fsdp_factory.parallel.generation import generate_in_step
 from fsdp_factory.parallel.layout import Layout, resolve_layout
+from fsdp_factory.parallel.lockstep import generate_in_step, share_batches
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.modalities import apply_modalities
 from fsdp_factory.parallel.recompute import apply_recompute

@@ -35,7 +35,7 @@ class ModelFactory:
         """Returns the Hugging Face model itself: sharded in place, loaded, on its device, in train mode.
 
         Each argument is our class of that name, a dict, a dataclass or a Namespace. Call it on all ranks.
-        With a `peft_config`, the model comes in its `PeftModel`.
+        With a `peft_config` it comes in its `PeftModel`. What cannot be honoured raises a `PlanError`.
         """
         args, device = _join_with(lambda: Arguments.parse(model_args, parallel_args, optimization_args))
         require_same_versions()

@@ -17,8 +17,14 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import by_name
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import inner_model
-from fsdp_factory.models.layers import is_experts, output_dim, projection_names
-from fsdp_factory.models.structure import ancestors, first_names, parameter_aliases
+from fsdp_factory.models.structure import (
+    ancestors,
+    first_names,
+    is_experts,
+    output_dim,
+    parameter_aliases,
+    projection_names,
+)
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.runtime.timing import matmul_flops
 from fsdp_factory.runtime.watchdog import on_all_ranks

@@ -14,8 +14,8 @@ from fsdp_factory.config.patterns import generalize
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.features.models import Changed
 from fsdp_factory.models.adapters.wrappers import inner_model
-from fsdp_factory.models.layers import is_experts
 from fsdp_factory.models.origin import origin_of
+from fsdp_factory.models.structure import is_experts
 from fsdp_factory.ops import grouped
 from fsdp_factory.ops.fp8.recipes import Arithmetic
 from fsdp_factory.parallel.context.resolve import ContextLayout

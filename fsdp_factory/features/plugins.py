@@ -33,7 +33,7 @@ KERNELS: list[Feature] = [
     _Kernel("use_flash_attn", "attention", "fuse_attention"),
     _Kernel("moe_grouped_gemm", "mlp", "fuse_experts"),
 ]
-REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "additive", "keep_additive_masks")]
+REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "masks", "keep_additive_masks")]
 
 
 FEATURES, BACKENDS, FACTORIES = "fsdp_factory.features", "fsdp_factory.backends", "fsdp_factory.factories"

@@ -11,8 +11,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.runtime.ranks import together
-from fsdp_factory.training.checkpoint import loading, random_state
-from fsdp_factory.training.checkpoint.record import VALUES, Companions
+from fsdp_factory.training.checkpoint import loading
+from fsdp_factory.training.checkpoint.record import VALUES, Companions, capture_rng, restore_rng
 from fsdp_factory.training.checkpoint.store import Checkpoint, read_values
 from fsdp_factory.training.data.loader import ShardedDataLoader
 from .base import TrainerPart
@@ -99,7 +99,7 @@ class TrainerCheckpoints(TrainerPart):
         if (resumption := self._resumption) and resumption.random:
             if resumption.batches_left is not None:
                 options["steps_in_epoch"] = resumption.batches_done + resumption.batches_left
-            random_state.restore(resumption.random, self._engine.device)  # an evaluation may have drawn since
+            restore_rng(resumption.random, self._engine.device)  # an evaluation may have drawn since
         super()._run_epoch(**options)
         self._resumption = None
 
@@ -107,12 +107,12 @@ class TrainerCheckpoints(TrainerPart):
         assert self._resumption is not None
         companions = Companions(self.optimizer, self.lr_scheduler)
         loading.Restore(self._sharded_run, self._resumption.checkpoint, companions).run()
-        self._resumption.random = random_state.capture(self._engine.device)
+        self._resumption.random = capture_rng(self._engine.device)
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """After skipping batches, which draws random numbers."""
         if (resumption := self._resumption) and resumption.random and resumption.batches_left is None:
-            random_state.restore(resumption.random, self._engine.device)
+            restore_rng(resumption.random, self._engine.device)
 
     def _load_best_model(self) -> None:
         checkpoint = loading.find(

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_factory._base.scoped import overridden
-from .layers import is_experts
-from .structure import enclosing, map_parameters
+from .structure import enclosing, is_experts, map_parameters
 
 Route = Callable[[Tensor, Tensor, Tensor], Tensor]
 """The interface's own call: [tokens, features], each token's chosen experts, and their weights."""

@@ -15,8 +15,7 @@ from fsdp_factory._base.errors import Problems
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import bare, find_wrappers, is_auxiliary, layer_in
 from fsdp_factory.models.custom_experts import find_custom_experts
-from fsdp_factory.models.layers import is_experts, output_dim, projection_names
-from fsdp_factory.models.structure import contains, find_blocks
+from fsdp_factory.models.structure import contains, find_blocks, is_experts, output_dim, projection_names
 from .collectives import Group
 from .expert.compute import LOW_RANK, apply_split_experts
 from .expert.resolve import ExpertLayout

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.chain import chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward
-from fsdp_factory.models.layers import is_batch_norm
+from fsdp_factory.models.structure import is_batch_norm
 from .collectives import Group
 from .layout import Layout
 from .mesh import Mesh

@@ -20,7 +20,7 @@ from fsdp_factory._base.compat.torch_backports import compile_with
 from fsdp_factory._base.compat.torch_compiler import map_hooks, tracing_settings
 from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.layers import is_experts
+from fsdp_factory.models.structure import is_experts
 from .forward_context import current_context
 from .layout import Layout
 
@@ -53,10 +53,8 @@ def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
         return
     compiled = _compile(_call)
     # Sequence parallelism wraps a block's sublayers, which would hide their own code too.
-    for name in (
-        *layout.compiled,
-        *(sublayer for stack in layout.tensor.spans for sublayer in stack.sublayers),
-    ):
+    sublayers = (name for span in layout.tensor.spans for name in span.sublayers)
+    for name in (*layout.compiled, *sublayers):
         if not _is_changed(module := model.get_submodule(name)):
             chain(module).wrap("compile", _in_training, compiled)
         elif name in layout.compiled:

@@ -57,12 +57,12 @@ def shift_labels_twice():
 
 
 def scale_an_output(later=1.01):
-    def with_hook(original, model, *args):
+    def with_hook(original, passes, model, *args):
         first = iter([1.01])
         model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * next(first, later))
-        original(model, *args)
+        return original(passes, model, *args)
 
-    around(build, "apply_recompute", with_hook)
+    around(build, "run_passes", with_hook)
 
 
 def reverse_earlier_keys():

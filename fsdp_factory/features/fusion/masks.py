@@ -1,9 +1,9 @@
-"""From the mask that a model made for its attention to tiles, which skip what the mask hides."""
+"""From the mask that a model made to tiles, which skip what it hides, or to a mask that an NPU can take."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from fsdp_factory._base.compat.torch_internals import writes_to
 from fsdp_factory.ops.attention.block import Band
 from fsdp_factory.parallel.context.attention import PAIRS_AT_ONCE, extents
 from fsdp_factory.parallel.context.documents import Spans, Tile, cover_with_bands
+from fsdp_factory.parallel.fsdp.apply import cast_mask
+from .rebinding import Call, intercept_attention
 
 T = TypeVar("T")
 _HIDDEN = torch.finfo(torch.float16).min
@@ -125,3 +127,31 @@ def _read(mask: Tensor, rows: int) -> Schedule | None:
         None if is_real.all() else is_real.nonzero().squeeze(1).to(mask.device),
         is_blind.nonzero().squeeze(1).to(mask.device) if is_blind.any() else None,
     )
+
+
+def keep_additive_masks(model: nn.Module) -> None:
+    """On an NPU, transformers' SDPA hides every key whose mask is not zero, which ruins a bias.
+
+    But only a boolean mask gets the fused kernel. So one that only hides keys goes so, and others as a bias.
+    """
+    interceptor = functools.partial(_intercept, MaskReader.of(model))
+    for module in model.modules():
+        intercept_attention(module, interceptor)
+
+
+def _intercept(reader: MaskReader, call: Call) -> Any:
+    if call.implementation != "sdpa" or call.mask is None or not call.mask.is_floating_point():
+        return call.run()
+    has_a_row_for_each_query = call.mask.ndim == 4 and call.mask.shape[2] == call.query.shape[2]
+    if not has_a_row_for_each_query or call.options.get("position_bias") is not None:
+        return _with_bias(call)
+    if (boolean := reader.as_boolean(call.mask)) is None:
+        return _with_bias(call)
+    output, weights = replace(call, mask=boolean.is_seen).run()
+    return output if boolean.blind is None else call.redo(output, boolean.blind, _with_bias), weights
+
+
+def _with_bias(call: Call) -> Any:
+    bias = call.options.get("position_bias")
+    bias = cast_mask(call.mask if bias is None else call.mask + bias, call.query.dtype)  # torch_npu insists
+    return replace(call, mask=None).run(position_bias=bias, is_causal=False)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import activate_experts, set_experts_gate
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.layers import is_experts, output_dim, widths
+from fsdp_factory.models.structure import is_experts, output_dim, widths
 from fsdp_factory.ops import swiglu
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.expert.compute import apply_split_experts, matrices

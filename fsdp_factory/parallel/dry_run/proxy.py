@@ -20,8 +20,16 @@ from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory.models.custom_experts import find_custom_experts
 from fsdp_factory.models.inputs import signal_shape
-from fsdp_factory.models.layers import is_experts, output_dim, stacked_names, widths
-from fsdp_factory.models.structure import configs_in, input_embeddings, map_parameters, silence_noise
+from fsdp_factory.models.structure import (
+    configs_in,
+    input_embeddings,
+    is_experts,
+    map_parameters,
+    output_dim,
+    silence_noise,
+    stacked_names,
+    widths,
+)
 from fsdp_factory.models.weights import materialize_buffers
 from ..placement import Split, chunk_ranges
 from ..rng import seeded

@@ -12,7 +12,7 @@ from torch import Tensor
 from fsdp_factory._base.chain import chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import activate_experts, has_post_expert_norm, normalize_experts
 from fsdp_factory._base.compat.names import require_names
-from fsdp_factory.models.layers import FP8_MATMULS, projection_names
+from fsdp_factory.models.structure import FP8_MATMULS, projection_names
 from fsdp_factory.ops import grouped, permutation
 from fsdp_factory.ops.grouped import GroupSizes
 from ..collectives import Group

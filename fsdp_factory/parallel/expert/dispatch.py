@@ -11,7 +11,7 @@ from fsdp_factory._base.compat.hf_models import activate_experts
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.custom_experts import CustomExperts, Route
-from fsdp_factory.models.layers import FP8_MATMULS, is_experts, projection_names
+from fsdp_factory.models.structure import FP8_MATMULS, is_experts, projection_names
 from fsdp_factory.ops import ascend, mc2
 from fsdp_factory.ops.grouped import GroupSizes
 from ..collectives import Group

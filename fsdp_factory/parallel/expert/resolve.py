@@ -12,8 +12,7 @@ from fsdp_factory._base.errors import PlanError, Problems, abridge
 from fsdp_factory.config.plans import EPPlanConfig, ParallelEngineConfig
 from fsdp_factory.config.sizes import Grid, divisors, expert_grid, listed
 from fsdp_factory.models.custom_experts import CustomExperts, count_experts, find_custom_experts
-from fsdp_factory.models.layers import stacked_names
-from fsdp_factory.models.structure import enclosing
+from fsdp_factory.models.structure import enclosing, stacked_names
 from ..placement import Placement, Split
 from ..selection import as_patterns, select_callable
 

@@ -14,8 +14,7 @@ from fsdp_factory._base import log
 from fsdp_factory._base.chain import chain
 from fsdp_factory._base.compat.fsdp_gather import ShardHandle
 from fsdp_factory._base.compat.torch_internals import is_in_backward
-from fsdp_factory.models.layers import FP8_MATMULS
-from fsdp_factory.models.structure import ancestors, enclosing
+from fsdp_factory.models.structure import FP8_MATMULS, ancestors, enclosing
 from fsdp_factory.ops.fp8.matmul import (
     GatheredWeight,
     choose_arithmetic,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.chain import chain
 from fsdp_factory._base.errors import PlanError, did_you_mean
-from fsdp_factory.models.layers import is_experts, matmul, output_dim, projection_names
+from fsdp_factory.models.structure import is_experts, matmul, output_dim, projection_names
 from ..collectives import Group
 from ..expert.compute import apply_split_experts
 

@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import bare
-from fsdp_factory.models.layers import matmul, widths
-from fsdp_factory.models.structure import tensor_at
+from fsdp_factory.models.structure import matmul, tensor_at, widths
 from ..adapters import linear_factors
 from ..collectives import Group
 from ..expert.compute import apply_split_experts

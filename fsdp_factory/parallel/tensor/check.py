@@ -14,8 +14,7 @@ from fsdp_factory._base.chain import existing_chain, name_of
 from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.layers import widths
-from fsdp_factory.models.structure import find_blocks
+from fsdp_factory.models.structure import find_blocks, widths
 from ..dry_run.proxy import DirectReads, ProxyModel, alike
 from ..dry_run.run import DryRun
 from ..placement import chunk_ranges

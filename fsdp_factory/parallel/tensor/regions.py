@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from fsdp_factory._base.compat.torch_internals import tensors_in
-from fsdp_factory.models.layers import output_dim, widths
-from fsdp_factory.models.structure import ancestors, contains
+from fsdp_factory.models.structure import ancestors, contains, output_dim, widths
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, gradients_by_rank, needed_along, split_by_need
 from ..placement import Split, chunk_ranges
 

@@ -10,13 +10,15 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 from fsdp_factory.config.plans import ParallelEngineConfig, TPPlanConfig
 from fsdp_factory.config.sizes import divisors, listed
-from fsdp_factory.models.layers import is_experts, output_dim, widths
 from fsdp_factory.models.structure import (
     ancestors,
     enclosing,
     first_names,
     input_embeddings,
+    is_experts,
+    output_dim,
     parameter_aliases,
+    widths,
 )
 from ..dry_run.run import DryRun
 from ..expert.compute import split_inside_experts

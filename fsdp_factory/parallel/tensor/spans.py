@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from fsdp_factory._base.compat.torch_internals import tensors_in, writes_to
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.layers import is_experts
 from fsdp_factory.models.reduced_depth import StandIn
-from fsdp_factory.models.structure import ancestors, contains, is_callable
+from fsdp_factory.models.structure import ancestors, contains, is_callable, is_experts
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
 from ..rng import seeded
 from .check import BlockCall, ProxyTrace

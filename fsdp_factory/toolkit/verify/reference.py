@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from fsdp_factory.models.layers import is_batch_norm
+from fsdp_factory.models.structure import is_batch_norm
 from .batches import Batch, Round
 
 Errors = dict[str, float]

@@ -30,9 +30,9 @@ from fsdp_factory.models.structure import first_names, parameter_aliases, state_
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
 from .. import gradients
 from ..data.loader import ShardedDataLoader
-from . import random_state, store
+from . import store
 from .optimizer import OptimizerRestore, regrouped
-from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file
+from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file, restore_rng
 from .saving import background_saver
 from .store import Checkpoint, read_values
 from .tensors import StoredTensors
@@ -119,7 +119,7 @@ class Restore:
                 dataloader.load_state_dict(values["dataloader"])
             if run.scaler and values["loss_scaler"]:
                 vars(run.scaler).update(values["loss_scaler"])
-            random_state.restore(values["random"], run.mesh.device)
+            restore_rng(values["random"], run.mesh.device)
         log.info(f"Loaded the checkpoint at {self._folder}.")
         return values["extra"]
 

@@ -1,8 +1,10 @@
-"""What a checkpoint is taken of, and the file in it that says what model and layout wrote it."""
+"""What a checkpoint is taken of, RNG states included, and the file that says what layout wrote it."""
 
+import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -83,3 +85,23 @@ class Record(BaseModel):
             return cls.model_validate_json(checkpoint.file(RECORD).read_bytes())
         except ValidationError:
             raise Damaged(checkpoint.folder, f"{RECORD} is not one that save_checkpoint wrote") from None
+
+
+def capture_rng(device: torch.device) -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state()
+    return state
+
+
+def restore_rng(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type])

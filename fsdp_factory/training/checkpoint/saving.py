@@ -22,9 +22,21 @@ from fsdp_factory.runtime.process_groups import new_host_group
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
 from fsdp_factory.runtime.watchdog import current_watchdog
 from ..data.loader import ShardedDataLoader
-from . import random_state, store
+from . import store
 from .optimizer import split_state
-from .record import CONFIG, MODEL, OPTIMIZER, RECORD, VALUES, Companions, Record, Run, SourceTensor, rank_file
+from .record import (
+    CONFIG,
+    MODEL,
+    OPTIMIZER,
+    RECORD,
+    VALUES,
+    Companions,
+    Record,
+    Run,
+    SourceTensor,
+    capture_rng,
+    rank_file,
+)
 from .store import encode
 from .tensors import LocalChunks, write_tensors
 
@@ -126,7 +138,7 @@ def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
         weights[name] = LocalChunks(tuple(buffer.shape), [(full_box(buffer.shape), buffer)] * is_first)
     tensors = {MODEL: weights}
     common = {"extra": extra, "loss_scaler": run.scaler and asdict(run.scaler)}
-    own = {"random": random_state.capture(run.mesh.device)}
+    own = {"random": capture_rng(run.mesh.device)}
     optimizer, scheduler, dataloader = companions
     if optimizer is not None:
         common["optimizer"], tensors[OPTIMIZER] = split_state(optimizer, shards)

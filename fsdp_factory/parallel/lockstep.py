@@ -1,0 +1,136 @@
+"""Keeping ranks in step: those that share a batch must get the same one, and `generate` takes them all."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.chain import Forward, chain, wrap_method
+from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.runtime.ranks import together
+from .collectives import Group
+from .mesh import Mesh
+from .rng import broadcast_rng_state
+
+CHECKED_CALLS = 8
+"""A wrong sampler shows at once, and each check makes the host wait for the device."""
+
+
+def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:
+    if mesh.batch.size > 1:
+        chain(model).wrap("batch.input_grads", _with_full_input_gradients, mesh.batch)
+        _check_first_batches(model, mesh)
+
+
+def _with_full_input_gradients(group: Group, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def averaged(tensor: Tensor) -> Tensor:
+        """Each rank finds its own part of an input's gradient, and the caller expects all of it."""
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda grad: group.all_reduce(grad) / group.size)
+        return tensor
+
+    args, kwargs = map_tensors(averaged, (args, kwargs))
+    return forward(*args, **kwargs)
+
+
+def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
+    group, calls = mesh.batch, Counter[tuple[bool, bool]]()
+
+    def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
+        # Training under context parallelism waits for the device at each call anyway.
+        if calls[mode] < CHECKED_CALLS or (mesh.sizes.cp > 1 and torch.is_grad_enabled()):
+            check(args, kwargs)
+            calls[mode] += 1
+        return forward(*args, **kwargs)
+
+    def check(args: Any, kwargs: dict[str, Any]) -> None:
+        digest = 0
+        for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
+            digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
+        digests = group.all_gather(torch.tensor([digest], device=mesh.device), 0)
+        with together(mesh.device):
+            if (digests != digest).any():
+                first = mesh.dp_rank * group.size
+                raise PlanError(
+                    f"ranks {first} to {first + group.size - 1} work as one (tp_size={mesh.sizes.tp}, "
+                    f"cp_size={mesh.sizes.cp}) but got different batches. Choose rows by engine.dp_rank and "
+                    "engine.dp_size, as engine.dataloader does, and seed any randomness in making them by "
+                    "engine.dp_rank."
+                )
+
+    chain(model).wrap("batch.check", checked)
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
+
+
+_SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
+"""Settings of models in which a lone token would not pass all blocks. They are left to `synced_gpus`."""
+
+
+def generate_in_step(model: PreTrainedModel, _: object, mesh: Mesh) -> None:
+    """Ranks need unequally many calls. They meet before each, and those that are done run an idle token.
+
+    transformers' `synced_gpus` covers only its main loop, and runs finished rows past their masks and caches.
+    """
+    if mesh.stage.size > 1 and model.can_generate():
+        wrap_method(model, "generate", _generate, model, mesh)
+
+
+class _AnotherRankFailed(Exception):
+    pass
+
+
+def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    broadcast_rng_state(mesh.batch, mesh.device)  # ranks must sample the same tokens
+    text_config = model.config.get_text_config()
+    if mesh.dp_size == 1 or any(getattr(text_config, name, None) for name in _SKIPS_BLOCKS_WITHOUT_IMAGES):
+        return generate(*args, **kwargs)
+    if isinstance(kwargs.get("assistant_model"), FSDPModule):
+        raise PlanError("a sharded assistant_model would run unequally often on the ranks. Load it whole.")
+    last_call: dict[str, Any] = {}
+
+    def before_call(module: nn.Module, _: Any, inputs: Mapping[str, Any]) -> None:
+        if not _meet(mesh, is_calling=True):
+            raise _AnotherRankFailed
+        last_call.update(inputs)
+
+    with together(mesh.device):
+        try:
+            with ExitStack() as hooks:
+                for module in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(before_call, prepend=True, with_kwargs=True)
+                    )
+                output = generate(*args, **kwargs | {"synced_gpus": False})
+        except _AnotherRankFailed:
+            return None  # `together` raises its error
+        except Exception:
+            _meet(mesh, has_failed=True)
+            raise
+        while _meet(mesh):
+            model(**_idle_inputs(last_call, mesh.device))
+    return output
+
+
+def _meet(mesh: Mesh, is_calling: bool = False, has_failed: bool = False) -> bool:
+    """Whether a call follows."""
+    counts = torch.tensor([is_calling, has_failed], dtype=torch.int32, device=mesh.device)
+    calling, failed = mesh.stage.all_reduce_(counts).tolist()
+    return calling > 0 and failed == 0
+
+
+def _idle_inputs(last_call: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    if (encoded := last_call.get("encoder_outputs")) is not None:
+        return {"encoder_outputs": encoded, "decoder_input_ids": last_call["decoder_input_ids"][..., -1:]}
+    return {"input_ids": torch.zeros(1, 1, dtype=torch.long, device=device)}
