@@ -136,7 +136,7 @@ def test_a_second_replacement_needs_force(toy):
     assert toy.user.renamed() == "forced"
 
 
-@pytest.mark.parametrize("order", itertools.permutations("abc"), ids="".join)
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")), ids="".join)
 def test_managers_come_off_in_any_order(toy, order):
     original, managers = toy.core.greet, {letter: PatchManager() for letter in "abc"}
     for letter, manager in managers.items():

@@ -29,7 +29,7 @@ def leaves(patterns):
 
 
 @pytest.mark.parametrize(
-    ("family", "columns", "rows", "gathered"),
+    ("family", "colwise", "rowwise", "gathered"),
     [
         *(
             (family, "gate_proj k_proj q_proj up_proj v_proj", "down_proj o_proj", "")
@@ -51,10 +51,10 @@ def leaves(patterns):
         ),  # its norm spans the heads
     ],
 )
-def test_the_plan_that_is_found(layout, family, colwise, rows, gathered):
+def test_the_plan_that_is_found(layout, family, colwise, rowwise, gathered):
     tensor = layout(family, tp_size=4).tensor
     found = (tensor.plan.colwise_parallel, tensor.plan.rowwise_parallel, tensor.plan.gathered_parallel)
-    assert tuple(map(leaves, found)) == (colwise, rows, gathered)
+    assert tuple(map(leaves, found)) == (colwise, rowwise, gathered)
     assert tensor.embeddings
 
 
