@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-HEADER = "| case | median of | ours | peer | ours / peer (range) |\n|---|---|---|---|---|"
+HEADER = "| case | median of | ours | peer | peer / ours (range) |\n|---|---|---|---|---|"
 
 
 def on_ranks(ranks: int, script: str, *arguments: object, **environment: str) -> Any:
@@ -38,6 +38,6 @@ def spread(values: Sequence[float]) -> str:
 
 
 def row(name: str, quantity: str, ours: list[float], peer: list[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, peer, strict=True)]
+    ratios = [a / b for a, b in zip(peer, ours, strict=True)]
     medians = " | ".join(f"{statistics.median(side):.2f}" for side in (ours, peer))
     return f"| {name} | {quantity} | {medians} | {spread(ratios)} |"

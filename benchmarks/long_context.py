@@ -43,15 +43,15 @@ def measure(path: str, rows: list[str], turn: int) -> dict[str, Any]:
 
 
 def report(rounds: list[dict[str, Any]], rows: list[str]) -> None:
-    print("| Row | Side | MB a rank | kB a token | Memory / cp1 | Busiest / mean work | Time / peer |")
+    print("| Row | Side | MB a rank | kB a token | Memory / cp1 | Busiest / mean work | Time, peer / ours |")
     print("|---" * 7 + "|")
     for row in rows:
         for side in RANKS:
             own = [results[side][row] for results in rounds]
             peak = statistics.median(result["peak_bytes"] for result in own)
             memory, time = (
-                spread([results[side][row][quantity] / results[base][row][quantity] for results in rounds])
-                for quantity, base in (("peak_bytes", "cp1"), ("seconds", "peer"))
+                spread([results[above][row][key] / results[below][row][key] for results in rounds])
+                for key, above, below in (("peak_bytes", side, "cp1"), ("seconds", "peer", side))
             )
             work = own[0]["work"]
             balance = f"{max(work) / statistics.mean(work):.3f}" if len(work) > 1 else ""

@@ -124,8 +124,8 @@ def measure(name: str, case: Case, args: argparse.Namespace, device: torch.devic
             seconds[side].append(timed(lambda side=side: sides[side](batch), device)[1])
             peaks[side].append(memory.bytes())
     for side in list(sides)[1:]:
-        time = spread([a / b for a, b in zip(seconds[side], seconds["peer"], strict=True)])
-        memory_ratio = statistics.median(peaks[side]) / statistics.median(peaks["peer"])
+        time = spread([a / b for a, b in zip(seconds["peer"], seconds[side], strict=True)])
+        memory_ratio = statistics.median(peaks["peer"]) / statistics.median(peaks[side])
         milliseconds = 1e3 * statistics.median(seconds[side])
         print(f"| {name} | {side} | {milliseconds:.1f} | {time} | {memory_ratio:.2f} |", flush=True)
 
@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--cases", nargs="+", choices=list(cases(0)), default=list(cases(0)))
     args = parser.parse_args()
-    print("| Case | Switch | ms | Time / peer (range) | Memory / peer |\n" + "|---" * 5 + "|")
+    print("| Case | Switch | ms | Time, peer / ours (range) | Memory, peer / ours |\n" + "|---" * 5 + "|")
     for name in args.cases:
         measure(name, cases(args.tokens)[name], args, device)
     dist.destroy_process_group()

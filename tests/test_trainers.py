@@ -13,12 +13,12 @@ import trl
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.head import DeferredLogits
-from fsdp_factory.toolkit.verify.on_ranks import create
 from .support import trainers, zoo
 from .support.parity import (
     assert_identical,
     assert_parity,
     assert_tensors_close,
+    create,
     finish_step,
     reference_step,
     text_batches,

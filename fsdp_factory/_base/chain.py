@@ -115,17 +115,17 @@ class Chain:
         return self._inner(*args, **kwargs)
 
     def _install(self) -> None:
-        def wrapped(forward: Forward, names: Sequence[str]) -> Forward:
-            for name in filter(self._wrappers.__contains__, reversed(names)):
-                forward = functools.partial(self._wrappers[name], forward)
-            return forward
+        def signed(forward: Forward) -> Forward:  # wrappers and trainers read its parameters
+            return functools.wraps(self._signature)(functools.partial(forward))
 
-        place = ORDER.index(FOREIGN)
-        self._inner = wrapped(self.implementation, ORDER[place + 1 :])
+        place, self._inner = ORDER.index(FOREIGN), self.implementation
+        for name in filter(self._wrappers.__contains__, reversed(ORDER[place:])):
+            self._inner = functools.partial(self._wrappers[name], self._inner)
+        forward = self.foreign or (self.enter if self.essential else self._inner)
+        for name in filter(self._wrappers.__contains__, reversed(ORDER[:place])):
+            forward = functools.partial(self._wrappers[name], signed(forward))
         if self._wrappers or self._implementation or self.foreign:
-            forward = wrapped(self.foreign or (self.enter if self.essential else self._inner), ORDER[:place])
-            self.installed = functools.wraps(self._signature)(functools.partial(forward))
-            vars(self._module)["forward"] = self.installed
+            self.installed = vars(self._module)["forward"] = signed(forward)
 
     def _require_reached(self, *_: object) -> None:
         if not self._was_reached and (forward := vars(self._module).get("forward")) is self._watched:

@@ -11,7 +11,7 @@ from fsdp_factory.config.arguments import DEFAULT_FRAMEWORK
 from .feature import Feature
 
 
-class _Kernel(Feature):
+class _KernelSwitch(Feature):
     optimization_level = 1
 
     def __init__(self, name: str, module: str, function: str) -> None:
@@ -22,16 +22,16 @@ class _Kernel(Feature):
         return getattr(import_module(f".fusion.{self._module}", __package__), self._function)(model)
 
 
-class _AscendRepair(_Kernel):
+class _AscendRepair(_KernelSwitch):
     optimization_level, devices = 0, ("npu",)
 
 
 KERNELS: list[Feature] = [
-    _Kernel("use_fused_rmsnorm", "norms", "fuse_norms"),
-    _Kernel("use_fused_rotary_pos_emb", "rotary", "fuse_rotary"),
-    _Kernel("use_fused_swiglu", "mlp", "fuse_swiglu"),
-    _Kernel("use_flash_attn", "attention", "fuse_attention"),
-    _Kernel("moe_grouped_gemm", "mlp", "fuse_experts"),
+    _KernelSwitch("use_fused_rmsnorm", "norms", "fuse_norms"),
+    _KernelSwitch("use_fused_rotary_pos_emb", "rotary", "fuse_rotary"),
+    _KernelSwitch("use_fused_swiglu", "mlp", "fuse_swiglu"),
+    _KernelSwitch("use_flash_attn", "attention", "fuse_attention"),
+    _KernelSwitch("moe_grouped_gemm", "mlp", "fuse_experts"),
 ]
 REPAIRS: list[Feature] = [_AscendRepair("additive_masks", "masks", "keep_additive_masks")]
 

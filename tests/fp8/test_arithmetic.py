@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig, MXFP8TrainingRecipe
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
@@ -100,14 +101,25 @@ def torchaos(recipe, layers):
     return convert_to_float8_training(layers, config=config)
 
 
+class ExactMatmuls(TorchDispatchMode):
+    """The order in which a processor sums depends on its instructions and on the operands' layout."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default and {type(own) for own in args} <= {torch.Tensor, nn.Parameter}:
+            return func(*(own.double() for own in args)).to(args[0].dtype)
+        return NotImplemented if set(types) - {torch.Tensor} else func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("recipe", ["mxfp8", "float8", "float8-rowwise"])
 def test_all_three_matmuls_are_torchaos(recipe):
     inputs, weight = noise(2, 32, 160).bfloat16(), noise(96, 160, seed=1).bfloat16()
     layers = nn.Sequential(nn.Linear(160, 96, bias=False))
     layers[0].weight = nn.Parameter(weight)
-    output = torchaos(recipe, layers)(leaf := inputs.clone().requires_grad_())
-    output.backward(noise(*output.shape, seed=9).bfloat16())
-    ours = both_passes(lambda x, w: matmul(Arithmetic(scheme(recipe)), x, w, -1), inputs, weight)
+    layers = torchaos(recipe, layers)
+    with ExactMatmuls():
+        output = layers(leaf := inputs.clone().requires_grad_())
+        output.backward(noise(*output.shape, seed=9).bfloat16())
+        ours = both_passes(lambda x, w: matmul(Arithmetic(scheme(recipe)), x, w, -1), inputs, weight)
     assert_identical(ours, (output, leaf.grad, layers[0].weight.grad))
 
 

@@ -19,7 +19,7 @@ def resolved(family, tp_size=1, widths=None, **plan):
     )
     model = zoo.build(family, num_hidden_layers=1, **WIDTHS[family] if widths is None else widths)
     layout = resolve_layout(config, model, tp_size, "cpu")
-    return [name.rpartition(".")[2] for name in layout.low_precision.converted], "\n".join(layout.warnings)
+    return [name.rpartition(".")[2] for name in layout.fp8.converted], "\n".join(layout.warnings)
 
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]

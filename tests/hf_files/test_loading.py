@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fsdp_factory import ModelLoader, PlanError
-from fsdp_factory.models.hf_files import files, keymap
+from fsdp_factory.models.hf_files import keymap
 from ..support import zoo
 from ..support.parity import assert_identical, create, loaded_state, state_of
 
@@ -93,7 +93,7 @@ def test_a_tie_is_filled_from_either_name(ranks, checkpoint, tmp_path):
 
 
 def _elements_read(path, parallel):
-    counts, original = [], files._read_parts
+    counts, original = [], keymap._read_parts
 
     class Counting:
         def __init__(self, tensor):

@@ -21,7 +21,7 @@ def loaders(dataset, batch_size, ranks, loader_options=None, **changes):
         "shuffle": True,
         "drop_last": False,
         "collate_fn": None,
-        "padding samples": PaddingSamples(classifies=True),
+        "padding": PaddingSamples(classifies=True),
     }
     options |= changes | {"dp_size": ranks, "loader_options": loader_options or {}}
     return [ShardedDataLoader(dataset, batch_size, dp_rank=rank, **options) for rank in range(ranks)]

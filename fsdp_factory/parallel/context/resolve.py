@@ -1,6 +1,6 @@
 """From a context-parallel plan to a layout that has passed its dry run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedModel
 
@@ -25,7 +25,7 @@ class ContextLayout:
     backbone: Backbone | None = None
     """None if the plan neither splits nor packs."""
     warnings: tuple[str, ...] = ()
-    dry_run: DryRun | None = None
+    dry_run: DryRun | None = field(default=None, compare=False)
     """Set in place of `backbone`, for a packed batch that may still come."""
 
 

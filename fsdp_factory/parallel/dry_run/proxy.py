@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
+from fsdp_factory._base.chain import FOREIGN, Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory.models.custom_experts import find_custom_experts
@@ -82,7 +82,8 @@ class ProxyModel:
             mix = functools.partial(_mix_in_place_of_custom, custom.output_width)
             stand_ins[module] = custom.answering(module, mix)
         for module, forward in stand_ins.items():
-            chain(module).replace("dry_run", forward, supersedes=[chain(module).implemented_by])
+            before = chain(module).implemented_by  # someone else's must still be known as such
+            chain(module).replace(FOREIGN if before == FOREIGN else "dry_run", forward, supersedes=[before])
 
     def tokens(self) -> Tensor:
         tokens = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from fsdp_factory.models.structure import first_names, parameter_aliases, tensor
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement
-from .uneven import all_gather_full
+from .uneven import Uneven, all_gather_full
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -76,6 +76,9 @@ class Shards:
         """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""
         for alias, name in self._first_name.items():
             given = state.get(prefix + alias)
+            is_uneven = isinstance(given, DTensor) and isinstance(given.placements[-1], Uneven)
+            if given is not None and is_uneven and local(given).shape == given.shape:
+                given = local(given)  # PEFT slices by placements, and finds nothing to slice in `Uneven`
             if given is not None and not isinstance(given, DTensor):
                 if given.shape != self.shape(name):
                     raise PlanError(

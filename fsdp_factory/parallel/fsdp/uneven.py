@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, placement_types
+from torch.distributed.tensor import DTensor, Replicate, placement_types
 
 from fsdp_factory._base.compat.torch_dtensor import allow_foreach, local_of, new_dtensor, store_as, written_by
 from fsdp_factory._base.compat.torch_internals import map_tensors
@@ -29,7 +29,7 @@ _LOCAL |= {f"_fused_{name}" for name in ("adagrad", "adam", "adamw", "sgd")}
 
 
 class Uneven(placement_types.Placement):
-    """On the TP or EP axis. torch fails on it, where with `Shard` it would put rows in the wrong order."""
+    """On the FSDP axis and the next. torch fails on it, where `Shard` would put rows in the wrong order."""
 
     def __init__(self, placement: Placement) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Uneven(placement_types.Placement):
 class UnevenTensor(DTensor):
     @classmethod
     def of(cls, mesh: DeviceMesh, placement: Placement, local: Tensor) -> Self:
-        placements = [*[Replicate()] * (mesh.ndim - 2), Shard(placement.shard_dim), Uneven(placement)]
+        placements = [*[Replicate()] * (mesh.ndim - 2), *[Uneven(placement)] * 2]
         return new_dtensor(cls, local, mesh, placements, placement.shape)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
