@@ -18,7 +18,7 @@ class TensorPeak(TorchDispatchMode):
         self.peak, self._storages = 0, weakref.WeakValueDictionary()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if DTensor in types:
+        if any(issubclass(own, DTensor) for own in types):
             return NotImplemented  # it comes back as operators on the local tensors
         output = operator(*args, **kwargs or {})
         for tensor in tree_leaves((args, kwargs, output)):

@@ -136,12 +136,12 @@ def test_a_call_on_one_rank_is_an_error_and_no_hang(two, training, code, words):
 def test_a_typo_between_two_halves_of_a_step_changes_nothing(two, training):
     training()
     two.run(
-        "engine.forward_backward(own)\nexpected = parity.whole_tensors(engine, grad=True)\nmodel.zero_grad()"
+        "engine.forward_backward(own)\nexpected = parity.full_tensors(engine, grad=True)\nmodel.zero_grad()"
     )
     two.run("engine.forward_backward(own)")
     with pytest.raises(RankError, match=r"keep their variables\.$"):
         two.run("optimzer.step()")
-    two.run("parity.assert_identical(parity.whole_tensors(engine, grad=True), expected)")
+    two.run("parity.assert_identical(parity.full_tensors(engine, grad=True), expected)")
 
 
 def test_a_rank_that_is_slow_to_stop_is_waited_for(two, tmp_path):

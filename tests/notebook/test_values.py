@@ -47,7 +47,6 @@ if rank == 0:
 """)
     for name, words in [
         ("model", "state_dict"),
-        ("turned", "engine.full_tensor"),
         ("lonely", "rank 1 finished without"),
         ("modle", "Did you mean 'model'"),
     ]:
@@ -55,6 +54,8 @@ if rank == 0:
             two.pull(name)
         assert not caught.value.needs_restart
     assert_identical(two.pull("plain"), [1, torch.ones(2)])
+    fused = zoo.plain(checkpoint("phi3")).model.layers[0].self_attn.qkv_proj.weight
+    assert_identical(two.pull("turned"), fused.detach().T)
 
 
 def test_functions_and_classes_of_either_side_travel(two):

@@ -35,7 +35,7 @@ class Hosts:
             self._holders.append(holder)
             self.run(host, "mount", "--bind", disk, self.local)
             self.run(host, "hostname", f"host-{host}")
-        far_end = ("rank", "name", "eth0", "netns", self._holders[1].pid)
+        far_end = ("peer", "name", "eth0", "netns", self._holders[1].pid)
         self.run(0, "ip", "link", "add", "eth0", "type", "veth", *far_end)
         for host, address in enumerate(ADDRESSES):
             self.run(host, "ip", "address", "add", f"{address}/24", "dev", "eth0")
