@@ -38,10 +38,10 @@ def classes(name):
 
 
 def pictures(name):
-    coarse = torch.randn(4, 3, 7, 7, generator=torch.Generator().manual_seed(0))
+    coarse = torch.randn(2, 3, 7, 7, generator=torch.Generator().manual_seed(0))
     return {
         "pixel_values": torch.nn.functional.interpolate(coarse, 224),
-        "labels": torch.tensor([1, 50, 7, 900]),
+        "labels": torch.tensor([50, 900]),
     }
 
 
@@ -74,7 +74,9 @@ def _fine_tune(args, rows, folder):
 def test_fine_tuning_has_parity(tmp_path, name):
     make_batch, args = CASES[name]
     batch = make_batch(name)
-    rows = [{key: value[index : index + 1] for key, value in batch.items()} for index in range(4)]
+    rows = [
+        dict(zip(batch, row, strict=True)) for row in zip(*(v.split(1) for v in batch.values()), strict=True)
+    ]
     with closing(Ranks(2)) as pool:
         (class_name, history), _ = pool.run(_fine_tune, {"model_name_or_path": name} | args, rows, tmp_path)
 

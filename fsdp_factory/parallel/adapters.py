@@ -115,7 +115,7 @@ def expert_factor_placements(model: nn.Module, experts: ExpertLayout) -> dict[st
 
 
 def apply_expert_factors(model: nn.Module, *_: object) -> None:
-    """Runs before the passes that split experts. PEFT would add its matmul to all their weights first."""
+    """Runs before the passes that split experts. PEFT would add B @ A to all their weights first."""
     by_experts: dict[nn.Module, dict[str, Any]] = {}
     for *_path, link in _on_experts(model):
         by_experts.setdefault(layer_in(link), {})[link.parameter_name] = link

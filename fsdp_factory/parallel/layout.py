@@ -143,7 +143,7 @@ def resolve_layout(
 
 
 def _with_experts(chosen: Mapping[str, ShardOptions], experts: ExpertLayout) -> dict[str, ShardOptions]:
-    """experts under EP are units of their own, since they are sharded over other ranks than their block."""
+    """Experts under EP are units of their own, since they are sharded over other ranks than their block."""
     return {name: chosen.get(enclosing(name, chosen), ShardOptions()) for name in experts.grids} | dict(
         chosen
     )

@@ -68,7 +68,7 @@ def _leave_at_exit(device: torch.device) -> None:
         atexit.register(_destroy_groups)
         return
 
-    # Destroying a communicator waits for the ranks. After an error here they wait in a collective, and the
+    # Destroying a communicator waits for the others. After an error here they wait in a collective, and the
     # launcher would not see this rank end. An exit status cannot be read, so the wait is bounded too.
     def destroy() -> None:
         is_leaving.wait()

@@ -113,7 +113,7 @@ class Watchdog:
         return overridden(self, "_ends_waits", False)
 
     def explain(self) -> str:
-        """Why this rank has lost a rank, if that can be found out."""
+        """Why this rank has lost another, if that can be found out."""
         is_recent = self._verdict.text and time.monotonic() - self._verdict_time < _RECENT_SECONDS
         if is_recent or not self._thread.is_alive():
             return self._verdict.text

@@ -36,7 +36,7 @@ class Stepper:
         self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False
-        # A rank's backward carries dp_size times the gradient of one process, and FP8 round alike only if
+        # A rank's backward carries dp_size times the gradient of one process, and FP8 rounds alike only if
         # that is a power of two. So it is made one, and put right afterwards.
         self._odd_factor = (
             run.mesh.dp_size / 2 ** (run.mesh.dp_size.bit_length() - 1) if is_quantized else 1.0

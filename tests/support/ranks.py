@@ -106,7 +106,7 @@ class _Process:
 
 
 class _Launched(LocalRanks):
-    """Forks, where the matmul starts fresh processes."""
+    """Forks, where the package starts fresh processes."""
 
     def __init__(self, size, device):
         self._folder = tempfile.TemporaryDirectory()

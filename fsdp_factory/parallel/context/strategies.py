@@ -181,7 +181,7 @@ class Ulysses(CPStrategy):
         )
 
     def _row_counts(self, heads: list[int]) -> tuple[list[int], list[int]]:
-        """By rank: this one's tokens with that one's heads, and that one's tokens with this one's heads."""
+        """For each other rank: our tokens with its heads, and its tokens with our heads."""
         return (
             [len(self.own) * count for count in heads],
             [len(shard) * heads[self.group.rank] for shard in self._shards],

@@ -117,7 +117,7 @@ class OverlappedDispatcher:
         # Rows of zeros fill up what the ops ask for, so that no routing can leave a rank below their limits.
         fewest = mc2.fewest_rows(self._expert_count // group.size, min(row_bytes))
         outgoing = routing.counts.clamp(min=fewest).view(group.size, -1)
-        # Every rank learns the most that any sends to a rank, so that all take the same path.
+        # Every rank learns the most that any sends to another, so that all take the same path.
         told = torch.cat([outgoing, outgoing.sum(1).max().expand(group.size, 1)], 1)
         heard = group.all_to_all(told, [1] * group.size, [1] * group.size)
         numbers = torch.stack([told, heard]).cpu()

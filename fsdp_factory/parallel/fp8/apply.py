@@ -46,7 +46,7 @@ def apply_fp8(model: nn.Module, layout: Layout, mesh: Mesh) -> Arithmetic | None
     for name, conversion in fp8.converted.items():
         module = model.get_submodule(name)
         multiply = functools.partial(in_fp8, module, conversion.input_dims)
-        # For split and EP layers, which get another forward than the converter's.
+        # For layers under TP or EP, which get another forward than the converter's.
         vars(module)[FP8_MATMULS] = {
             leaf: functools.partial(multiply, leaf) for leaf in conversion.input_dims
         }

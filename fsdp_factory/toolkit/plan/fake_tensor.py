@@ -48,7 +48,7 @@ class OpResult:
 
 class OpOutcome(NamedTuple):
     returned: Any
-    """With a `OpResult` for each tensor."""
+    """With an `OpResult` for each tensor."""
     results: list[OpResult]
     flops: float
     moved: int

@@ -100,9 +100,7 @@ class ShardedDataLoader:
             self._size, self._order_id = len(dataset), shuffle
         self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, padding)
         if padding and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
-            self._batches[
-                []
-            ]  # some rank will get padding samples only: refuse now, not at the end of the epoch
+            self._batches[[]]  # some rank will get padding only: refuse now, not at the end of the epoch
         # Its own generator, or starting a pass would draw from the one that dropout uses.
         self._loader = DataLoader(
             self._batches,
