@@ -246,7 +246,7 @@ def _change_then_call(path, change):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [("adapter", "lora_A"), ("layer", "lm_head.weight"), ("thaw", "thawed or cast")]
+    ("change", "cause"), [("adapter", "lora_A"), ("layer", "lm_head.weight"), ("thaw", "unfrozen or cast")]
 )
 def test_late_parameters_are_refused(ranks, checkpoint, change, cause):
     assert cause in ranks(2).refusals(PlanError, _change_then_call, checkpoint("qwen3"), change)[1]

@@ -74,9 +74,7 @@ def _fine_tune(args, rows, folder):
 def test_fine_tuning_has_parity(tmp_path, name):
     make_batch, args = CASES[name]
     batch = make_batch(name)
-    rows = [
-        dict(zip(batch, row, strict=True)) for row in zip(*(v.split(1) for v in batch.values()), strict=True)
-    ]
+    rows = [{key: value[[index]] for key, value in batch.items()} for index in range(len(batch["labels"]))]
     with closing(Ranks(2)) as pool:
         (class_name, history), _ = pool.run(_fine_tune, {"model_name_or_path": name} | args, rows, tmp_path)
 

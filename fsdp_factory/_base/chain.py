@@ -5,8 +5,8 @@ The module's name, signature and parameters stay as they are.
 
 [Note: someone else's forward]
 One that the module had before its chain is the implementation, and no pass may replace it. One that a feature
-sets takes the place `FOREIGN`: what it calls is the rest of the chain, so it sees a rowwise layer's output
-after the all-reduce. One that is set after `create` is outermost, as in any model, except on the root: see
+sets takes the place `FOREIGN`: what it calls is the rest of the chain, and TP all-gathers around it, so it
+sees full tensors. One that is set after `create` is outermost, as in any model, except on the root: see
 `engine/root_module.py`. If it leaves out a part of the chain that changes the result, the call raises.
 """
 
@@ -94,8 +94,9 @@ class Chain:
         forward = vars(self._module).get("forward")
         names = {name: name for name in self._wrappers} | {FOREIGN: self.foreign and name_of(self.foreign)}
         last = name_of(self.implementation) if self.implemented_by in ("", FOREIGN) else self.implemented_by
-        later = name_of(forward) if forward and forward is not self.installed else None
-        return " > ".join(filter(None, (later, *map(names.get, ORDER), last)))
+        if forward and forward is not self.installed:
+            names["later" if "later" in names else ""] = name_of(forward)
+        return " > ".join(filter(None, (*map(names.get, ("", *ORDER)), last)))
 
     @contextmanager
     def exposed(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""From a plan and a model to a sharded, loaded one. `PASSES` has every change that is made to the model."""
+"""From a plan and a model to a sharded, loaded one. `build` reads top down, and runs `PASSES`."""
 
 import functools
 import os

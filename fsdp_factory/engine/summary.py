@@ -21,6 +21,7 @@ from fsdp_factory.ops.fp8.recipes import Arithmetic
 from fsdp_factory.parallel.context.resolve import ContextLayout
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.selection import as_patterns
 from fsdp_factory.parallel.tensor.resolve import TensorLayout
 from fsdp_factory.training.checkpoint.record import Run
 
@@ -123,12 +124,11 @@ def describe_chains(model: nn.Module) -> str:
     for name, module in model.named_modules():
         before, after = (", ".join(map(name_of, hooks)) for hooks in hooks_of(module))
         if before or after or "forward" in vars(module):
-            names_of.setdefault((before, str(existing_chain(module) or Chain(module)), after), []).append(
-                name
-            )
+            forward = str(existing_chain(module) or Chain(module))
+            names_of.setdefault((before, forward, after), []).append(name)
     lines = []
     for texts, names in names_of.items():
-        lines.append(", ".join(generalize(names)) or "the model")
+        lines.append(", ".join(as_patterns(model, [name for name in names if name])) or "the model")
         lines += (
             f"  {label:<9}{text}"
             for label, text in zip(("before", "forward", "after"), texts, strict=True)

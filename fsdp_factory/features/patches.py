@@ -112,10 +112,8 @@ class PatchManager:
 
     def _make_live(self, patches: list[Patch]) -> None:
         """A path keeps its place among other managers' patches."""
-        before, pending = (
-            [(live.manager, live.patch) for live in _live],
-            {patch.path: patch for patch in patches},
-        )
+        before = [(live.manager, live.patch) for live in _live]
+        pending = {patch.path: patch for patch in patches}
         after = [
             (manager, pending.pop(patch.path) if manager is self else patch)
             for manager, patch in before

@@ -28,11 +28,9 @@ class Stepper:
     def __init__(
         self, run: Run, objective: Objective, context_parallel: ContextParallel, is_quantized: bool
     ) -> None:
-        self._model, self._objective, self._context_parallel = (
-            inner_model(run.model),
-            objective,
-            context_parallel,
-        )
+        self._model = inner_model(run.model)
+        self._objective = objective
+        self._context_parallel = context_parallel
         self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False

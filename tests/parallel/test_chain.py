@@ -29,6 +29,12 @@ def normalize(module):
     module.forward = lambda inputs, inner=module.forward: F.normalize(inner(inputs), dim=-1)
 
 
+def cap_inputs(module):
+    """Wrong on a shard of the features, but only for values that a dry run does not have."""
+    inner = module.forward
+    module.forward = lambda x: inner(x * (10 * x.norm(dim=-1, keepdim=True)).clamp(max=1))
+
+
 def mix_tokens(module):
     module.forward = lambda inputs, inner=module.forward: inner(inputs).cumsum(-2)
 
@@ -93,15 +99,16 @@ def assert_kept(ranks, when, path, parallel, change, name, *options):
 
 
 @pytest.mark.parametrize("parallel", [TP, SP | {"recompute": True}], ids=["tp", "sp"])
-def test_a_features_wrapper_sees_a_rowwise_layers_sum(ranks, checkpoint, parallel):
+def test_a_features_wrapper_sees_full_tensors(ranks, checkpoint, parallel):
     printed = assert_kept(ranks, _with_feature, checkpoint("qwen3"), parallel, squash, DOWN)
-    assert printed == "squash.<locals>.<lambda> > tp.rowwise"
+    assert printed == "squash.<locals>.<lambda> > tp.all_gather > Linear.forward"
 
 
 @pytest.mark.parametrize(
     ("when", "family", "parallel", "change", "name"),
     [
         (_with_feature, "qwen3", TP, normalize, "model.layers.1.mlp.up_proj"),
+        (_with_feature, "qwen3", TP, cap_inputs, DOWN),
         (_with_feature, "qwen3", TP, bypass, DOWN),
         (_with_feature, "qwen3", TP, swap_class, DOWN),
         (_with_feature, "qwen3", TP, normalize, "model.embed_tokens"),

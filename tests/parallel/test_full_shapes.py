@@ -119,6 +119,7 @@ def _edited(path):
     engine = ParallelEngine.of(create(path, TP))
     _edit(weight := engine.model.get_parameter(QKV))
     weight.full_tensor().square().sum().backward()
+    assert torch.equal(weight, weight.detach().clone())
     with pytest.raises(dcp.CheckpointException, match=r"engine\.save_checkpoint"):
         dcp.save({"weight": weight}, checkpoint_id=f"{path}-unused")
     return engine.full_tensor(QKV), engine.full_tensor(QKV, grad=True)
@@ -127,3 +128,27 @@ def _edited(path):
 def test_views_write_through_and_full_tensor_has_a_gradient(ranks, checkpoint):
     _edit(expected := zoo.plain(checkpoint("phi3")).get_parameter(QKV).detach())
     assert_identical(ranks(4).run(_edited, checkpoint("phi3")), [(expected, 2 * expected)] * 4)
+
+
+def _with_a_forward_for_logging(model, batch):
+    optimizer, loss = torch.optim.SGD(model.parameters(), 0.5), model(**batch).loss
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    loss.backward()
+    model(**batch)
+    optimizer.step()
+    model.zero_grad()
+    return shapes, [p.grad for group in optimizer.param_groups for p in group["params"]], model(**batch).loss
+
+
+def _kept_gathered(path, batch):
+    model = create(path, TP | {"reshard_after_forward": False, "recompute": True})
+    *facts, loss = _with_a_forward_for_logging(model, batch)
+    return *facts, loss.detach()
+
+
+def test_weights_that_stay_gathered_are_neither_shown_nor_used_again(ranks, checkpoint):
+    batch = text_batches(1)[0][0]
+    *expected, expected_loss = _with_a_forward_for_logging(zoo.plain(checkpoint("phi3")), batch)
+    for *facts, loss in ranks(2).run(_kept_gathered, checkpoint("phi3"), batch):
+        assert facts == expected
+        torch.testing.assert_close(loss, expected_loss.detach())

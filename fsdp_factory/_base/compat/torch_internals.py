@@ -134,6 +134,13 @@ def reshard_every_parameter(root: nn.Module) -> None:
             parameter.to_sharded()
 
 
+def show_gathered(unit: nn.Module, is_shown: bool) -> None:
+    """Whether the modules hold what is gathered, or the shards. Nothing is freed."""
+    for own in fsdp_parameters(unit):
+        if own.sharded_state.name == "UNSHARDED":
+            own._setattr_on_modules(own._unsharded_param if is_shown else own.sharded_param)
+
+
 def clear_unsharded_gradients(root: nn.Module) -> None:
     """Drops what an interrupted backward left on FSDP's gathered parameters; `reset_iter_state` keeps it."""
     for parameter in gathered_parameters(root):

@@ -83,10 +83,8 @@ def _copied(function: Any, scope: _Scope) -> FunctionType | None:
     """The function with `scope` as the globals of its body. Decorators are rebuilt around that."""
     if not isinstance(function, FunctionType):
         return None
-    namespace, cells = (
-        scope if inspect.unwrap(function) is function else function.__globals__,
-        function.__closure__,
-    )
+    namespace = scope if inspect.unwrap(function) is function else function.__globals__
+    cells = function.__closure__
     if wrapped := getattr(function, "__wrapped__", None):
         holders = [_holds(cell, wrapped) for cell in cells or ()]
         if not any(holders) or not (inner := _copied(wrapped, scope)):

@@ -141,8 +141,6 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, lse = ctx.saved_tensors
-        block, results = (
-            replace(ctx.block, query=query, key=key, value=value),
-            (output, lse, grad.contiguous()),
-        )
+        block = replace(ctx.block, query=query, key=key, value=value)
+        results = (output, lse, grad.contiguous())
         return *ctx.kernel.backward(block, *results), gradient_of_sinks(sinks, *results), None, None

@@ -32,11 +32,9 @@ class ContextLayout:
 def resolve_context_layout(
     config: ParallelEngineConfig, model: PreTrainedModel, dry_run: DryRun
 ) -> ContextLayout:
-    size, own, plans = (
-        config.context_parallel_size,
-        config.context_parallel_type,
-        config.cp_plan.context_parallel_type,
-    )
+    size = config.context_parallel_size
+    own = config.context_parallel_type
+    plans = config.cp_plan.context_parallel_type
     if own and plans and own != plans:
         raise PlanError(f"context_parallel_type={own!r}, but cp_plan has {plans!r}. Leave one of them out.")
     plan = config.cp_plan.model_copy(update={"context_parallel_type": own or plans or DEFAULT_TYPE})

@@ -72,11 +72,9 @@ class Dispatcher:
         counts = incoming.sum(0)
         # The only time that the host waits for the device.
         numbers = torch.cat([outgoing.sum(1), incoming.sum(1), counts]).tolist()
-        sent, received, sizes = (
-            numbers[: group.size],
-            numbers[group.size : 2 * group.size],
-            numbers[2 * group.size :],
-        )
+        sent = numbers[: group.size]
+        received = numbers[group.size : 2 * group.size]
+        sizes = numbers[2 * group.size :]
 
         rows = group.all_to_all(routing.spread(hidden), sent, received)
         # Rows arrive by source rank, and each expert needs its own side by side.
@@ -127,10 +125,8 @@ class OverlappedDispatcher:
 
         (sent, received), counts = numbers[..., :-1].flatten(1).tolist(), heard[:, :-1].sum(0)
         assert group.process_group is not None
-        traffic, places = (
-            mc2.Traffic(group.process_group, sent, received, GroupSizes(counts).ends.long()),
-            None,
-        )
+        traffic = mc2.Traffic(group.process_group, sent, received, GroupSizes(counts).ends.long())
+        places = None
         rows = routing.spread(hidden).to(experts.down_proj.dtype)
         if sum(sent) > len(rows):
             padding = GroupSizes(outgoing.flatten() - routing.counts)

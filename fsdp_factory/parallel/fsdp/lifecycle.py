@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -21,6 +22,8 @@ from fsdp_factory._base.compat.torch_internals import (
     is_in_backward,
     map_tensors,
     reshard_every_parameter,
+    show_gathered,
+    tensors_in,
 )
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
@@ -37,7 +40,7 @@ class FullySharded:
     """Shards a model, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._layout, self._device = layout, mesh.device
+        self._layout, self._device, self._awaits_backward = layout, mesh.device, False
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
         drop_parameters(model)
         shard_units(model, layout, mesh)
@@ -57,6 +60,7 @@ class FullySharded:
                 module.register_forward_pre_hook(_refuse_if_sharded)
 
     def reshard(self) -> None:
+        self._awaits_backward = False
         for unit in self._units.values():
             unit.reshard()
 
@@ -72,6 +76,8 @@ class FullySharded:
     def recovering(self) -> Iterator[None]:
         """Around a call of the model, with its hooks."""
         self.settle()
+        if self._awaits_backward:  # the weights may have changed since they were gathered
+            self.reshard()
         try:
             yield
         except BaseException:
@@ -177,10 +183,18 @@ class FullySharded:
         masks = {name: map_tensors(cast, v) for name, v in kwargs.items() if name.endswith("attention_mask")}
         return args, kwargs | masks
 
-    def _after_forward(self, model: nn.Module, *_: Any) -> None:
-        # No backward will put the shards back, and an optimizer built on gathered copies trains nothing.
-        if not (torch.is_grad_enabled() and model.training):
+    def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
+        """Units may stay gathered for a backward. Until it starts, users see the shards."""
+        if model.training and (outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]):
+            self._show_gathered(False)
+            register_multi_grad_hook(outputs, lambda _: self._show_gathered(True), mode="any")
+        else:
             self.reshard()
+
+    def _show_gathered(self, is_shown: bool) -> None:
+        self._awaits_backward = not is_shown
+        for unit in self._units.values():
+            show_gathered(unit, is_shown)
 
 
 def _prefetch_in_forward(ahead: list[Any], unit: Any, _: object) -> None:
@@ -215,6 +229,6 @@ class ParameterGuard:
                 )
         if coarse := [n for n, p in self._stored.items() if p.requires_grad and p.dtype != torch.float32]:
             raise PlanError(
-                f"{abridge(coarse, 2)} is trainable but not stored in fp32: it was thawed or cast after "
+                f"{abridge(coarse, 2)} is trainable but not stored in fp32: it was unfrozen or cast after "
                 "sharding. Choose with freeze_modules and param_dtype, when you create the model."
             )

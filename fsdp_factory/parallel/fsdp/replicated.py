@@ -30,10 +30,8 @@ class _Replica:
 class ReplicatedParameters:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._compute_dtype, self._reduce_dtype = (
-            layout.compute_dtype,
-            DTYPES[layout.config.fsdp_plan.reduce_dtype],
-        )
+        self._compute_dtype = layout.compute_dtype
+        self._reduce_dtype = DTYPES[layout.config.fsdp_plan.reduce_dtype]
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
         self.is_in_backward = self.defers = False

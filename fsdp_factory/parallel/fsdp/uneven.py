@@ -164,7 +164,7 @@ def _on_full_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @functools.cache
 def _is_elementwise(operator: Any) -> bool:
     name = operator.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
-    if name in _LOCAL or name in ("max", "min") or not hasattr(torch.ops.aten, name):
+    if name in _LOCAL or name in ("max", "min", "equal", "frexp") or not hasattr(torch.ops.aten, name):
         return name in _LOCAL
     packet = getattr(torch.ops.aten, name)
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())

@@ -143,7 +143,7 @@ def sum_shared_gradients(
     }
 
     def hook_gathered(*_: Any) -> None:
-        # FSDP makes them at its first gather and keeps them. A frozen one may be thawed later.
+        # FSDP makes them at its first gather and keeps them. A frozen one may be unfrozen later.
         for name in list(waiting):
             if (parameter := tensor_at(model, name)).requires_grad:
                 parameter.register_hook(waiting.pop(name))

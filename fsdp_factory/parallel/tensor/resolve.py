@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.chain import chain
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 from fsdp_factory.config.plans import ParallelEngineConfig, TPPlanConfig
 from fsdp_factory.config.sizes import divisors, listed
@@ -125,22 +126,11 @@ class _Resolver:
         )
         splits = parameter_splits(self._model, self._degree, regions, gathered + head, embeddings)
         splits |= {f"{name}.{leaf}": split for name, own in experts.items() for leaf, split in own.items()}
-        proved = [
-            name
-            for name, batch in self._trace.media.items()
-            if spans and holds_for(self._proxy, spans, batch)
-        ]
+        media = self._trace.media if spans else {}
+        proved = [name for name, batch in media.items() if holds_for(self._proxy, spans, batch)]
         unsplit = tuple(name for name in self._modalities if spans and name not in proved)
-        return TensorLayout(
-            plan,
-            tuple(regions),
-            (*gathered, *head),
-            tuple(embeddings),
-            tuple(experts),
-            splits,
-            tuple(spans),
-            unsplit,
-        )
+        layers = (*gathered, *head), tuple(embeddings), tuple(experts)
+        return TensorLayout(plan, tuple(regions), *layers, splits, tuple(spans), unsplit)
 
     def _models_regions(self) -> tuple[list[Region], list[str]]:
         """The plan that transformers ships, and the model's structure wherever that plan is silent."""
@@ -223,13 +213,19 @@ class _Resolver:
         """Returns the regions that pass, and those that do not."""
         # A layer whose outputs all ranks need, as a lone KV head's are, stays whole.
         regions = [replace(r, colwise={n: split for n, split in r.colwise.items() if split}) for r in wanted]
-        regions = [region for region in regions if region.colwise]
+        regions = [region for region in regions if region.colwise and not self._wrapped(region)]
         while fault := find_fault(self._proxy, self._trace, regions):
             regions = [region for region in regions if self._kind(region) != self._kind(fault)]
         passed = {region.rowwise for region in regions}
         return regions, [region for region in wanted if region.rowwise not in passed]
 
+    def _wrapped(self, region: Region) -> list[str]:
+        """A feature's forward is written for the full layer, and may depend on values that no dry run has."""
+        return [name for name in region.layers if chain(self._model.get_submodule(name)).foreign]
+
     def _why(self, failed: Region) -> str:
+        if wrapped := self._wrapped(failed):
+            return f"a feature has wrapped {abridge(wrapped)}, and would see only one rank's features"
         (full,) = (region for region in self._found if region.rowwise == failed.rowwise)
         if left_out := [name for name in full.colwise if name not in failed.colwise]:
             return f"{failed.rowwise} is also fed by {abridge(left_out)}, which tp_colwise leaves out"

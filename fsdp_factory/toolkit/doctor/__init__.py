@@ -1,1 +1,1 @@
-"""What a cluster is and how fast it is. Only `probing` and `measuring` import torch."""
+"""What a cluster is and how fast it is. Only `probing` imports torch."""

@@ -66,10 +66,8 @@ def unit_costs(
         grid, reductions = storage.grids[kind], replay.reductions[kind]
         stays_unsharded = kind in layout.units and not layout.units[kind].reshard_after_forward
         gathers = replay.gathers[kind] / (micro_batches if stays_unsharded else 1)
-        gathers_bytes, reduced = (
-            gathers * buffers[Buffer.UNSHARDED],
-            reductions * buffers[Buffer.REDUCE_INPUT],
-        )
+        gathers_bytes = gathers * buffers[Buffer.UNSHARDED]
+        reduced = reductions * buffers[Buffer.REDUCE_INPUT]
         copied += 2 * (gathers_bytes + reduced)
         summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
         widening = summed.itemsize / sent_dtype(layout, grid, hardware.device_type).itemsize

@@ -134,10 +134,8 @@ class Search:
             parts(dense, "fsdp_size", choice.tp_size),
             parts(experts, "ep_fsdp_size", choice.ep_size) if choice.ep_size > 1 else [(None, ())],
         ):
-            cost, full = (
-                step.cost((*own, *distributed)),
-                choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp),
-            )
+            cost = step.cost((*own, *distributed))
+            full = choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp)
             found.append(Found(full, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
         return found
 

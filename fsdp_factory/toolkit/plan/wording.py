@@ -152,10 +152,8 @@ def setting(findings: Findings) -> list[str]:
 def layout_table(layouts: Iterable[Estimate]) -> Table:
     rows: Table = [("layout", "peak", "fits", "step", "tokens/s")]
     for layout in layouts:
-        peak, fits = (
-            ("" if layout.is_traced else "~") + size(layout.peak_bytes),
-            "yes" if layout.fits else "no",
-        )
+        peak = ("" if layout.is_traced else "~") + size(layout.peak_bytes)
+        fits = "yes" if layout.fits else "no"
         rows.append(
             (
                 label(layout.choice),
