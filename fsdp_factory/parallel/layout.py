@@ -108,9 +108,8 @@ def resolve_layout(
         dict.fromkeys((*_replicated(model, ignored), *map(renamed.__getitem__, experts.common)))
     )
     splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
-    distributed = {renamed[name]: own for name, own in experts.placements.items()} | expert_factor_placements(
-        model, experts
-    )
+    distributed = {renamed[name]: own for name, own in experts.placements.items()}
+    distributed |= expert_factor_placements(model, experts)
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
     fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer)
     found = {
@@ -144,9 +143,8 @@ def resolve_layout(
 
 def _with_experts(chosen: Mapping[str, ShardOptions], experts: ExpertLayout) -> dict[str, ShardOptions]:
     """Experts under EP are units of their own, since they are sharded over other ranks than their block."""
-    return {name: chosen.get(enclosing(name, chosen), ShardOptions()) for name in experts.grids} | dict(
-        chosen
-    )
+    inherited = {name: chosen.get(enclosing(name, chosen), ShardOptions()) for name in experts.grids}
+    return inherited | dict(chosen)
 
 
 def _dense_placements(

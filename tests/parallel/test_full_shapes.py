@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from fsdp_factory import ParallelEngine
 from fsdp_factory._base.compat.torch_internals import collectives_issued
@@ -78,7 +79,8 @@ def _optimized(model, kind, options):
     optimizer = kind([p for p in model.parameters() if p.ndim == 2], lr=0.1, **options)
     optimizer.step()
     torch.save(optimizer.state_dict(), saved := io.BytesIO())
-    optimizer.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+    with torch.serialization.safe_globals([_StridedShard]):  # torch 2.10 does not know its own
+        optimizer.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
     optimizer.step()
 
 

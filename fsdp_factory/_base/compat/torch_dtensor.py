@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._library.simple_registry import singleton
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -29,11 +30,15 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def allow_foreach(cls: type) -> None:
-    """Or a single such parameter would make an optimizer step through all of its group one by one."""
-    for types in (_optimizers_types, _foreach_supported_types):
-        if cls not in types:
-            types.append(cls)  # type: ignore[arg-type]
+def register_subclasses(example: Tensor, *others: Any) -> None:
+    """In torch 2.10, DTensor's C++ dispatch passes over a subclass's own, but not over registered rules."""
+    if (own := type(example)) in _foreach_supported_types:
+        return
+    for types in (_optimizers_types, _foreach_supported_types):  # or optimizers would step one by one
+        types.append(own)  # type: ignore[arg-type]
+    for name in torch._C._dispatch_get_all_op_names() if type(example.detach()) is not own else ():
+        for cls in (own, *others):
+            singleton.find(name).torch_dispatch_rules.register(cls, cls.__torch_dispatch__.__func__)
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

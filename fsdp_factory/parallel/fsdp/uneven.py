@@ -15,7 +15,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, placement_types
 
-from fsdp_factory._base.compat.torch_dtensor import allow_foreach, local_of, new_dtensor, store_as, written_by
+from fsdp_factory._base.compat.torch_dtensor import (
+    local_of,
+    new_dtensor,
+    register_subclasses,
+    store_as,
+    written_by,
+)
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
@@ -84,7 +90,7 @@ class _FullView(DTensor):
 
 def show_in_full(unit: nn.Module, stored: nn.Parameter, mesh: DeviceMesh, placement: Placement) -> None:
     """For a parameter that FSDP knows by the shape of its TP or EP shard."""
-    allow_foreach(UnevenTensor)
+    register_subclasses(UnevenTensor.of(mesh, placement, local_of(stored).detach()), _FullView)
     torch.serialization.add_safe_globals([UnevenTensor, Uneven, Placement, Split, Grid, range])
     store_as(unit, stored, functools.partial(UnevenTensor.of, mesh, placement))
 
@@ -196,9 +202,8 @@ def _replicated(full: Tensor, mesh: DeviceMesh, cls: type = DTensor) -> Any:
 def _full(tensor: Any) -> Tensor:
     mesh, shard = tensor.device_mesh, local_of(tensor).detach()
     groups = (Group(mesh.get_group(axis)) for axis in (mesh.ndim - 2, mesh.ndim - 1))
-    return all_gather_full(shard.to(mesh.device_type), tensor.placements[-1].placement, *groups).to(
-        shard.device
-    )
+    full = all_gather_full(shard.to(mesh.device_type), tensor.placements[-1].placement, *groups)
+    return full.to(shard.device)
 
 
 def _write(tensor: Any, full: Tensor) -> None:

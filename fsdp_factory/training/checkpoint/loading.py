@@ -134,9 +134,7 @@ class Restore:
         run = self._run
         shapes = {name: run.shards.shape(name) for name in run.shards.parameters}
         shapes |= {name: tuple(buffer.shape) for name, buffer in run.buffers().items()}
-        shapes = {
-            name: shape for name, shape in shapes.items() if all(shape)
-        }  # nothing is stored of the rest
+        shapes = {name: shape for name, shape in shapes.items() if all(shape)}  # empty ones are not stored
         faults = {
             "lacks": shapes.keys() - stored.keys(),
             "also has": stored.keys() - shapes.keys(),
