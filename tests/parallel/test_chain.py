@@ -32,7 +32,7 @@ def normalize(module):
 def cap_inputs(module):
     """Wrong on a shard of the features, but only for values that a dry run does not have."""
     inner = module.forward
-    module.forward = lambda x: inner(x * (3 / x.norm(dim=-1, keepdim=True)).clamp(max=1))
+    module.forward = lambda x: inner(x * (3 * x.norm(dim=-1, keepdim=True)).clamp(max=1))
 
 
 def mix_tokens(module):

@@ -30,12 +30,12 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def register_subclasses(example: Tensor, *others: Any) -> None:
+def register_subclasses(example: Any, *others: Any) -> None:
     """In torch 2.10, DTensor's C++ dispatch passes over a subclass's own, but not over registered rules."""
     if (own := type(example)) in _foreach_supported_types:
         return
     for types in (_optimizers_types, _foreach_supported_types):  # or optimizers would step one by one
-        types.append(own)  # type: ignore[arg-type]
+        types.append(own)
     for name in torch._C._dispatch_get_all_op_names() if type(example.detach()) is not own else ():
         for cls in (own, *others):
             singleton.find(name).torch_dispatch_rules.register(cls, cls.__torch_dispatch__.__func__)
