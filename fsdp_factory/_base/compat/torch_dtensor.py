@@ -35,7 +35,7 @@ def register_subclasses(example: Any, *others: Any) -> None:
     if (own := type(example)) in _foreach_supported_types:
         return
     for types in (_optimizers_types, _foreach_supported_types):  # or optimizers would step one by one
-        types.append(own)
+        types.append(own)  # type: ignore[arg-type]
     for name in torch._C._dispatch_get_all_op_names() if type(example.detach()) is not own else ():
         for cls in (own, *others):
             singleton.find(name).torch_dispatch_rules.register(cls, cls.__torch_dispatch__.__func__)
