@@ -45,6 +45,7 @@ def graphs():
 
 def _steps(path, turns, *args, **kwargs):
     """Each step, with the number of graphs that it made."""
+    torch.compiler.reset()  # on torch 2.10, all models share their graphs
     engine, steps = compiled(path, *args, **kwargs), []
     for batches in turns:
         engine.model.zero_grad()

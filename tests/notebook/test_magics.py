@@ -4,6 +4,7 @@ import os
 import signal
 import stat
 from ipaddress import ip_address
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -74,7 +75,8 @@ plt.plot([1, 2]);
 """
     cell = kernel.run(code)
     kinds = [kind for kind, _ in cell.messages if kind not in ("status", "execute_input")]
-    assert kinds == [
+    # A line and its end may come as two messages.
+    assert [kind for before, kind in pairwise([None, *kinds]) if not before == kind == "stream"] == [
         "stream",
         "display_data",
         "stream",

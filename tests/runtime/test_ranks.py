@@ -1,3 +1,4 @@
+import re
 import time
 from contextlib import closing
 from unittest import mock
@@ -89,7 +90,8 @@ ranks.join_ranks()
 @pytest.mark.parametrize(("end", "output"), [("1 / 0", ""), ("sys.exit(1)", "destroying\n")])
 def test_a_rank_that_fails_alone_does_not_wait_for_the_others(end, output):
     run = launch("-c", LEAVING + end, PYTHONPATH=STAND_IN)
-    assert (run.returncode, run.stdout) == (1, output), run.stderr
+    printed = re.sub(r"\[Gloo\].*\n", "", run.stdout)  # torch 2.10 announces each group
+    assert (run.returncode, printed) == (1, output), run.stderr
 
 
 def _create_with_a_late_download(path):
