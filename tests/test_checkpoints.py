@@ -120,6 +120,22 @@ def test_keep_last_touches_only_this_runs_checkpoints(ranks, checkpoint, tmp_pat
     assert pool.run(_load, path, tmp_path) == [10, 10]
 
 
+def _resume_and_save(path, folder, step):
+    loop = Loop(path, {})
+    resumed = loop.load(folder)
+    loop.save(folder / f"step-{step}", extra=step, keep_last=2)
+    return resumed, sorted(own.name for own in folder.iterdir())
+
+
+def test_a_damaged_checkpoint_does_not_push_out_a_whole_one(ranks, checkpoint, tmp_path):
+    pool, path = ranks(2), checkpoint("llama")
+    pool.run(_save_steps, path, tmp_path, [0, 1, 2])
+    file = max((tmp_path / "step-2").glob("*/model/*"), key=lambda own: own.stat().st_size)
+    file.write_bytes(file.read_bytes()[::-1])
+    assert pool.run(_resume_and_save, path, tmp_path, 3)[0] == (1, ["step-1", "step-2", "step-3"])
+    assert pool.run(_resume_and_save, path, tmp_path, 4)[0] == (3, ["step-3", "step-4"])
+
+
 @pytest.fixture(scope="module")
 def two_steps(ranks, checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
@@ -337,3 +353,19 @@ def test_a_script_may_end_while_it_saves(checkpoint, tmp_path):
     run = launch(script, checkpoint("llama"), tmp_path / "last", ranks=2)
     assert run.returncode == 0, run.stderr
     assert (tmp_path / "last" / store.MANIFEST).exists()
+
+
+@pytest.mark.slow
+def test_a_script_whose_last_save_fails_does_not_end_well(checkpoint, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys, fsdp_factory as f\n"
+        "from fsdp_factory.training.checkpoint import store\n"
+        "store.commit = lambda *_: 1 / 0\n"
+        "model = f.ModelFactory.create({'model_name_or_path': sys.argv[1]})\n"
+        "(log := open(sys.argv[2] + '.log', 'w')).write('kept')\n"
+        "f.ParallelEngine.of(model).save_checkpoint(sys.argv[2], asynchronous=True)\n"
+    )
+    run = launch(script, checkpoint("llama"), tmp_path / "last")
+    assert run.returncode == 1
+    assert "The last asynchronous checkpoint was not saved: division by zero" in run.stderr
+    assert (tmp_path / "last.log").read_text() == "kept"

@@ -15,6 +15,7 @@ from fsdp_factory._base.errors import TOKEN_SHAPE, PlanError, Problems
 from . import mindspeed
 from .fields import (
     NOT_A_SWITCH,
+    AttentionName,
     ContextType,
     Count,
     Dispatcher,
@@ -25,6 +26,7 @@ from .fields import (
     Patterns,
     PeftSettings,
     QuantFormat,
+    RecipeName,
     Seconds,
     ShardPlacement,
     Size,
@@ -86,7 +88,7 @@ class ModelArguments(_Section):
     model_name_or_path: Location
     """A Hugging Face Hub id or a local folder."""
     model_id: str | None = None
-    """A `ModelRegistry` id, or the checkpoint's `model_type`."""
+    """A `ModelRegistry` id, or a `model_type`: the checkpoint's, or what an unknown one is built as."""
     task: str | None = None
     """The head to build, such as `causal-lm` or `sequence-classification`. Default: the checkpoint's own."""
     init_model_with_meta_device: bool = True
@@ -99,7 +101,7 @@ class ModelArguments(_Section):
     """Values that replace those in the model's config."""
     vocab_size: Size | None = None
     """Grow or cut the vocabulary. New rows start at the mean of the old ones."""
-    attn_implementation: str | None = None
+    attn_implementation: AttentionName | None = None
     """As in transformers: `sdpa`, `eager`, `flash_attention_2`."""
     pack: bool = False
     """Check at once that the model can keep packed documents apart, and have `engine.dataloader` pack."""
@@ -107,8 +109,8 @@ class ModelArguments(_Section):
     """A PEFT config, its dict (LoRA unless it has a `peft_type`), or the folder of a saved adapter."""
     freeze_modules: Patterns | None = None
     """Modules that are not trained, and so are stored in `param_dtype`."""
-    quant_recipe_name: str | None = None
-    """FP8 training: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `delayed_hif8_pertensor`."""
+    quant_recipe_name: RecipeName | None = None
+    """FP8 training: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `hif8_pertensor`."""
     quant_format: QuantFormat = "E4M3"
     """`E4M3`, `E5M2` or `HIF8`, for the operands whose format the recipe leaves open."""
     quant_block_size: Size = DEFAULT_BLOCK_SIZE

@@ -25,7 +25,7 @@ def _in_seconds(value: Any) -> Any:
 
 
 def _short_dtype_name(value: Any) -> Any:
-    return DTYPE_NAMES.get(str(value).removeprefix("torch."), value)
+    return DTYPE_NAMES.get(str(value).lower().removeprefix("torch."), _lower_case(value))
 
 
 def _path_as_text(value: Any) -> Any:
@@ -38,6 +38,10 @@ def _one_or_many(value: Any) -> Any:
 
 def _peft_settings(value: Any) -> Any:
     return value.to_dict() if hasattr(value, "peft_type") else _path_as_text(value)
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _upper_case(value: Any) -> Any:
@@ -56,6 +60,7 @@ def _well_formed(pattern: str) -> str:
 
 
 NOT_A_SWITCH = BeforeValidator(_not_a_switch)
+ANY_CASE = BeforeValidator(_lower_case)
 Size = Annotated[int, Field(ge=1, lt=2**64), NOT_A_SWITCH]
 Count = Annotated[int, Field(ge=0, lt=2**64), NOT_A_SWITCH]
 Seconds = Annotated[float, Field(ge=1, le=10**7), BeforeValidator(_in_seconds)]
@@ -65,9 +70,30 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Pattern = Annotated[str, AfterValidator(_well_formed)]
 Patterns = Annotated[list[Pattern], Field(max_length=limits.PATTERNS), BeforeValidator(_one_or_many)]
 PeftSettings = Annotated[dict[str, Any] | str, BeforeValidator(_peft_settings)]
-Dispatcher = Literal["eager", "fused", "mc2"]
-ContextType = Literal["ulysses", "ring", "kvallgather"]
+Dispatcher = Annotated[Literal["eager", "fused", "mc2"], ANY_CASE]
+ContextType = Annotated[Literal["ulysses", "ring", "kvallgather"], ANY_CASE]
 QuantFormat = Annotated[Literal["E4M3", "E5M2", "HIF8"], BeforeValidator(_upper_case)]
-GatherMode = Literal["on-demand", "all"]
+GatherMode = Annotated[Literal["on-demand", "all"], ANY_CASE]
 Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_one_or_many)]
-ShardPlacement = Literal["shard_by_dim_0", "shard_by_dim_1"]
+ShardPlacement = Annotated[Literal["shard_by_dim_0", "shard_by_dim_1"], ANY_CASE]
+
+
+def _recipe_name(name: str) -> str:
+    if name.lower() == DELAYED_RECIPE:
+        raise ValueError(
+            "There is no delayed scaling. hif8_pertensor is the same recipe with each tensor's current scale"
+        )
+    return name.lower()
+
+
+def _attention_name(name: str) -> str:
+    return name if "/" in name else name.lower()  # a kernel on the Hub has its own spelling
+
+
+DELAYED_RECIPE = "delayed_hif8_pertensor"
+"""MindSpeed's name for scaling by a history of maxima. Stored plans that have it mean `hif8_pertensor`."""
+RecipeName = Annotated[str, AfterValidator(_recipe_name)]
+StoredRecipeName = Annotated[
+    str, AfterValidator(lambda n: n.lower().replace(DELAYED_RECIPE, "hif8_pertensor"))
+]
+AttentionName = Annotated[str, AfterValidator(_attention_name)]

@@ -16,6 +16,7 @@ from .fields import (
     Seconds,
     ShardPlacement,
     Size,
+    StoredRecipeName,
 )
 from .strict import StrictModel
 
@@ -61,7 +62,7 @@ class CPPlanConfig(_FrozenPlan):
 
 
 class QuantizeConfig(_FrozenPlan):
-    recipe_name: str | None = None
+    recipe_name: StoredRecipeName | None = None
     """None trains in high precision."""
     format: QuantFormat = "E4M3"
     block_size: Size = DEFAULT_BLOCK_SIZE

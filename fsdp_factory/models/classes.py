@@ -1,7 +1,7 @@
 """Choosing the class to build: by a registered id, by a task (an auto class), or by the checkpoint."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, overload
 
@@ -115,14 +115,20 @@ def _letters(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 
 
-def requested_class(args: ModelArguments, model_type: str) -> Any:
-    """The registered class that the arguments ask for, or None if the checkpoint decides."""
+def requested_class(args: ModelArguments, settings: Mapping[str, Any]) -> Any:
+    """The class that the arguments ask for, or None if the checkpoint's `settings` decide."""
+    model_type = settings.get("model_type", "")
     if args.model_id is None:
         return None if args.task else registered_class(model_type)
     if (registered := registered_class(args.model_id)) is None:
         if args.model_id == model_type:
             return None
-        ModelRegistry.get_model_class(args.model_id)
+        usual = ModelRegistry.get_model_class(args.model_id)
+        if model_type not in CONFIG_MAPPING:  # such as Kimi K2, which is a DeepSeek-V3 under another name
+            config = usual.config_class(architectures=settings.get("architectures"))
+            own = class_for(auto_class_name(args.task), type(config)) if args.task else named_class(config)
+            if own or not args.task:
+                return own or usual
         raise PlanError(
             f"model_id={args.model_id!r}, but the checkpoint is of type {model_type!r}. "
             f"Use model_id={model_type!r}, or leave it out."

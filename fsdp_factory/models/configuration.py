@@ -12,7 +12,8 @@ from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, shorten
 from fsdp_factory.config import limits
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
-from .hf_files.hub import CONFIG_FILE, GENERATION_FILE, ModelSource
+from .hf_files.files import CONFIG_FILE
+from .hf_files.hub import GENERATION_FILE, ModelSource
 
 
 def read_settings(source: ModelSource) -> dict[str, Any]:
@@ -31,6 +32,8 @@ def read_config(args: ModelArguments, source: ModelSource, model_cls: Any) -> Pr
         read_json(generation, limits.SETTINGS_BYTES)  # transformers reads it later, with no limits
     if config_class := getattr(model_cls, "config_class", None):
         config = _stored_config(config_class, source)
+        if config_class.model_type in CONFIG_MAPPING and model_type not in CONFIG_MAPPING:
+            vars(config).pop("model_type", None)  # transformers finds the checkpoint's conversions by it
     elif is_remote and args.trust_remote_code:
         config = AutoConfig.from_pretrained(source.name, trust_remote_code=True, **source.hub_options)
     elif model_type in CONFIG_MAPPING:
@@ -39,7 +42,7 @@ def read_config(args: ModelArguments, source: ModelSource, model_cls: Any) -> Pr
         fix = (
             "It comes with its own code: read that, then set trust_remote_code=True."
             if is_remote
-            else "Register its class with ModelRegistry, or upgrade transformers."
+            else "Name a type that it is built as in model_id, register its class, or upgrade transformers."
         )
         raise PlanError(
             f"transformers does not know the model_type {show(model_type)} of {source.name}. {fix}"

@@ -14,7 +14,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import Arguments, ModelArguments
 from .adapters.inject import adapt
 from .classes import checkpoint_class, requested_class
-from .configuration import apply_changes, read_config, read_settings
+from .configuration import all_configs, apply_changes, read_config, read_settings
 from .hf_files.files import check_quantization
 from .hf_files.hub import GENERATION_FILE, ModelSource
 from .initialize import construct_on_meta
@@ -58,10 +58,11 @@ class ModelLoader:
 def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -> PreTrainedModel:
     """The model on meta. Downloads no weights."""
     require_names(*CORE)
-    cls = cls or requested_class(args, read_settings(source).get("model_type", ""))
+    cls = cls or requested_class(args, read_settings(source))
     config = read_config(args, source, cls)
     cls = cls or checkpoint_class(args, config, source)
-    quantization = vars(config).pop("quantization_config", None)
+    found = [vars(part).pop("quantization_config", None) for part in all_configs(config)]
+    quantization = next(filter(None, found), None)
     if not args.train_from_scratch:
         check_quantization(quantization)
     stored = copy.deepcopy(config)

@@ -134,3 +134,19 @@ def test_arguments_need_no_torch():
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_named_choice_may_be_in_any_case():
+    parallel = {"param_dtype": "BF16", "reduce_dtype": "Float32", "cp_type": "Ring", "ep_dispatcher": "MC2"}
+    parallel |= {"shard_placement_fn": "Shard_By_Dim_1"}
+    model = {"model_name_or_path": "x", "quant_recipe_name": "MXFP8", "attn_implementation": "SDPA"}
+    model |= {"fsdp_low_precision_all_gather_mode": "ALL"}
+    lowered = ({name: value.lower() for name, value in own.items()} for own in (model, parallel))
+    assert Arguments.parse(model, parallel) == Arguments.parse(*lowered)
+
+
+def test_delayed_scaling_is_refused_and_a_stored_plan_keeps_its_meaning():
+    with pytest.raises(PlanError, match="no delayed scaling"):
+        ModelArguments(model_name_or_path="x", quant_recipe_name="delayed_hif8_pertensor")
+    plan = ParallelEngineConfig(quantization_plan={"recipe_name": "delayed_hif8_pertensor"})
+    assert plan.quantization_plan.recipe_name == "hif8_pertensor"

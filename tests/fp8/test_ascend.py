@@ -34,7 +34,7 @@ def path(checkpoint):
     return wide(checkpoint, "mixtral", num_experts_per_tok=4, num_hidden_layers=1)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, "delayed_hif8_pertensor"])
+@pytest.mark.parametrize("recipe", [*RECIPES, "hif8_pertensor"])
 def test_the_950_runs_the_vendors_ops(ranks, path, recipe):
     (step, ops, log), (off, *_) = (
         ranks(WORLD, "npu").run(_step_on, "Ascend950PR", path, recipe, gather)[0]
@@ -66,7 +66,5 @@ def test_older_chips_emulate_and_refuse_hifloat8(ranks, path):
     parallel = {"ep_size": 2, "ep_dispatcher": "eager"}
     _, ops, log = ranks(WORLD, "npu").run(_step_on, "Ascend910B3", path, "mxfp8", parallel=parallel)[0]
     assert (ops, log.count("Its kernels need an Ascend 950")) == (set(), 1)
-    messages = ranks(WORLD, "npu").refusals(
-        PlanError, _step_on, "Ascend910B3", path, "delayed_hif8_pertensor"
-    )
+    messages = ranks(WORLD, "npu").refusals(PlanError, _step_on, "Ascend910B3", path, "hif8_pertensor")
     assert "needs an Ascend 950" in messages[0]

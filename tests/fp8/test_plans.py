@@ -62,9 +62,9 @@ def test_what_does_not_fit_is_listed_with_its_reason():
         ({"apply_modules": ["*.mlp", "decoder.{*}"]}, "quant_apply_modules: the pattern 'decoder"),
         ({"quant_converters": ["quantize.linear"]}, "Did you mean 'quantize.linear.mx'"),
         ({"quant_converters": ["quantize.linear.float8"]}, "is for other recipes"),
-        ({"format": "HIF8"}, "Use delayed_hif8_pertensor"),
+        ({"format": "HIF8"}, "Use hif8_pertensor"),
         ({"format": "E2M1"}, "E4M3"),
-        ({"recipe_name": "delayed_hif8_pertensor", "format": "E5M2"}, "always in HIF8"),
+        ({"recipe_name": "hif8_pertensor", "format": "E5M2"}, "always in HIF8"),
         ({"recipe_name": "float8", "block_size": 64}, "has no blocks"),
     ],
 )
@@ -75,7 +75,7 @@ def test_refusals(plan, message):
 
 def test_hifloat8_is_refused_off_ascend(ranks, checkpoint):
     path = wide(checkpoint, "llama")
-    messages = ranks(2, "cpu").refusals(PlanError, create, path, quant_recipe_name="delayed_hif8_pertensor")
+    messages = ranks(2, "cpu").refusals(PlanError, create, path, quant_recipe_name="hif8_pertensor")
     assert all("needs an Ascend 950" in message for message in messages)
 
 

@@ -58,3 +58,13 @@ def test_the_loader_packs_and_counts_each_sample_once(ranks, checkpoint, paralle
     samples = [{"input_ids": list(range(3 + n, 5 + 3 * n))} for n in range(5)]
     expected = reference_by_document(zoo.plain(checkpoint("llama")), [[PackingCollator()(samples)]])
     assert_parity(ranks(4).run(_whole_pass, checkpoint("llama"), samples, parallel), expected)
+
+
+def test_rows_are_those_of_first_fit_decreasing():
+    lengths = torch.randint(1, 20, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        fitting = [row for row in rows if sum(lengths[own] for own in row) + lengths[index] <= 32]
+        fitting[0].append(index) if fitting else rows.append([index])
+    packed = PackingCollator(32)([{"input_ids": [index + 1] * n} for index, n in enumerate(lengths)])
+    assert [(row[row > 0].unique() - 1).tolist() for row in packed["input_ids"]] == sorted(map(sorted, rows))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from fsdp_factory._base.errors import PlanError, show
 from fsdp_factory.config import limits
 from fsdp_factory.config.reading import read_json
 
+CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -38,8 +40,10 @@ class Stored(Protocol):
 
 def open_weights(path: Path, extra_files: Iterable[str] = ()) -> dict[str, Tensor]:
     """All tensors of a folder, of an index or of one file."""
-    candidates = [path / name for name in ENTRY_FILES] if path.is_dir() else [path]
+    candidates = [path / name for name in entry_files(path)] if path.is_dir() else [path]
     entry = next((file for file in candidates if file.is_file()), None)
+    if entry is None and (shard := next(path.glob("*-of-*.safetensors"), None)):
+        raise PlanError(f"{path} has shards such as {shard.name}, but not their {INDEX_FILE}. Copy that too.")
     if entry is None:
         raise PlanError(
             f"no weights at {path}: looked for {', '.join(file.name for file in candidates)}. "
@@ -56,6 +60,20 @@ def open_weights(path: Path, extra_files: Iterable[str] = ()) -> dict[str, Tenso
             raise PlanError(f"{min(twice)} is in {file} and in another file: they are not of one checkpoint.")
         tensors |= found
     return tensors
+
+
+def entry_files(folder: Path) -> Sequence[str]:
+    """Those that may hold or list the weights. A config can name another than the usual ones."""
+    config = folder / CONFIG_FILE
+    name = read_json(config, limits.SETTINGS_BYTES).get("transformers_weights") if config.is_file() else None
+    if name is None:
+        return ENTRY_FILES
+    if not (isinstance(name, str) and re.fullmatch(r"[\w .-]{1,200}\.safetensors(\.index\.json)?", name)):
+        raise PlanError(
+            f"{config} has transformers_weights={show(name)}. It must name a safetensors file or index "
+            "beside the config."
+        )
+    return [name]
 
 
 def files_behind(entry: Path) -> list[str]:

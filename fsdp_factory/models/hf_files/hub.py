@@ -12,9 +12,8 @@ from huggingface_hub.utils import WeakFileLock
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
-from .files import ENTRY_FILES, files_behind
+from .files import CONFIG_FILE, entry_files, files_behind
 
-CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 
 
@@ -32,6 +31,11 @@ class ModelSource:
         if self.is_local:
             if not path.is_dir():
                 raise self._refuse("is a file. Name the folder that holds config.json and the weights.")
+            if not (path / CONFIG_FILE).is_file() and (path / "checkpoint.json").is_file():
+                raise self._refuse(
+                    "is a checkpoint of a run. Create the model as that run did and call "
+                    "engine.load_checkpoint, or turn it into a model with `fsdp-factory export`."
+                )
             if not (path / CONFIG_FILE).is_file():
                 raise self._refuse("holds no config.json. Name a folder that `save_pretrained` wrote whole.")
             self.folder = path
@@ -54,7 +58,13 @@ class ModelSource:
         return {"revision": self.revision, "cache_dir": self._args.cache_dir, "token": token or None}
 
     def fetch_weights(self, extra_files: Iterable[str] = ()) -> Path:
-        if not self.is_local and (entry := next(filter(None, map(self._download, ENTRY_FILES)), None)):
+        if (self.folder / "adapter_config.json").is_file() and self._args.peft_config is None:
+            raise self._refuse(
+                "holds an adapter, which would be left out. Give this folder as peft_config too, or move "
+                "the adapter's files elsewhere."
+            )
+        names = () if self.is_local else entry_files(self.folder)
+        if entry := next(filter(None, map(self._download, names)), None):
             with ThreadPoolExecutor(max_workers=8) as pool:
                 list(pool.map(self._download, [*files_behind(entry), *extra_files]))
         return self.folder

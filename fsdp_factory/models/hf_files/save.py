@@ -144,6 +144,8 @@ class Saver:
         with together(self._device):
             if writer:
                 for key, tensor in step.convert(tensors).items():
+                    if step.outputs[key].dtype == torch.float16 and tensor.half().isinf().any():
+                        raise PlanError(f"{key} has values that fp16 cannot hold. Save with dtype='bf16'.")
                     writer.write(key, tensor)
 
 
@@ -162,7 +164,7 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None:
         return None
     for name, known in DTYPES.items():
-        if str(dtype) in (name, str(known), str(known).removeprefix("torch.")):
+        if str(dtype).lower() in (name, str(known), str(known).removeprefix("torch.")):
             return known
     raise PlanError(f"dtype={dtype!r} cannot be saved. Use one of {', '.join(DTYPES)}.")
 

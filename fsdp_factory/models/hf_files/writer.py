@@ -16,8 +16,7 @@ from torch import Tensor
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
-from .files import ENTRY_FILES, INDEX_FILE
-from .hub import CONFIG_FILE
+from .files import CONFIG_FILE, ENTRY_FILES, INDEX_FILE
 
 STAGING = ".unfinished-save"
 _SHARD_FILE = re.compile(r"(model|pytorch_model)-[0-9]{5,}-of-[0-9]{5,}\.(safetensors|bin)")

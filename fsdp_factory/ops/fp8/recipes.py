@@ -48,7 +48,7 @@ class QuantRecipe(StrictModel, frozen=True):
             raise PlanError(
                 f"the recipe {name!r} must scale both weights and activations by block, or neither."
             )
-        if _recipes.setdefault(name, recipe) != recipe:
+        if _recipes.setdefault(name.lower(), recipe) != recipe:
             raise PlanError(f"there already is another recipe named {name!r}. Choose another name.")
 
 
@@ -57,7 +57,7 @@ _recipes = {
     "mxfp8-32x32": QuantRecipe(weights="square", activations="block"),
     "float8": QuantRecipe(weights="tensor", activations="tensor", gradient_format="E5M2"),
     "float8-rowwise": QuantRecipe(weights="row", activations="row", power_of_2_scales=True),
-    "delayed_hif8_pertensor": QuantRecipe(weights="tensor", activations="tensor", format="HIF8"),
+    "hif8_pertensor": QuantRecipe(weights="tensor", activations="tensor", format="HIF8"),
 }
 BUILT_IN = tuple(_recipes)
 
@@ -89,7 +89,7 @@ class Scheme:
         if plan.format not in (format, QuantizeConfig().format):
             raise PlanError(f"the recipe {name} is always in {format}. Leave quant_format out.")
         if "HIF8" in (format, gradient_format) and (recipe.is_mx or format != gradient_format):
-            raise PlanError(f"HIF8 does not go with the recipe {name}. Use delayed_hif8_pertensor.")
+            raise PlanError(f"HIF8 does not go with the recipe {name}. Use hif8_pertensor.")
         if size != DEFAULT_BLOCK_SIZE and not recipe.is_mx:
             raise PlanError(f"the recipe {name} has no blocks. Leave quant_block_size out, or use mxfp8.")
         tiles = {"tensor": (None, None), "row": (1, None), "block": (1, size), "square": (size, size)}

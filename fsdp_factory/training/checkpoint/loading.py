@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from fsdp_factory.config.reading import read_json
 from fsdp_factory.models.adapters.files import check_same_scale, choose_export
 from fsdp_factory.models.adapters.inject import adapter_on_meta
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
-from fsdp_factory.models.hf_files.hub import CONFIG_FILE, ModelSource
+from fsdp_factory.models.hf_files.files import CONFIG_FILE
+from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.hf_files.keymap import map_keys
 from fsdp_factory.models.hf_files.save import Saver
 from fsdp_factory.models.hf_files.writer import ADAPTER
@@ -64,7 +66,9 @@ def newest_whole(path: Path, device: torch.device, with_optimizer: bool) -> Chec
 def find(run: Run, path: Path, with_optimizer: bool) -> Checkpoint:
     background_saver().finish()
     require_agreement({"path": str(path), "optimizer": with_optimizer})
-    return newest_whole(path, run.mesh.device, with_optimizer)
+    checkpoint = newest_whole(path, run.mesh.device, with_optimizer)
+    background_saver().resumed = checkpoint, time.time_ns()
+    return checkpoint
 
 
 class Restore:

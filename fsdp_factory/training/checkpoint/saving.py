@@ -1,6 +1,9 @@
 """Saving a run: the state is taken on the training thread, and may be written on another."""
 
+import atexit
+import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -59,6 +62,9 @@ class BackgroundSaver:
         self.group = new_host_group(watchdog.timeout)
         watchdog.cover([self.group])
         self._pending: _SaveFuture | None = None
+        self.resumed: tuple[store.Checkpoint | None, int] = None, 0
+        """The checkpoint that was last loaded, and when."""
+        atexit.register(self._fail_if_unsaved)
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         def run() -> None:
@@ -82,6 +88,14 @@ class BackgroundSaver:
             dist.all_reduce(unaware, group=self.group)
             if error and unaware:
                 raise error
+
+    def _fail_if_unsaved(self) -> None:
+        """Python has joined the thread by now, and would end with status 0."""
+        if (pending := self._pending) and not pending.was_asked and (error := pending.exception()):
+            print(f"The last asynchronous checkpoint was not saved: {error}", file=sys.stderr)
+            # No handler of Python's can set the status, and os._exit would lose what open files still hold.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def background_saver() -> BackgroundSaver:
@@ -112,8 +126,8 @@ class _Snapshot:
 def save(
     run: Run, folder: Path, companions: Companions, extra: object, keep_last: int | None, asynchronous: bool
 ) -> Future[None] | None:
-    channel, name = background_saver(), None
-    channel.finish()
+    saver, name = background_saver(), None
+    saver.finish()
     require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
     folder = folder.resolve()  # the working directory may change while it is written
     with together(run.mesh.device):
@@ -124,8 +138,8 @@ def save(
     with together(run.mesh.device):
         if run.mesh.rank == 0:
             _describe(run, folder / (name := store.begin(folder)) / CONFIG)
-    work = functools.partial(_write, snapshot, folder / from_first_rank(name), keep_last, channel.group)
-    return channel.start(work) if asynchronous else work()
+    work = functools.partial(_write, snapshot, folder / from_first_rank(name), keep_last, saver)
+    return saver.start(work) if asynchronous else work()
 
 
 def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
@@ -171,8 +185,8 @@ def _describe(run: Run, folder: Path) -> None:
         save_config(run.model, folder)
 
 
-def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, group: dist.ProcessGroup) -> None:
-    is_first = group.rank() == 0
+def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, saver: BackgroundSaver) -> None:
+    group, is_first = saver.group, saver.group.rank() == 0
     try:
         with together(_HOST, group):
             if not state.is_dir():
@@ -191,7 +205,7 @@ def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, group: dist.
                 store.commit(state, {name: digest for own in everyones for name, digest in own.items()})
                 store.tidy(state.parent)
                 if keep_last:
-                    store.prune(state.parent, keep_last)
+                    store.prune(state.parent, keep_last, *saver.resumed)
     except Exception:
         if is_first:
             store.tidy(state.parent)

@@ -90,6 +90,10 @@ class Checkpoint:
             raise Damaged(self.folder, f"{MANIFEST} does not list {name}")
         return self.folder / self.manifest.state / name
 
+    def has_its_sizes(self) -> bool:
+        sizes = {self.file(name): digest.size for name, digest in self.manifest.files.items()}
+        return all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
+
     def verify(self, names: Iterable[str]) -> None:
         for name in names:
             if not (file := self.file(name)).is_file():
@@ -171,8 +175,11 @@ def tidy(folder: Path) -> None:
                 shutil.rmtree(state, ignore_errors=True)
 
 
-def prune(newest: Path, keep_last: int) -> None:
-    """Among the folders whose names differ from `newest` in their last number alone."""
+def prune(newest: Path, keep_last: int, resumed: Checkpoint | None, resumed_at_ns: int) -> None:
+    """Among the folders whose names differ from `newest` in their last number alone.
+
+    One that is cut off, or that the run passed over when it resumed, does not count toward `keep_last`.
+    """
     before, after = re.split("[0-9]+(?=[^0-9]*$)", newest.name)
     pattern = re.compile(f"{re.escape(before)}[0-9]+{re.escape(after)}")
     others = [
@@ -185,7 +192,12 @@ def prune(newest: Path, keep_last: int) -> None:
         with suppress(PlanError):
             full.append(Checkpoint.at(folder))
     full.sort(key=lambda checkpoint: checkpoint.manifest.saved_at_ns, reverse=True)
-    for folder in (*unfinished, *(checkpoint.folder for checkpoint in full[keep_last - 1 :])):
+    passed_over = range(resumed.manifest.saved_at_ns + 1, resumed_at_ns) if resumed else ()
+    kept = 1
+    while full and kept < keep_last:
+        checkpoint = full.pop(0)
+        kept += checkpoint.manifest.saved_at_ns not in passed_over and checkpoint.has_its_sizes()
+    for folder in (*unfinished, *(checkpoint.folder for checkpoint in full)):
         (folder / MANIFEST).unlink(missing_ok=True)
         tidy(folder)
         with suppress(OSError):  # the user's own files stay

@@ -1,5 +1,6 @@
 """A collator that lays documents end to end instead of padding each."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,16 +67,18 @@ class PackingCollator:
             raise PlanError(
                 f"a sample has {max(lengths)} tokens, and max_length={capacity}. Truncate it, or raise that."
             )
-        rows: list[list[int]] = []
-        room: list[int] = []
+        # A binary tree over the rows, in which each node has the most room of any row below it.
+        leaves = 1 << len(lengths).bit_length()
+        room, rows = [capacity] * (2 * leaves), defaultdict[int, list[int]](list)
         for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-            row = next((row for row, left in enumerate(room) if left >= lengths[index]), len(rows))
-            if row == len(rows):
-                rows.append([])
-                room.append(capacity)
-            rows[row].append(index)
-            room[row] -= lengths[index]
-        return sorted(map(sorted, rows))
+            node = 1
+            while node < leaves:
+                node = 2 * node + (room[2 * node] < lengths[index])
+            rows[node].append(index)
+            room[node] -= lengths[index]
+            while node := node // 2:
+                room[node] = max(room[2 * node], room[2 * node + 1])
+        return sorted(map(sorted, rows.values()))
 
 
 def _as_document(sample: Mapping[str, Any], is_causal: bool) -> Document:
