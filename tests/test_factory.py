@@ -169,10 +169,6 @@ def _resize(path):
     create(path).resize_token_embeddings(80)
 
 
-def _call_a_part(path):
-    create(path).model(torch.tensor([[3]]))
-
-
 def _own_seed(path):
     create(path, seed=dist.get_rank())
 
@@ -184,7 +180,6 @@ def _unknown_parameter(path):
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
-        (_call_a_part, "called by itself"),
         (_resize, "vocab_size"),
         (_own_seed, "rank 0 has seed=0 and rank 1 has seed=1"),
         (_shard_twice, "already sharded"),

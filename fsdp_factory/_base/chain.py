@@ -24,7 +24,15 @@ Forward = Callable[..., Any]
 FOREIGN = "foreign"
 ORDER = (
     "compile.skip",
-    *("reentry", "context", "modalities", "batch.check", "batch.input_grads", "rng"),  # on the root
+    *(
+        "reentry",
+        "context",
+        "call.check",
+        "modalities",
+        "batch.check",
+        "batch.input_grads",
+        "rng",
+    ),  # on the root
     *("tp.check", "sp.decide", "cp.inputs", "loss", "later"),  # on the root
     *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary"),
     *("sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
@@ -156,6 +164,13 @@ def existing_chain(module: Any) -> Chain | None:
 def has_foreign_implementation(module: Any) -> bool:
     own = existing_chain(module)
     return own.implemented_by == FOREIGN if own else "forward" in vars(module)
+
+
+def has_foreign_forward(module: Any) -> bool:
+    """Whenever it was set."""
+    own = existing_chain(module)
+    is_later = own is not None and vars(module).get("forward") is not own.installed
+    return is_later or has_foreign_implementation(module) or bool(own and own.foreign)
 
 
 @contextmanager

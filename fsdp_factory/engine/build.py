@@ -33,9 +33,8 @@ from fsdp_factory.parallel.expert.dispatch import ExpertUsage, apply_expert_para
 from fsdp_factory.parallel.forward_context import open_context
 from fsdp_factory.parallel.fp8.apply import apply_fp8, apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
-from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.layout import Layout, resolve_layout
-from fsdp_factory.parallel.lockstep import generate_in_step, share_batches
+from fsdp_factory.parallel.lockstep import check_calls, generate_in_step, share_batches
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.modalities import apply_modalities
 from fsdp_factory.parallel.recompute import apply_recompute
@@ -81,6 +80,7 @@ PASSES = (
     Pass("recompute", apply_recompute, is_bare=True),
     # What keeps the ranks in step.
     Pass("rng", seed_each_forward, is_planned=False),
+    Pass("call", check_calls, is_planned=False),
     Pass("batch", share_batches, is_planned=False),
     Pass("generate", generate_in_step, is_planned=False),
     # How it is stored. From here on the parameters are shards.
@@ -88,7 +88,6 @@ PASSES = (
     Pass("fp8.all_gather", apply_fp8_all_gather, is_planned=False),
     Pass("modalities", apply_modalities, is_planned=False),
     Pass("compile.skip", hide_passes, is_planned=False),
-    Pass("shards", Shards, is_planned=False),
 )
 
 
@@ -143,7 +142,7 @@ def build(
             made = run_passes(PASSES, model, layout, mesh)
 
     # 4. Each rank reads or draws its own chunks.
-    shards, sharded, arithmetic = made["shards"], made["fsdp"], made["fp8"]
+    shards, sharded, arithmetic = made["fsdp"].shards, made["fsdp"], made["fp8"]
     with together(device):
         weights.fill(shards.destinations())
 

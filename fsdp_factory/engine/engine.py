@@ -24,7 +24,7 @@ from fsdp_factory.models.adapters.wrappers import find_wrappers, inner_model, is
 from fsdp_factory.models.loader import InitDevice, check_init_device
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.runtime.device import warn_of_slow_dtype
-from fsdp_factory.runtime.ranks import join_ranks, together
+from fsdp_factory.runtime.ranks import join_ranks, require_agreement, together
 from fsdp_factory.runtime.tracebacks import dump_on_sigusr1
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training import gradients
@@ -138,6 +138,13 @@ class ParallelEngine:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
         return self._run.shards.full_gradient(name) if grad else self._run.shards.full_tensor(name)
+
+    @on_all_ranks("set_full_tensor")
+    def set_full_tensor(self, name: str, tensor: Tensor) -> None:
+        """Writes a parameter or buffer from its full value. If the ranks' values differ, rank 0's count."""
+        require_agreement({"name": name})
+        name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
+        self._run.shards.set_full_tensor(name, tensor)
 
     @on_all_ranks("tokens_per_expert")
     def tokens_per_expert(self) -> dict[str, Tensor]:

@@ -1,19 +1,24 @@
 """What the model shows to code that does not know that it is sharded: trainers, PEFT, accelerate."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
-from fsdp_factory._base.chain import Forward, chain, existing_chain, naming_conflicts
+from torch import nn
+
+from fsdp_factory._base.chain import Forward, by_name, chain, existing_chain, naming_conflicts
 from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.compat.torch_autograd import without_users_hooks, wrap_call
+from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.compat.trainers import (
     DEVICE_MAP,
     SHARDED_FLAG,
     accumulate_within,
     asking_trainer,
-    reads_sharded_head,
+    trl_trainer_of,
     use_one_device,
 )
 from fsdp_factory._base.errors import PlanError, Problems
@@ -21,6 +26,8 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
+from fsdp_factory.models.structure import enclosing, find_blocks
+from fsdp_factory.parallel.forward_context import updated_context
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.runtime.watchdog import on_all_ranks
@@ -48,6 +55,10 @@ class _Root:
         self._chain = chain(model)
         self._chain.wrap("reentry", self._reenter)
         self._chain.wrap("later", self._run_later)
+        blocks = find_blocks(model)
+        for name, part in model.named_modules():
+            if name and not enclosing(name, blocks) and any(True for _ in part.parameters()):
+                wrap_call(part, functools.partial(self._call_part, part))
         self._guarded = [own for own in map(existing_chain, model.modules()) if own and own.essential]
 
     @contextmanager
@@ -67,7 +78,26 @@ class _Root:
             if attributes.get("forward") is lent:
                 attributes["forward"] = later or ours
 
+    def run_within(self, forward: Forward | None, /, *args: Any, **kwargs: Any) -> Any:
+        """A call of the model, so that the root is gathered, with `forward` in place of the model's own."""
+        with overridden(self._model, "forward", forward), without_users_hooks(self._model):
+            return self._model(*args, **kwargs)
+
+    def _call_part(self, part: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self.sharded.is_running or is_in_backward():
+            return call(*args, **kwargs)
+        if "input_ids" in inspect.signature(part.forward).parameters:  # a backbone splits and packs as usual
+            return self.run_within(call, **by_name(part.forward, args, kwargs))
+
+        def unsplit(part_inputs: Any, **_: Any) -> Any:
+            with updated_context(sp=None):
+                return call(*part_inputs[0], **part_inputs[1])
+
+        return self.run_within(unsplit, part_inputs=(args, kwargs))
+
     def _reenter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.sharded.is_running:  # `model.forward(...)`
+            return self.run_within(self._chain.installed, *args, **kwargs)
         return (self._inside_later or forward)(*args, **kwargs)
 
     def _run_later(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +119,11 @@ def prepare_root(outer: Any, sharded: FullySharded, admit_trainer: Callable[[Any
     if is_peft_model(outer):
         _refuse(outer, _ONE_ADAPTER, "add_adapter")
         _refuse(outer.base_model, _UNMERGEABLE, "merge_and_unload", "merge_adapter", "unload")
+
+
+def run_within(model: nn.Module, function: Callable[[], Any]) -> Any:
+    """For code that reads the root's weights outside the model's forward."""
+    return getattr(inner_model(model), _ATTRIBUTE).run_within(lambda **_: function(), input_ids=None)
 
 
 @on_all_ranks("the model")
@@ -139,6 +174,9 @@ _UNFIT = {
     "use_liger_kernel": "it would replace layers that are split",
     "torch_compile": "create the model with compile=True instead",
 }
+_TRL_TRAINERS = tuple(
+    f"{name}Trainer" for name in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")
+)
 _USE_THE_MIXIN = (
     "Use fsdp_factory.integrations.ParallelTrainer, or `class Mine(ParallelTrainerMixin, {name})`"
 )
@@ -159,13 +197,26 @@ def check_trainer(trainer: Any, mesh: Mesh) -> Problems:
         )
     if args.optim not in _OPTIMIZERS:
         problems.append(f"optim={args.optim.value!r} needs full weights. Use {', '.join(_OPTIMIZERS)}.")
-    if world > 1 and (name := reads_sharded_head(trainer)):
-        problems.append(
-            f"{name} computes its loss from the output layer's weight outside that layer's call, so the "
-            "weight's gradient would not be reduced. Run it on one rank."
-        )
+    if world > 1 and (name := trl_trainer_of(trainer)):
+        problems.extend(_unfit_in_trl(name, args, mesh))
     use_one_device(args)
     return problems
+
+
+def _unfit_in_trl(name: str, args: Any, mesh: Mesh) -> Iterator[str]:
+    if name not in _TRL_TRAINERS:
+        yield (
+            f"{name} is not known to give the result of one process on several ranks. Run it on one, or use "
+            f"one of {', '.join(_TRL_TRAINERS)}."
+        )
+    if name == "KTOTrainer" and mesh.dp_size > 1 and args.loss_type == "kto":
+        yield (
+            "KTOTrainer pairs rows within per_device_train_batch_size, so its KL term would depend on the "
+            "number of data ranks. Use loss_type='apo_zero_unpaired', or one data rank."
+        )
+    for setting in ("use_vllm", "use_transformers_continuous_batching"):
+        if getattr(args, setting, False):
+            yield f"{setting}=True cannot be used on several ranks: it would read shards as weights."
 
 
 def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) -> None:
@@ -180,6 +231,8 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
     uses = [f"{field}={size}" for field, size in sizes.items() if size > 1]
     if config.fsdp_plan.param_dtype == "fp16":
         uses.append("param_dtype='fp16'")
+    if trl_trainer_of(trainer) == "DistillationTrainer" and mesh.sizes.world > 1:
+        uses.append("a sharded output layer")
     if uses:
         problems.append(f"a stock {name} would train wrongly with {' and '.join(uses)}. {fix}.")
     elif args.save_strategy != "no" and not args.save_only_model:

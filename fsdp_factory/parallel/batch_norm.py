@@ -10,30 +10,24 @@ from fsdp_factory._base.chain import chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory.models.structure import is_batch_norm
 from .collectives import Group
-from .layout import Layout
 from .mesh import Mesh
 
 
-def synchronized_norms(model: nn.Module, layout: Layout) -> list[str]:
-    """An ignored module may run on some ranks only, so it cannot wait for the others."""
-    norms = (name for name, module in model.named_modules() if is_batch_norm(module))
-    return [name for name in norms if f"{name}.weight" not in layout.replicated]
+def apply_batch_norm(model: nn.Module, _: object, mesh: Mesh) -> None:
+    for module in filter(is_batch_norm, model.modules()):
+        chain(module).replace(
+            "batch_norm", functools.partial(_normalize, module, mesh.stage, mesh.batch.size)
+        )
 
 
-def apply_batch_norm(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-    synchronized = set(synchronized_norms(model, layout))
-    for name, module in model.named_modules():
-        if is_batch_norm(module):
-            group, copies = (
-                (mesh.stage, mesh.sizes.ranks_per_batch) if name in synchronized else (Group(None), 1)
-            )
-            chain(module).replace("batch_norm", functools.partial(_normalize, module, group, copies))
+def uses_batch_statistics(norm: Any) -> bool:
+    return norm.training or norm.running_mean is None
 
 
 def _normalize(norm: Any, group: Group, copies: int, inputs: Tensor) -> Tensor:
     """`copies` of the ranks have each row. Statistics are fp32, as the running ones are."""
     values = inputs.float().movedim(1, -1)
-    if norm.training or norm.running_mean is None:
+    if uses_batch_statistics(norm):
         rows = values.flatten(0, -2)
         totals = group.all_reduce(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
         count = totals[-1].detach()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.compat.hf_models import attention_of
+from fsdp_factory._base.compat.hf_models import attention_of, kept_in_fp32
 from fsdp_factory._base.errors import Problems
 from fsdp_factory.config.plans import ParallelEngineConfig, ShardOptions
 from fsdp_factory.config.sizes import Grid, Sizes, resolve_sizes
@@ -46,6 +46,8 @@ class Layout:
     units: dict[str, Unit]
     replicated: tuple[str, ...]
     """Parameters outside FSDP: the ignored ones, and those that no unit can hold, such as scalars."""
+    kept_in_fp32: frozenset[str]
+    """Those of them that transformers never casts to the compute dtype."""
     placements: dict[str, Placement]
     recomputed: tuple[str, ...]
     compiled: tuple[str, ...]
@@ -54,6 +56,10 @@ class Layout:
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.config.fsdp_plan.param_dtype or "fp32"]
+
+    def dtype_of(self, parameter: str) -> torch.dtype:
+        """In which it is computed with."""
+        return torch.float32 if parameter in self.kept_in_fp32 else self.compute_dtype
 
     @property
     def defers_replicas(self) -> bool:
@@ -94,7 +100,8 @@ def resolve_layout(
         matches = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
         unmatched = [f"ignored_modules: {no_match(model, p)}" for p, names in matches.items() if not names]
         ignored = {name for names in matches.values() for name in names}
-        full, experts = _replicated(model, ignored), ExpertLayout(config.ep_plan)
+        exact = kept_in_fp32(model, DTYPES[config.fsdp_plan.param_dtype or "fp32"])
+        full, experts = (*_replicated(model, ignored), *exact), ExpertLayout(config.ep_plan)
         with problems.collect():
             experts = resolve_expert_layout(config, model, world_size, full, modalities.optional, device_type)
         reserved |= {*full, *experts.common, *experts.placements}
@@ -104,9 +111,8 @@ def resolve_layout(
             context = resolve_context_layout(config, model, dry_run)
     problems.raise_if_any()
 
-    replicated = tuple(
-        dict.fromkeys((*_replicated(model, ignored), *map(renamed.__getitem__, experts.common)))
-    )
+    others = map(renamed.__getitem__, (*experts.common, *exact))
+    replicated = tuple(dict.fromkeys((*_replicated(model, ignored), *others)))
     splits = {renamed[name]: split for name, split in tensor.splits.items()} | factor_splits(model, tensor)
     distributed = {renamed[name]: own for name, own in experts.placements.items()}
     distributed |= expert_factor_placements(model, experts)
@@ -134,6 +140,7 @@ def resolve_layout(
         modalities=modalities,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),
         replicated=replicated,
+        kept_in_fp32=frozenset(map(renamed.__getitem__, exact)),
         placements=placements,
         recomputed=recomputed,
         compiled=compiled,

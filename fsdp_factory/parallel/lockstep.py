@@ -1,5 +1,6 @@
 """Keeping ranks in step: those that share a batch must get the same one, and `generate` takes them all."""
 
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -8,19 +9,46 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, chain, wrap_method
+from fsdp_factory._base.chain import Forward, by_name, chain, wrap_method
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.runtime.ranks import together
+from fsdp_factory.runtime.process_groups import host_group
+from fsdp_factory.runtime.ranks import require_agreement, together
 from .collectives import Group
+from .forward_context import current_context
 from .mesh import Mesh
 from .rng import broadcast_rng_state
 
 CHECKED_CALLS = 8
 """A wrong sampler shows at once, and each check makes the host wait for the device."""
+_FOR_A_LOSS = re.compile("label|_positions$|return_loss|num_items_in_batch|output_router_logits")
+
+
+def check_calls(model: nn.Module, _: object, mesh: Mesh) -> None:
+    """A loss has collectives of its own. The hosts compare their calls, so none waits for its device."""
+    if mesh.stage.size == 1:
+        return
+    hosts = Group(host_group(mesh.device))
+
+    def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if (lean := current_context().loss) and lean.normalizer:  # `forward_backward` has checked its batches
+            return forward(*args, **kwargs)
+        given = by_name(forward, args, kwargs).items()
+        names = sorted(
+            n for n, own in given if own is not None and own is not False and _FOR_A_LOSS.search(n)
+        )
+        digest = zlib.crc32(repr(names).encode())
+        most, least = hosts.all_reduce_(torch.tensor([digest, -digest], device="cpu"), ReduceOp.MAX).tolist()
+        if most != -least:
+            fix = "For a batch with no target, set all its labels to -100."
+            require_agreement(dict.fromkeys(names, "given"), "arguments for the loss", fix)
+        return forward(*args, **kwargs)
+
+    chain(model).wrap("call.check", checked)
 
 
 def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:

@@ -2,16 +2,18 @@
 
 import functools
 import inspect
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, chain
-from fsdp_factory._base.compat.hf_models import checkpoint_function, checkpoint_in_forward
+from fsdp_factory._base.compat.hf_models import MODE_SLOTS, checkpoint_function, checkpoint_in_forward
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
@@ -23,8 +25,8 @@ from .mesh import Mesh
 
 
 def apply_recompute(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-    recomputing = functools.partial(_recomputing, mesh.device)
     for name, module in model.named_modules():
+        recomputing = functools.partial(_recomputing, module, mesh.device)
         if isinstance(module, GradientCheckpointingLayer):
             checkpoint_in_forward(module)
             is_ours = any(contains(outer, name) for outer in layout.recomputed)
@@ -52,21 +54,50 @@ def _as_transformers_asks(
 
 
 def _recomputing(
-    device: torch.device, run_twice: Forward, forward: Forward, /, *args: Any, **kwargs: Any
+    module: nn.Module,
+    device: torch.device,
+    run_twice: Forward,
+    forward: Forward,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if any(isinstance(v, Cache) and not isinstance(v, GatheringCache) for v in (*args, *kwargs.values())):
         log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
         return forward(*args, **kwargs)
-    context = current_context()
+    context, modes = current_context(), _Modes(module)
 
     def run_as_now(_: torch.Tensor, *args: Any) -> Any:
-        with phase("recompute") if is_in_backward() else nullcontext(), entered(context):
+        if not is_in_backward():
+            return forward(*args, **kwargs)
+        with phase("recompute"), entered(context), modes.restored():
             return forward(*args, **kwargs)
 
     # torch restores a device's generator only if a positional argument is on it, and attention gets none.
     return run_twice(run_as_now, torch.empty(0, device=device), *args)
+
+
+class _Modes:
+    """Between forward and backward, a user may call `eval`, switch adapters off or freeze weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._slots = [
+            (m, name, vars(m)[name]) for m in module.modules() for name in MODE_SLOTS if name in vars(m)
+        ]
+        self._trains = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, name, value in self._slots:
+                if vars(module)[name] != value:
+                    stack.enter_context(overridden(module, name, value))
+            for parameter, trains in self._trains:
+                if parameter.requires_grad != trains:
+                    stack.callback(parameter.requires_grad_(trains).requires_grad_, not trains)
+            yield
 
 
 def _default_to_no_cache(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

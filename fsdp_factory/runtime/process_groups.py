@@ -4,6 +4,7 @@ import functools
 import secrets
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,6 +51,18 @@ def new_host_group(timeout: timedelta) -> dist.ProcessGroup:
             "the hosts cannot reach one another over gloo, which downloads and checkpoints need. Set "
             f"GLOO_SOCKET_IFNAME to the network interface that joins them. gloo says: {error}"
         ) from error
+
+
+def host_group(device: torch.device) -> Any:
+    """Of all ranks, for what hosts tell one another in a step. All must ask together the first time."""
+    return dist.group.WORLD if device.type == "cpu" else _host_group(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: object) -> dist.ProcessGroup:
+    watchdog = current_watchdog()
+    watchdog.cover([group := new_host_group(watchdog.timeout)])
+    return group
 
 
 _POLL_SECONDS = 0.01

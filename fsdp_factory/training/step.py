@@ -1,7 +1,7 @@
 """One optimizer step's forward and backward passes, with gradient accumulation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Stepper:
         # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
         earlier = gradients.take(self._shards)
         try:
-            with self._sharded.backward_follows():
+            with self._sharded.backward_follows(), self.loss_scaled():
                 loss = self._run_with_true_counts(batches, candidates)
         except BaseException:
             self._sharded.recover()
@@ -144,6 +144,9 @@ class Stepper:
             records.append(torch.stack([loss.detach().float() / normalizer.parts, *normalizer.counts]))
         totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
         return totals[0], totals[1:]
+
+    def loss_scaled(self) -> AbstractContextManager[None]:
+        return self._sharded.loss_scaled()
 
     @property
     def loss_scale(self) -> float:

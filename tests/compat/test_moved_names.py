@@ -29,6 +29,11 @@ def test_the_table_lists_every_private_name_that_we_use():
                 used.add(str(node.value))
     assert {name for name in used - listed if re.match("_[^_]", name)} == {
         "_actions",  # argparse's
+        *(
+            "_active_adapter",
+            "_disable_adapters",
+            "_forward_redirection",
+        ),  # of PEFT and TRL, which may be absent
         "_apply_post_expert_norm",  # asked only of experts that say that they have it
     }
 

@@ -8,7 +8,7 @@ import torch
 from fsdp_factory._base import log
 from fsdp_factory.parallel import collectives
 from fsdp_factory.parallel.fsdp import apply
-from ..support.parity import assert_identical, create, plain_step, text_batches
+from ..support.parity import assert_identical, create, lean_step, text_batches
 
 
 def _sent_narrow_and_wide(path, batches, parallel):
@@ -16,9 +16,9 @@ def _sent_narrow_and_wide(path, batches, parallel):
         mock.patch.object(collectives, "_CACHED", 1000),
         mock.patch.object(apply, "reduce_scatter", wraps=collectives.reduce_scatter) as spy,
     ):
-        narrow = plain_step(path, batches, parallel)
+        narrow = lean_step(path, batches, parallel)
     with mock.patch.object(apply, "sent_dtype", return_value=torch.float32):
-        wide = plain_step(path, batches, parallel)
+        wide = lean_step(path, batches, parallel)
     return (
         narrow.gradients,
         wide.gradients,

@@ -18,6 +18,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 LOSS_FUNCTION_SLOT = "_loss_function"
 """The instance attribute behind the `loss_function` property."""
+MODE_SLOTS = ("training", "_disable_adapters", "_active_adapter")
+"""The attributes that `eval` and PEFT's switches set on a module."""
 ATTENTION_SLOT = "_attn_implementation_internal"
 """The attribute that holds one config's choice of attention, and not that of its sub-configs."""
 ORIGIN_KEY = "_name_or_path"
@@ -54,6 +56,12 @@ def never_save(model: PreTrainedModel, names: Collection[str]) -> None:
 def extra_files(config: PreTrainedConfig) -> tuple[str, ...]:
     """Weight files beside the usual ones. They are the class's, which a config file cannot change."""
     return getattr(type(config), "extra_files", ())
+
+
+def kept_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """The parameters that `from_pretrained(dtype=dtype)` leaves in fp32."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return [name for name, _ in model.named_parameters() if any(re.search(own, name) for own in patterns)]
 
 
 def has_stock_causal_loss(model: PreTrainedModel) -> bool:

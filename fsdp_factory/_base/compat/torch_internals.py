@@ -138,6 +138,7 @@ def show_gathered(unit: nn.Module, is_shown: bool) -> None:
     """Whether the modules hold what is gathered, or the shards. Nothing is freed."""
     for own in fsdp_parameters(unit):
         if own.sharded_state.name == "UNSHARDED":
+            own._unsharded_param.requires_grad_(own.sharded_param.requires_grad)
             own._setattr_on_modules(own._unsharded_param if is_shown else own.sharded_param)
 
 

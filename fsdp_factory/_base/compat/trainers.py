@@ -33,10 +33,17 @@ def asking_trainer() -> Any:
     return next((frame.f_locals["self"] for frame in frames if frame.f_code is constructor), None)
 
 
-def reads_sharded_head(trainer: Any) -> str | None:
-    """The name of its class in TRL, if that is one that does."""
-    names = (cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl."))
-    return next((name for name in names if name in ("DistillationTrainer", "AsyncDistillationTrainer")), None)
+def trl_trainer_of(trainer: Any) -> str | None:
+    """The name of its class in TRL, with the module's if that is not among TRL's stable ones."""
+    cls = next((cls for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), None)
+    if cls is None:
+        return None
+    return cls.__name__ if cls.__module__.startswith("trl.trainer.") else f"{cls.__module__}.{cls.__name__}"
+
+
+def redirect_with(trainer: Any, run: Callable[[Callable[[], Any]], Any]) -> None:
+    """TRL runs some of its methods as a model's forward, so that the weights are gathered meanwhile."""
+    trainer._forward_redirection = lambda _, __, method, *args, **kwargs: run(lambda: method(*args, **kwargs))
 
 
 def accumulate_within(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -49,16 +56,21 @@ def use_one_device(args: Any) -> None:
     args._n_gpu = min(args.n_gpu, 1)
 
 
-@contextmanager
-def hashing_shards() -> Iterator[None]:
+def hashing_shards() -> AbstractContextManager[None]:
     """TRL names its cache of reference scores by rank 0's hash of the weights, and cannot read a DTensor."""
 
     def of_shards(hash_module: Any, module: Any) -> str:
         state = {name: getattr(t, "_local_tensor", t) for name, t in module.state_dict().items()}
         return hash_module(SimpleNamespace(state_dict=lambda: state))
 
+    return replacing_in_trl("hash_module", of_shards)
+
+
+@contextmanager
+def replacing_in_trl(function: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In each module of a trainer that has imported it. `wrapper` gets the original first."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if name.startswith("trl.trainer.") and (original := vars(module).get("hash_module")):
-                stack.enter_context(overridden(module, "hash_module", functools.partial(of_shards, original)))
+            if name.startswith("trl.trainer.") and (original := vars(module).get(function)):
+                stack.enter_context(overridden(module, function, functools.partial(wrapper, original)))
         yield

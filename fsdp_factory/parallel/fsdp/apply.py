@@ -1,6 +1,7 @@
 """Applying FSDP2 to a model whose parameters are on meta."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -19,7 +20,13 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
-from fsdp_factory._base.compat.torch_internals import gather_as_plain_tensors, is_view, map_tensors, put
+from fsdp_factory._base.compat.torch_internals import (
+    gather_as_plain_tensors,
+    is_view,
+    map_tensors,
+    put,
+    tensors_in,
+)
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.structure import map_parameters
@@ -30,11 +37,14 @@ from ..mesh import Mesh
 from ..tensor.apply import sum_shared_gradients
 from .uneven import show_in_full
 
+_EXACT = re.compile("label|target|loss|timestamp|_ts$|position_ids")
+"""The names of inputs that meet no weight."""
+
 
 def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """`fully_shard` on each unit. Its reduce-scatter, and HSDP's all-reduce, only sum; `_average` divides."""
     plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
-    _split_parameters(model, layout, mesh, compute_dtype)
+    _split_parameters(model, layout, mesh)
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
     for name, unit in reversed(layout.units.items()):
         module = model.get_submodule(name)
@@ -47,13 +57,14 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
             reshard_after_forward=unit.reshard_after_forward,
             shard_placement_fn=shards.__getitem__,
             mp_policy=MixedPrecisionPolicy(
-                compute_dtype,
-                sent_dtype(layout, unit.grid, mesh.device.type),
-                cast_forward_inputs=casts_inputs(layout, name),
+                compute_dtype, sent_dtype(layout, unit.grid, mesh.device.type), cast_forward_inputs=False
             ),
             offload_policy=offload,
             ignored_params=set(module.parameters()) - shards.keys(),
         )
+        if casts_inputs(layout, name):
+            cast = functools.partial(_cast_inputs, compute_dtype)
+            module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
         # Any factor but 1 needs PREMUL_SUM, or is applied twice when the shard group has one rank.
         if unit.grid.shards * unit.grid.replicas > 1:  # alone, FSDP would divide by it, into a copy
             module.set_gradient_divide_factor(1.0)
@@ -69,13 +80,13 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
             module.__class__ = under_own_name(original_class, FSDPModule, __deepcopy__=_refuse_copy)
 
 
-def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     """Gives each parameter the shape of this rank's slice, and the dtype in which it is stored."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def sliced(parameter: nn.Parameter) -> Tensor:
-        name, dtype = names[id(parameter)], stored_dtype(parameter, compute_dtype)
-        placement = layout.placements[name]
+        name = names[id(parameter)]
+        placement, dtype = layout.placements[name], stored_dtype(parameter, layout.dtype_of(name))
         grid, split = placement.grid, placement.split
         own = torch.empty(
             placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
@@ -101,6 +112,22 @@ def all_reduce_over_tp(model: nn.Module, name: str, layout: Layout, mesh: Mesh) 
 def casts_inputs(layout: Layout, unit: str) -> bool:
     """The routing weights that experts get may be finer on purpose."""
     return unit not in layout.experts.grids and layout.compute_dtype != torch.float32
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """In place of FSDP's cast, which would round labels too, and tables that a model keeps in fp32."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def cast_by_name(name: str, tensor: Tensor) -> Tensor:
+        if name.endswith("attention_mask") and tensor.is_floating_point():
+            return cast_mask(tensor, dtype)
+        return tensor if _EXACT.search(name) or (name == "position_embeddings" and is_cast) else cast(tensor)
+
+    is_cast = getattr(next(tensors_in((args, kwargs.get("hidden_states"))), None), "dtype", None) == dtype
+    named = {name: map_tensors(functools.partial(cast_by_name, name), own) for name, own in kwargs.items()}
+    return map_tensors(cast, args), named
 
 
 def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from torch.autograd.graph import register_multi_grad_hook
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed import ReduceOp
 from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, wrap_method
+from fsdp_factory._base.compat.torch_autograd import backward_stops_here, on_reduction
 from fsdp_factory._base.compat.torch_backports import reset_iter_state
 from fsdp_factory._base.compat.torch_internals import (
+    after_backward,
     backward_is_open,
     clear_unsharded_gradients,
     gathered_parameters,
@@ -31,16 +32,25 @@ from fsdp_factory.models.initialize import drop_parameters
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from ..layout import Layout
 from ..mesh import Mesh
-from .apply import allocate, cast_mask, shard_units
+from .apply import allocate, shard_units
+from .backward import BackwardEntries
+from .reduced import ReducedGradients
 from .replicated import ReplicatedParameters
+from .shards import Shards
 from .units import ROOT, first_in_backward, prefetch_lists
+
+_LEAST_LOSS_SCALE = 8
+"""The gradient of an unscaled mean adds up to 1 at the loss, and to at most 2 at the logits."""
 
 
 class FullySharded:
     """Shards a model, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._layout, self._device, self._awaits_backward = layout, mesh.device, False
+        self._layout, self._mesh, self._device = layout, mesh, mesh.device
+        self._awaits_backward = self._is_in_backward = self._accumulates = self._is_scaled = False
+        self.is_running = False
+        """Whether a call of the model is under way."""
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
         drop_parameters(model)
         shard_units(model, layout, mesh)
@@ -48,16 +58,16 @@ class FullySharded:
         self._set_prefetch()
         allocate(model, layout, mesh)
         self._replicated.attach()
-        self._stored = list(model.parameters())
+        self.shards = Shards(model, layout, mesh)
+        self._stored, self._reduced = self.shards.parameters.values(), ReducedGradients(self.shards, mesh)
+        for unit in self._units.values():
+            on_reduction(unit, self._reduced.note_used)
+        BackwardEntries(model, self._units, self._before_backward)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
-        model.register_forward_pre_hook(self._cast_masks, prepend=True, with_kwargs=True)
         model.register_forward_hook(self._after_forward)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # where any part of a text model starts
-                module.register_forward_pre_hook(_refuse_if_sharded)
 
     def reshard(self) -> None:
         self._awaits_backward = False
@@ -69,7 +79,9 @@ class FullySharded:
         if has_run(self._units[ROOT]):
             reset_iter_state(self._units[ROOT])
             reshard_every_parameter(self._units[ROOT])
+        self._awaits_backward = self._is_in_backward = False
         self._replicated.reset()
+        self._reduced.reset()
         clear_unsharded_gradients(self._units[ROOT])
 
     @contextmanager
@@ -79,14 +91,15 @@ class FullySharded:
         if self._awaits_backward:  # the weights may have changed since they were gathered
             self.reshard()
         try:
-            yield
+            with overridden(self, "is_running", True):
+                yield
         except BaseException:
             self.recover()
             raise
 
     def settle(self) -> None:
         """A backward that the user started ends in no code of ours, so a failed one is found only later."""
-        if is_in_backward() or not (backward_is_open(self._units[ROOT]) or self._replicated.is_in_backward):
+        if is_in_backward() or not (backward_is_open(self._units[ROOT]) or self._is_in_backward):
             return
         self.recover()
         if self.drop_gradients():
@@ -98,6 +111,10 @@ class FullySharded:
         for parameter in self._stored:
             parameter.grad = None
         return had_some
+
+    def loss_scaled(self) -> AbstractContextManager[None]:
+        """Around a backward whose loss has the engine's scale."""
+        return overridden(self, "_is_scaled", True)
 
     @contextmanager
     def backward_follows(self) -> Iterator[None]:
@@ -120,7 +137,7 @@ class FullySharded:
         """
         units = self._layout.units
         kept = [name for name, unit in units.items() if keep_gathered and not unit.reshard_after_forward]
-        with ExitStack() as stack:
+        with overridden(self, "_accumulates", True), ExitStack() as stack:
             if self._layout.defers_replicas:
                 self._units[ROOT].set_requires_all_reduce(False)
                 stack.callback(self._units[ROOT].set_requires_all_reduce, True)
@@ -174,20 +191,10 @@ class FullySharded:
                     unit.unshard()
                     unit.reshard()
 
-    def _cast_masks(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """Before FSDP does."""
-
-        def cast(mask: torch.Tensor) -> torch.Tensor:
-            return cast_mask(mask, self._layout.compute_dtype) if mask.is_floating_point() else mask
-
-        masks = {name: map_tensors(cast, v) for name, v in kwargs.items() if name.endswith("attention_mask")}
-        return args, kwargs | masks
-
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         """Units may stay gathered for a backward. Until it starts, users see the shards."""
-        if model.training and (outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]):
+        if model.training and any(tensor.requires_grad for tensor in tensors_in(output)):
             self._show_gathered(False)
-            register_multi_grad_hook(outputs, lambda _: self._show_gathered(True), mode="any")
         else:
             self.reshard()
 
@@ -196,19 +203,45 @@ class FullySharded:
         for unit in self._units.values():
             show_gathered(unit, is_shown)
 
+    def _before_backward(self, grad: Tensor) -> None:
+        """Runs for each call of the model that the backward reaches."""
+        if not self._is_in_backward:
+            self._is_in_backward = True
+            self._check_backward(grad)
+            self._show_gathered(True)
+            self._replicated.show_working()
+            self._reduced.open()
+            after_backward(self._after_backward)  # after FSDP's own, which was queued first
+
+    def _after_backward(self) -> None:
+        self._replicated.reduce(self._reduced.note_used)
+        self._is_in_backward = False
+        if not self._accumulates:
+            self._reduced.close()
+
+    def _check_backward(self, grad: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise PlanError(
+                "create_graph=True cannot be used on a sharded model: its weights are freed as backward "
+                "passes them. For a gradient penalty, use a finite difference of two forward calls."
+            )
+        if grad.ndim == 0 and backward_stops_here():
+            raise PlanError(
+                "a sharded model computes with gathered copies of its parameters, so they cannot be the "
+                "`inputs` of backward or of autograd.grad. Call loss.backward(), and read each one's .grad."
+            )
+        if self._layout.compute_dtype == torch.float16 and not self._is_scaled:
+            total = self._mesh.stage.all_reduce_(grad.abs().sum(dtype=torch.float32), ReduceOp.MAX)
+            if 0 < total < _LEAST_LOSS_SCALE:
+                raise PlanError(
+                    "with param_dtype='fp16', this backward would flush small gradients to zero. Use "
+                    "engine.forward_backward, which scales the loss, or a GradScaler, or bf16."
+                )
+
 
 def _prefetch_in_forward(ahead: list[Any], unit: Any, _: object) -> None:
     """While a unit is recomputed, those after it are done. Gathered again, they would stay to the end."""
     unit.set_modules_to_forward_prefetch([] if is_in_backward() else ahead)
-
-
-def _refuse_if_sharded(embedding: nn.Module, _: object) -> None:
-    if isinstance(embedding.weight, DTensor):
-        raise PlanError(
-            "a part of a sharded model was called by itself, and only a call of the model gathers its "
-            "weights. Call the model, with output_hidden_states=True for what is inside, or read "
-            "engine.full_tensor(name)."
-        )
 
 
 class ParameterGuard:

@@ -5,15 +5,16 @@ tensors. As FSDP does for shards, a plain copy in the compute dtype stands in du
 Gradients are reduced once, when backward ends, so it does not matter which ranks used a parameter.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.tensor import DTensor, Replicate
 
-from fsdp_factory._base.compat.torch_internals import after_backward, put, tensors_in
+from fsdp_factory._base.compat.torch_autograd import run_post_accumulate_hooks
+from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory.models.structure import parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
 from ..layout import Layout
@@ -25,16 +26,16 @@ class _Replica:
     names: tuple[str, ...]
     stored: Any
     working: nn.Parameter
+    dtype: torch.dtype
 
 
 class ReplicatedParameters:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._compute_dtype = layout.compute_dtype
         self._reduce_dtype = DTYPES[layout.config.fsdp_plan.reduce_dtype]
         tied = parameter_aliases(model)
-        self._replicas = [self._replicate(tied[name]) for name in layout.replicated]
-        self.is_in_backward = self.defers = False
+        self._replicas = [self._replicate(tied[name], layout.dtype_of(name)) for name in layout.replicated]
+        self.defers = False
         self._deferred: Tensor | None = None
         """The sum of this rank's gradients over the backward passes that did not reduce."""
 
@@ -53,18 +54,18 @@ class ReplicatedParameters:
         self._end_pass()
 
     def _end_pass(self) -> None:
-        self.is_in_backward = False
         for replica in self._replicas:
             replica.working.grad = None
         self._install(working=False)
 
-    def _replicate(self, names: tuple[str, ...]) -> _Replica:
+    def _replicate(self, names: tuple[str, ...], dtype: torch.dtype) -> _Replica:
         original = self._model.get_parameter(names[0])
         local = torch.empty_like(original, device=self._mesh.device)
         return _Replica(
             names,
             stored=nn.Parameter(self._as_dtensor(local), original.requires_grad),
             working=nn.Parameter(local.new_empty(0), original.requires_grad),
+            dtype=dtype if local.is_floating_point() else local.dtype,
         )
 
     def _as_dtensor(self, local: Tensor) -> DTensor:
@@ -78,25 +79,24 @@ class ReplicatedParameters:
     def _before_forward(self, *_: Any) -> None:
         with torch.inference_mode(False), torch.no_grad():
             for replica in self._replicas:
-                local = replica.stored.to_local()
-                replica.working.data = local.to(self._compute_dtype) if local.is_floating_point() else local
-                replica.working.requires_grad_(replica.stored.requires_grad)
+                replica.working.data = replica.stored.to_local().to(replica.dtype)
+        self.show_working()
+
+    def _after_forward(self, *_: Any) -> None:
+        self._install(working=False)
+
+    def show_working(self) -> None:
+        """For forward, and for recomputation. A call between the two may have had adapters switched off."""
+        for replica in self._replicas:
+            replica.working.requires_grad_(replica.stored.requires_grad)
         self._install(working=True)
 
-    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._install(working=False)
-        if differentiable := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
-            register_multi_grad_hook(differentiable, self._before_backward, mode="any")
-
-    def _before_backward(self, _: Any) -> None:
-        if not self.is_in_backward:
-            self.is_in_backward = True
-            self._install(working=True)  # for recomputation
-            after_backward(self._reduce)
-
     @torch.no_grad()
-    def _reduce(self) -> None:
+    def reduce(self, note_used: Callable[[nn.Parameter], None]) -> None:
         if trainable := [replica for replica in self._replicas if replica.working.requires_grad]:
+            for replica in trainable:
+                if replica.working.grad is not None:
+                    note_used(replica.stored)
             grads = (
                 r.working.grad if r.working.grad is not None else torch.zeros_like(r.working)
                 for r in trainable
@@ -114,3 +114,4 @@ class ReplicatedParameters:
             stored = replica.stored
             grad = self._as_dtensor(chunk.view(stored.shape).to(stored.dtype))
             stored.grad = grad if stored.grad is None else stored.grad.add_(grad)
+            run_post_accumulate_hooks(stored)

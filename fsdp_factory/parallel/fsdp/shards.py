@@ -10,6 +10,8 @@ from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.models.hf_files.keymap import Destination, copy_chunks
 from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at
+from fsdp_factory.models.weights import fill_from_first_rank
+from fsdp_factory.runtime.ranks import together
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement
@@ -72,18 +74,35 @@ class Shards:
         grad = self.parameters[name].grad
         return None if grad is None else self._gather(local(grad).detach(), self._placements[name])
 
-    def shard_full_tensors(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    def set_full_tensor(self, name: str, tensor: Tensor) -> None:
+        """Of a parameter or buffer. Rank 0's values count, so that replicas cannot come apart."""
+        chunks: Destination
+        with together(self._mesh.device):
+            if name not in self._first_name and name in dict(
+                self._model.named_buffers(remove_duplicate=False)
+            ):
+                buffer = tensor_at(self._model, name)
+                shape, dtype, chunks = tuple(buffer.shape), buffer.dtype, [(full_box(buffer.shape), buffer)]
+            else:
+                parameter = self.parameters[name := self._resolve(name)]
+                shape, dtype, chunks = self.shape(name), parameter.dtype, self.chunks(name, parameter)
+            _require_shape(name, shape, tensor)
+        full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        fill_from_first_rank({name: full.detach().to(dtype, copy=True)}, {name: chunks}, self._mesh.device)
+
+    def shard_full_tensors(
+        self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: Any
+    ) -> None:
         """A pre-hook that lets `load_state_dict` take the state of an unsharded model."""
+        if metadata.get("assign_to_params_buffers"):
+            raise PlanError("load_state_dict(assign=True) would replace the shards. Leave assign out.")
         for alias, name in self._first_name.items():
             given = state.get(prefix + alias)
             is_uneven = isinstance(given, DTensor) and isinstance(given.placements[-1], Uneven)
             if given is not None and is_uneven and local(given).shape == given.shape:
                 given = local(given)  # PEFT slices by placements, and finds nothing to slice in `Uneven`
             if given is not None and not isinstance(given, DTensor):
-                if given.shape != self.shape(name):
-                    raise PlanError(
-                        f"{alias} needs the shape {list(self.shape(name))}, not {list(given.shape)}."
-                    )
+                _require_shape(alias, self.shape(name), given)
                 state[prefix + alias] = torch.empty_like(self.parameters[name])
                 copy_chunks(self.chunks(name, state[prefix + alias]), given)
 
@@ -95,3 +114,9 @@ class Shards:
     def _gather(self, held: Tensor, placement: Placement) -> Tensor:
         groups = self._mesh.shard_group(placement.grid), self._mesh.model_parallel_group(placement.grid)
         return all_gather_full(held.to(self._mesh.device, copy=True), placement, *groups)
+
+
+def _require_shape(name: str, shape: tuple[int, ...], given: object) -> None:
+    if not isinstance(given, Tensor) or given.shape != shape:
+        found = list(given.shape) if isinstance(given, Tensor) else f"a {type(given).__name__}"
+        raise PlanError(f"{name} needs the shape {list(shape)}, not {found}.")

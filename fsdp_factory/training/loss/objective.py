@@ -32,7 +32,7 @@ from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
 from . import balance
 from .chunked import chunked_cross_entropy
-from .targets import GlobalMeans, check_labels, count_candidates
+from .targets import GlobalMeans, check_labels, count_candidates, refuse_unread_weights
 
 
 class Objective:
@@ -51,6 +51,7 @@ class Objective:
             defer_logits(model.get_submodule(self._output_layer), lambda: current_context().loss)
 
     def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        refuse_unread_weights(batch, self._model)
         if self._output_layer:
             check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
         return batch
@@ -191,19 +192,29 @@ class FullHead:
         self._name = next((name for name, module in model.named_modules() if module is self._layer), None)
 
     def __call__(self) -> nn.Module:
-        layer, head = self._layer, nn.Module()
-        tensors = {
-            name: tensor for name in ("weight", "bias") if (tensor := getattr(layer, name)) is not None
-        }
+        return self.of(self.tensors(outlast=False))
+
+    def tensors(self, outlast: bool = True) -> dict[str, Tensor]:
+        """Those that are to `outlast` the pass, or the layer's own call, are copies."""
+        layer, outlast = self._layer, outlast or self._name in self._layout.units
+
+        def read() -> dict[str, Tensor]:
+            found = {name: own for name in ("weight", "bias") if (own := getattr(layer, name)) is not None}
+            return {name: own.clone() if outlast else own for name, own in found.items()}
+
         if self._name in self._layout.units:
             # Only a call of a unit gathers it, and has its gradients reduced.
-            with overridden(
-                layer, "forward", lambda: {name: getattr(layer, name).clone() for name in tensors}
-            ):
+            with overridden(layer, "forward", read):
                 tensors = layer()
+        else:
+            tensors = read()
         if isinstance(tensors["weight"], DTensor):
             raise PlanError(f"TRL reads {self._name} directly. In fsdp_modules, name nothing around it.")
-        vars(head).update({"bias": None} | {name: self._full(tensor) for name, tensor in tensors.items()})
+        return {name: self._full(tensor) for name, tensor in tensors.items()}
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> nn.Module:
+        vars(head := nn.Module()).update({"bias": None, **tensors})
         return head
 
     def _full(self, tensor: Tensor) -> Tensor:

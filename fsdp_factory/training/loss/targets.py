@@ -1,7 +1,9 @@
 """Counting a loss's targets: in the batch, and at torch's loss functions for a head that we do not know."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fsdp_factory._base.chain import existing_chain
+from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT
+from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.forward_context import TokenNormalizer
@@ -83,3 +88,42 @@ def check_labels(batch: Mapping[str, Any], vocabulary_size: int) -> None:
                 f"labels holds {int(stray[0])}, which is outside the vocabulary of {vocabulary_size}. "
                 f"Mark tokens that are no target with {IGNORE_INDEX}."
             )
+
+
+_MEANT_FOR_THE_LOSS = re.compile(
+    "(?!special_tokens_mask).*(weight|mask|advantage|reward|label|target|loss).*"
+)
+
+
+def refuse_unread_weights(batch: Mapping[str, Any], model: Any) -> None:
+    """A forward with `**kwargs` takes any key, and would pass over a loss's weights or mask."""
+    names = [name for name, value in batch.items() if isinstance(value, Tensor)]
+    for name in filter(_MEANT_FOR_THE_LOSS.fullmatch, names):
+        if name not in ("labels", "shift_labels") and not any(
+            _mentions(code, name) for code in _readers(model)
+        ):
+            raise PlanError(
+                f"the batch has {name}, which {type(model).__name__} does not read. Leave it out. To drop "
+                f"tokens from the loss, set their labels to {IGNORE_INDEX}; to weigh them, compute the loss "
+                "from model(...).logits."
+            )
+
+
+def _readers(model: Any) -> Iterator[Any]:
+    yield from (vars(cls).get("forward") for cls in type(model).__mro__)
+    yield vars(model).get(LOSS_FUNCTION_SLOT)
+    for module in model.modules():
+        own = existing_chain(module)
+        yield from (
+            type(module).forward,
+            vars(module).get("forward"),
+            own and own.foreign,
+            *hooks_of(module)[0],
+        )
+
+
+def _mentions(function: Any, name: str) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and name in (*code.co_varnames, *code.co_consts)

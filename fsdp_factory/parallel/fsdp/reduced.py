@@ -1,0 +1,80 @@
+"""What happens to the reduced gradients, so that they are what autograd would leave in one process.
+
+FSDP computes with gathered copies, so autograd never sees the parameters that users hold. It would not run
+their hooks, and it reduces zeros for a parameter that got no gradient, since ranks must send equal buffers.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fsdp_factory._base.compat.torch_autograd import gradient_hooks
+from fsdp_factory._base.errors import PlanError, abridge
+from fsdp_factory.models.hf_files.keymap import copy_chunks
+from ..mesh import Mesh
+from .shards import Shards, local
+
+
+class ReducedGradients:
+    """Is open from a step's first backward to its last, or for one backward outside a step."""
+
+    def __init__(self, shards: Shards, mesh: Mesh) -> None:
+        self._shards, self._mesh, self._parameters = shards, mesh, shards.parameters
+        self._used: set[nn.Parameter] = set()
+        self._had_none: set[str] | None = None
+        self._hooked: dict[str, Tensor | None] = {}
+        """Their earlier gradients stand aside, since a hook gets the new one alone."""
+
+    def note_used(self, parameter: nn.Parameter) -> None:
+        self._used.add(parameter)
+
+    def open(self) -> None:
+        if self._had_none is None:
+            self._hooked = {name: own.grad for name, own in self._parameters.items() if gradient_hooks(own)}
+            for name in self._hooked:
+                self._parameters[name].grad = None
+            self._had_none = {name for name, own in self._parameters.items() if own.grad is None}
+
+    def close(self) -> None:
+        """One all-reduce over the stage. Only a rank with a hook or an unused parameter waits for it."""
+        named, had_none = self._parameters, self._had_none or ()
+        unused = {name for name in had_none if named[name].grad is not None and named[name] not in self._used}
+        flags = torch.zeros(2, len(named), dtype=torch.int32, device=self._mesh.device)
+        for index, (name, parameter) in enumerate(named.items() if unused or self._hooked else ()):
+            if name in unused and parameter.grad is not None:  # a penalty may have reached the shard itself
+                flags[0, index] = ~local(parameter.grad).any()
+            if name in self._hooked:
+                flags[1, index] = 1
+        self._mesh.stage.all_reduce_(flags, dist.ReduceOp.MIN)
+        try:
+            if unused or self._hooked:
+                self._finish(
+                    *({n for n, flag in zip(named, row, strict=True) if flag} for row in flags.tolist())
+                )
+        finally:
+            self.reset()
+
+    def reset(self) -> None:
+        for name, earlier in self._hooked.items():
+            if earlier is not None:
+                parameter = self._parameters[name]
+                parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+        self._used, self._had_none, self._hooked = set(), None, {}
+
+    def _finish(self, unused_by_all: set[str], hooked_by_all: set[str]) -> None:
+        for name in unused_by_all:  # with zeros, AdamW would move it
+            self._parameters[name].grad = None
+        for name in filter(hooked_by_all.__contains__, self._hooked):
+            self._run_hooks(name)
+        if lonely := [name for name in self._hooked if name not in hooked_by_all]:
+            raise PlanError(
+                f"{abridge(lonely, 2)} has a gradient hook on rank {self._mesh.rank}, but not on all ranks. "
+                "It takes all of them to gather the gradient, so register it on each."
+            )
+
+    def _run_hooks(self, name: str) -> None:
+        parameter, full = self._parameters[name], self._shards.full_gradient(name)
+        if parameter.grad is not None and full is not None:
+            for hook in gradient_hooks(parameter):
+                full = full if (changed := hook(full)) is None else changed
+            copy_chunks(self._shards.chunks(name, parameter.grad), full)
