@@ -17,7 +17,9 @@ from .support.ranks import Ranks  # noqa: E402
 from .support.releases import HAS_TRAINERS  # noqa: E402
 
 collect_ignore = (
-    [] if HAS_TRAINERS else ["test_public_api.py", "test_trainers.py", "compat/test_trainer_names.py"]
+    []
+    if HAS_TRAINERS
+    else ["test_public_api.py", "test_trainers.py", "test_trl.py", "compat/test_trainer_names.py"]
 )
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-import trl
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
@@ -18,7 +17,6 @@ from .support.parity import (
     assert_identical,
     assert_parity,
     assert_tensors_close,
-    create,
     finish_step,
     reference_step,
     text_batches,
@@ -142,24 +140,6 @@ def test_what_would_go_wrong_is_refused(ranks, checkpoint, tmp_path, parallel, o
         PlanError, build, "sft", checkpoint("mixtral"), tmp_path, parallel, **options
     )
     assert cause in messages[1]
-
-
-def _distil(path, out):
-    model, arguments = create(path), trl.DistillationConfig(str(out), use_cpu=True, **trainers.SETTINGS)
-    type("Mine", (ParallelTrainerMixin, trl.DistillationTrainer), {})(
-        model=model,
-        teacher_model=zoo.plain(path),
-        args=arguments,
-        processing_class=trainers.tokenizer(),
-        train_dataset=trainers.samples("dpo", 4),
-    )
-
-
-def test_a_trainer_that_reads_the_sharded_head_is_refused(ranks, checkpoint, tmp_path):
-    assert (
-        "DistillationTrainer computes"
-        in ranks(2).refusals(PlanError, _distil, checkpoint("qwen3"), tmp_path)[1]
-    )
 
 
 def test_the_mixin_comes_first():
@@ -327,3 +307,28 @@ def test_sums_of_a_step_that_was_cut_short_do_not_join_the_next(ranks, checkpoin
     path, batches = checkpoint("llama"), text_batches(4)
     steps = ranks(4).run(_gradient_after_a_cut_step, path, tmp_path, batches)
     assert_parity(steps, reference_step(zoo.plain(path), batches))
+
+
+def _asked_to_stop(path, out):
+    class Signal(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 1 + torch.distributed.get_rank():
+                manager.is_checkpoint_requested = True
+
+    trainer = build("trainer", path, out, {}, enable_jit_checkpoint=True, count=40)
+    (manager,) = (own.own.jit_manager for own in trainer.callback_handler.callbacks if hasattr(own, "own"))
+    trainer.add_callback(Signal)
+    trainer.train()
+    return trainer.state.global_step
+
+
+def test_sigterm_in_the_middle_of_different_steps_saves_one_whole_step(ranks, checkpoint, tmp_path):
+    path = checkpoint("llama")
+    assert ranks(2).run(_asked_to_stop, path, tmp_path) == [2, 2]
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    resumed, whole = (
+        ranks(2).run(_run_seeing_samples, resume, "trainer", path, tmp_path, {}, count=40)[0]
+        for resume in (True, None)
+    )
+    assert resumed[2] == whole[2][8:]
+    assert_same_run(resumed, whole, ["loss"])

@@ -51,13 +51,24 @@ class DataRanksAccelerator(Accelerator):
 
     @phase("backward")
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        super().backward(loss * self._stepper.loss_scale, **kwargs)
+        with self._stepper.loss_scaled():
+            super().backward(loss * self._stepper.loss_scale, **kwargs)
 
     def gather(self, tensor: Any) -> Any:
         def gather_one(own: Tensor) -> Tensor:
             return self._group.all_gather(torch.atleast_1d(own.detach()), 0)
 
         return recursively_apply(gather_one, tensor, error_on_other_type=True)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        if reduction not in ("sum", "mean"):
+            return super().reduce(tensor, reduction, scale)
+
+        def reduce_one(own: Tensor) -> Tensor:
+            total = self._group.all_reduce_(own.detach().clone())
+            return total / self._group.size if reduction == "mean" else total
+
+        return recursively_apply(reduce_one, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_in(input_data)):

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.training.checkpoint import loading
 from fsdp_factory.training.checkpoint.record import VALUES, Companions, capture_rng, restore_rng
@@ -30,9 +35,29 @@ class _Resumption:
     random: dict[str, Any] | None = None
 
 
+class _SaveOnSigterm(TrainerCallback):
+    """transformers' own saves in the middle of a step, and only on the ranks that have had the signal."""
+
+    def __init__(self, own: Any, hosts: Group) -> None:
+        self.own, self._hosts = own, hosts
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        manager = self.own.jit_manager
+        if self._hosts.all_reduce_(torch.tensor(int(manager.is_checkpoint_requested), device="cpu")):
+            manager.is_checkpoint_requested = False
+            control.should_save = control.should_training_stop = True
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self.own.on_train_end(*args, **kwargs)
+
+
 class TrainerCheckpoints(TrainerPart):
     _resumption: _Resumption | None = None
     _train_loader: ShardedDataLoader | None = None
+
+    def _stop_together(self) -> None:
+        if own := self.pop_callback(JITCheckpointCallback):
+            self.add_callback(_SaveOnSigterm(own, Group(host_group(self._engine.device))))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not resume_from_checkpoint:

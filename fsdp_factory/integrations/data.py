@@ -124,7 +124,7 @@ class TrainerData(TrainerPart):
             dp_rank=engine.dp_rank,
             dp_size=engine.dp_size,
             seed=seed,
-            shuffle=functools.partial(_order, sampler, seed),
+            shuffle=_EpochOrders(sampler, seed),
             drop_last=args.dataloader_drop_last,
             collate_fn=collate,
             padding=padding if padding and len(dataset) and padding.targets(collate([dataset[0]])) else None,
@@ -160,13 +160,28 @@ class TrainerData(TrainerPart):
         return (loss, *rest)
 
 
-def _order(sampler: Any, seed: int, epoch: int) -> Tensor:
-    if type(sampler) is RandomSampler:  # as accelerate seeds it
-        sampler.generator = torch.Generator().manual_seed(seed + epoch)
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    with seeded(seed + epoch, torch.device("cpu")):
-        return torch.tensor(list(sampler))
+class _EpochOrders:
+    """A sampler's order in each epoch, however often and in whatever turn it is asked for."""
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self._sampler, self._seed = sampler, seed
+        own = getattr(sampler, "generator", None)
+        self._states = [own.get_state()] if isinstance(own, torch.Generator) else []
+        """Of a generator that the sampler has of its own, at the start of each epoch."""
+
+    def __call__(self, epoch: int) -> Tensor:
+        sampler, states = self._sampler, self._states
+        if type(sampler) is RandomSampler:  # as accelerate seeds it
+            sampler.generator = torch.Generator().manual_seed(self._seed + epoch)
+        elif states:
+            while len(states) <= epoch:
+                self(len(states) - 1)
+                states.append(sampler.generator.get_state())
+            sampler.generator.set_state(states[epoch])
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        with seeded(self._seed + epoch, torch.device("cpu")):
+            return torch.tensor(list(sampler))
 
 
 def _is_table(dataset: Any) -> bool:

@@ -16,11 +16,12 @@ from fsdp_factory.engine.root_module import check_trainer
 from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
+from .trl import TRLTrainers
 
 _LOGGED = ("tokens_per_second", "tflops", "utilization", "peak_memory")
 
 
-class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
+class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
     """Goes before the trainer's class: `class Mine(ParallelTrainerMixin, SFTTrainer)`."""
 
     follows_any_layout = True
@@ -42,6 +43,8 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
         if meter and ParallelEngine.of(meter.model) is not self._engine:
             raise PlanError("the meter is another model's. Pass meter=StepMeter(model) for this one.")
         setattr(self, SHARDED_FLAG, True)
+        self._adapt_to_layout()
+        self._stop_together()
         # Callbacks run between micro-batches, and expect shards.
         accumulate_within(self, functools.partial(self._sharded_run.sharded.micro_batch_follows, False))
 
@@ -66,6 +69,7 @@ class ParallelTrainerMixin(TrainerData, TrainerCheckpoints):
             )
         if args.neftune_noise_alpha and mesh.sizes.cp > 1:
             problems.append("neftune_noise_alpha scales by the length of a rank's share. Use cp_size=1.")
+        self._count_data_ranks(problems)
         problems.raise_if_any()
         super().create_accelerator_and_postprocess()
         DataRanksAccelerator.adopt(self.accelerator, mesh, self._stepper)
