@@ -44,9 +44,9 @@ class Stepper:
         batches, candidates = self._admit(micro_batches)
         self._sharded.settle()
         # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
-        earlier = gradients.take(self._shards)
+        earlier, scale = gradients.take(self._shards), self.loss_scale / self._odd_factor
         try:
-            with self._sharded.backward_follows(), self.loss_scaled():
+            with self._sharded.backward_follows(), self._sharded.loss_scaled(scale):
                 loss = self._run_with_true_counts(batches, candidates)
         except BaseException:
             self._sharded.recover()
@@ -59,6 +59,10 @@ class Stepper:
         if not self.overflowed:
             gradients.add_back(self._shards, earlier)
         return loss
+
+    def loss_scaled(self) -> AbstractContextManager[None]:
+        """Around a trainer's backward."""
+        return self._sharded.loss_scaled(self.loss_scale)
 
     @contextmanager
     def lean(self) -> Iterator[None]:
@@ -144,9 +148,6 @@ class Stepper:
             records.append(torch.stack([loss.detach().float() / normalizer.parts, *normalizer.counts]))
         totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
         return totals[0], totals[1:]
-
-    def loss_scaled(self) -> AbstractContextManager[None]:
-        return self._sharded.loss_scaled()
 
     @property
     def loss_scale(self) -> float:

@@ -89,6 +89,15 @@ def on_what_a_wrapper_keeps(model):
     return backward_from(mlp.kept)
 
 
+def on_a_cache(model):
+    return backward_from(model(input_ids=IDS, use_cache=True).past_key_values.layers[1].values)
+
+
+def after_a_cached_prefix(model):
+    cache = model(input_ids=IDS[:, :4], use_cache=True).past_key_values
+    return backward_from(model(input_ids=IDS[:, 4:], past_key_values=cache).logits)
+
+
 @pytest.mark.parametrize(
     ("use", "parallel"),
     [
@@ -98,6 +107,9 @@ def on_what_a_wrapper_keeps(model):
         (on_the_input_of_an_mlp, KEPT | RECOMPUTE | IGNORED),
         (on_an_earlier_call_too, RECOMPUTE),
         (on_what_a_wrapper_keeps, {}),
+        (on_a_cache, KEPT),
+        (after_a_cached_prefix, {}),
+        (after_a_cached_prefix, TP | IGNORED),
     ],
     ids=named,
 )
@@ -272,6 +284,18 @@ def test_a_backward_in_fp16_must_be_scaled(ranks, checkpoint):
     (model := zoo.plain(checkpoint("qwen3")))(**BATCH).loss.backward()
     for gradient in ranks(2).run(_in_fp16, checkpoint("qwen3")):
         assert_tensors_close({0: gradient}, {0: model.get_parameter(EMBEDDING).grad}, 2e-2)
+
+
+def _hooked_in_fp16(path):
+    engine, seen = ParallelEngine.of(create(path, {"param_dtype": "fp16"})), []
+    engine.model.get_parameter(EMBEDDING).register_hook(lambda grad: seen.append(grad.clone()))
+    engine.forward_backward([BATCH])
+    return seen, [engine.full_tensor(EMBEDDING, grad=True)]
+
+
+def test_a_hook_does_not_see_the_loss_scale(ranks, checkpoint):
+    for seen, left in ranks(2).run(_hooked_in_fp16, checkpoint("qwen3")):
+        assert_identical(seen, left)
 
 
 def _in_bf16(path, batch, **model_args):

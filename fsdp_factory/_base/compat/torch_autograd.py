@@ -35,6 +35,16 @@ def on_reduction(unit: nn.Module, note: Callable[[nn.Parameter], None]) -> None:
         group.post_backward = functools.partial(post_backward, group, group.post_backward)
 
 
+def nodes_made() -> int:
+    """By autograd, on this thread."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(tensor: Any) -> int:
+    """How many nodes autograd had made before the one that this tensor comes from."""
+    return tensor.grad_fn._sequence_nr()
+
+
 def gradient_hooks(tensor: Tensor) -> list[Hook]:
     return list((tensor._backward_hooks or {}).values())
 

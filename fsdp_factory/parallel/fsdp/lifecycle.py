@@ -48,7 +48,8 @@ class FullySharded:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._layout, self._mesh, self._device = layout, mesh, mesh.device
-        self._awaits_backward = self._is_in_backward = self._accumulates = self._is_scaled = False
+        self._awaits_backward = self._is_in_backward = self._accumulates = False
+        self._loss_scale: float | None = None
         self.is_running = False
         """Whether a call of the model is under way."""
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
@@ -112,9 +113,9 @@ class FullySharded:
             parameter.grad = None
         return had_some
 
-    def loss_scaled(self) -> AbstractContextManager[None]:
+    def loss_scaled(self, scale: float) -> AbstractContextManager[None]:
         """Around a backward whose loss has the engine's scale."""
-        return overridden(self, "_is_scaled", True)
+        return overridden(self, "_loss_scale", scale)
 
     @contextmanager
     def backward_follows(self) -> Iterator[None]:
@@ -217,7 +218,7 @@ class FullySharded:
         self._replicated.reduce(self._reduced.note_used)
         self._is_in_backward = False
         if not self._accumulates:
-            self._reduced.close()
+            self._reduced.close(self._loss_scale or 1.0)
 
     def _check_backward(self, grad: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -230,7 +231,7 @@ class FullySharded:
                 "a sharded model computes with gathered copies of its parameters, so they cannot be the "
                 "`inputs` of backward or of autograd.grad. Call loss.backward(), and read each one's .grad."
             )
-        if self._layout.compute_dtype == torch.float16 and not self._is_scaled:
+        if self._layout.compute_dtype == torch.float16 and self._loss_scale is None:
             total = self._mesh.stage.all_reduce_(grad.abs().sum(dtype=torch.float32), ReduceOp.MAX)
             if 0 < total < _LEAST_LOSS_SCALE:
                 raise PlanError(

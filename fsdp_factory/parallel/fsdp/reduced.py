@@ -35,7 +35,7 @@ class ReducedGradients:
                 self._parameters[name].grad = None
             self._had_none = {name for name, own in self._parameters.items() if own.grad is None}
 
-    def close(self) -> None:
+    def close(self, loss_scale: float) -> None:
         """One all-reduce over the stage. Only a rank with a hook or an unused parameter waits for it."""
         named, had_none = self._parameters, self._had_none or ()
         unused = {name for name in had_none if named[name].grad is not None and named[name] not in self._used}
@@ -48,9 +48,8 @@ class ReducedGradients:
         self._mesh.stage.all_reduce_(flags, dist.ReduceOp.MIN)
         try:
             if unused or self._hooked:
-                self._finish(
-                    *({n for n, flag in zip(named, row, strict=True) if flag} for row in flags.tolist())
-                )
+                by_all = ({n for n, flag in zip(named, row, strict=True) if flag} for row in flags.tolist())
+                self._finish(loss_scale, *by_all)
         finally:
             self.reset()
 
@@ -61,20 +60,22 @@ class ReducedGradients:
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
         self._used, self._had_none, self._hooked = set(), None, {}
 
-    def _finish(self, unused_by_all: set[str], hooked_by_all: set[str]) -> None:
+    def _finish(self, loss_scale: float, unused_by_all: set[str], hooked_by_all: set[str]) -> None:
         for name in unused_by_all:  # with zeros, AdamW would move it
             self._parameters[name].grad = None
         for name in filter(hooked_by_all.__contains__, self._hooked):
-            self._run_hooks(name)
+            self._run_hooks(name, loss_scale)
         if lonely := [name for name in self._hooked if name not in hooked_by_all]:
             raise PlanError(
                 f"{abridge(lonely, 2)} has a gradient hook on rank {self._mesh.rank}, but not on all ranks. "
                 "It takes all of them to gather the gradient, so register it on each."
             )
 
-    def _run_hooks(self, name: str) -> None:
+    def _run_hooks(self, name: str, loss_scale: float) -> None:
         parameter, full = self._parameters[name], self._shards.full_gradient(name)
-        if parameter.grad is not None and full is not None:
+        # A hook must not hide an overflow, after which the step is dropped.
+        if parameter.grad is not None and full is not None and (loss_scale == 1 or full.isfinite().all()):
+            full /= loss_scale
             for hook in gradient_hooks(parameter):
                 full = full if (changed := hook(full)) is None else changed
-            copy_chunks(self._shards.chunks(name, parameter.grad), full)
+            copy_chunks(self._shards.chunks(name, parameter.grad), full * loss_scale)
