@@ -360,12 +360,12 @@ def test_a_script_whose_last_save_fails_does_not_end_well(checkpoint, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys, fsdp_factory as f\n"
         "from fsdp_factory.training.checkpoint import store\n"
-        "store.commit = lambda *_: 1 / 0\n"
+        "store.commit = divmod\n"
         "model = f.ModelFactory.create({'model_name_or_path': sys.argv[1]})\n"
         "(log := open(sys.argv[2] + '.log', 'w')).write('kept')\n"
         "f.ParallelEngine.of(model).save_checkpoint(sys.argv[2], asynchronous=True)\n"
     )
     run = launch(script, checkpoint("llama"), tmp_path / "last")
     assert run.returncode == 1
-    assert "The last asynchronous checkpoint was not saved: division by zero" in run.stderr
+    assert "The last asynchronous checkpoint was not saved: unsupported operand" in run.stderr
     assert (tmp_path / "last.log").read_text() == "kept"

@@ -49,8 +49,10 @@ class GlobalMeans(TorchFunctionMode):
         call = _SIGNATURES[func].bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
+        if "target" in given and given["target"].dtype == torch.float32:  # labels are not cast
+            given["input"] = given["input"].float()
         if given["reduction"] != "mean":
-            result = func(*args, **kwargs)
+            result = func(**given)
             self.last_sum = result if given["reduction"] == "sum" else None
             return result
         losses = func(**given | {"reduction": "none"})
