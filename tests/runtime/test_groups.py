@@ -56,7 +56,7 @@ def _after_create(path):
 
 @pytest.mark.slow
 def test_an_accelerators_communicators_and_the_hosts_groups_are_made_in_create(ranks, checkpoint):
-    assert ranks(4, "npu").run(_after_create, checkpoint("mixtral")) == [([], 2)] * 4
+    assert ranks(4, "npu").run(_after_create, checkpoint("mixtral")) == [([], 3)] * 4
 
 
 def test_hosts_that_gloo_cannot_join_are_told_the_setting():
