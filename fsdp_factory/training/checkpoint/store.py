@@ -4,6 +4,7 @@ Each save writes a state folder of its own, so the one before stays whole until 
 """
 
 import io
+import mmap
 import pickle
 import re
 import secrets
@@ -41,7 +42,8 @@ class Digest(BaseModel):
 
     @classmethod
     def of(cls, file: Path) -> "Digest":
-        size, crc32, buffer = 0, 0, memoryview(bytearray(2**20))
+        # From the heap, each saving thread's arena would keep it.
+        size, crc32, buffer = 0, 0, memoryview(mmap.mmap(-1, 2**20))
         with file.open("rb", buffering=0) as stream:
             while count := stream.readinto(buffer):
                 size, crc32 = size + count, zlib.crc32(buffer[:count], crc32)
