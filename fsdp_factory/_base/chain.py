@@ -24,15 +24,8 @@ Forward = Callable[..., Any]
 FOREIGN = "foreign"
 ORDER = (
     "compile.skip",
-    *(
-        "reentry",
-        "context",
-        "call.check",
-        "modalities",
-        "batch.check",
-        "batch.input_grads",
-        "rng",
-    ),  # on the root
+    *("reentry", "context", "call.check", "modalities"),  # on the root
+    *("batch.check", "batch.input_grads", "rng"),  # on the root
     *("tp.check", "sp.decide", "cp.inputs", "loss", "later"),  # on the root
     *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary"),
     *("sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
@@ -182,9 +175,14 @@ def naming_conflicts(model: Any) -> Iterator[None]:
         raise PlanError(f"{path or 'the model'}: {conflict}") from None
 
 
-def name_of(function: Any) -> str:
+def without_partials(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
+    return function
+
+
+def name_of(function: Any) -> str:
+    function = without_partials(function)
     return getattr(function, "__qualname__", type(function).__name__)
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from ..chain import without_partials
 from ..scoped import overridden
+from .torch_compiler import Hook
 from .torch_internals import parameter_groups
-
-Hook = Callable[..., Any]
 
 _PACKAGES = ("fsdp_factory", "torch", "transformers")
 
@@ -65,9 +65,7 @@ def backward_stops_here() -> bool:
 
 
 def is_users(hook: Any) -> bool:
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    return (getattr(hook, "__module__", None) or "").partition(".")[0] not in _PACKAGES
+    return (getattr(without_partials(hook), "__module__", None) or "").partition(".")[0] not in _PACKAGES
 
 
 def has_users_hooks(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from huggingface_hub.utils import WeakFileLock
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
 from .files import CONFIG_FILE, entry_files, files_behind
+from .writer import ADAPTER
 
 GENERATION_FILE = "generation_config.json"
 
@@ -58,7 +59,7 @@ class ModelSource:
         return {"revision": self.revision, "cache_dir": self._args.cache_dir, "token": token or None}
 
     def fetch_weights(self, extra_files: Iterable[str] = ()) -> Path:
-        if (self.folder / "adapter_config.json").is_file() and self._args.peft_config is None:
+        if (self.folder / ADAPTER.config).is_file() and self._args.peft_config is None:
             raise self._refuse(
                 "holds an adapter, which would be left out. Give this folder as peft_config too, or move "
                 "the adapter's files elsewhere."

@@ -18,7 +18,7 @@ from transformers import Cache
 from fsdp_factory._base.chain import has_foreign_forward
 from fsdp_factory._base.compat.torch_autograd import begin_backward, has_users_hooks, node_number, nodes_made
 from fsdp_factory._base.compat.torch_internals import after_backward, is_in_backward, leaves_in, tensors_in
-from fsdp_factory.models.structure import contains
+from fsdp_factory.models.structure import ancestors
 from ..forward_context import current_context
 from .units import ROOT
 
@@ -31,7 +31,8 @@ class BackwardEntries:
     ) -> None:
         self._units, self._on_entry = units, on_entry
         self._units_around = {
-            module: [unit for unit in units if contains(unit, name)] for name, module in model.named_modules()
+            module: [unit for unit in reversed([name, *ancestors(name)]) if unit in units]
+            for name, module in model.named_modules()
         }
         self._observed: set[nn.Module] = set()
         self._begun: set[str] = set()

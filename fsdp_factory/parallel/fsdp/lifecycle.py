@@ -47,7 +47,7 @@ class FullySharded:
     """Shards a model, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._layout, self._mesh, self._device = layout, mesh, mesh.device
+        self._layout, self._mesh = layout, mesh
         self._awaits_backward = self._is_in_backward = self._accumulates = False
         self._loss_scale: float | None = None
         self.is_running = False
@@ -170,7 +170,9 @@ class FullySharded:
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
         model, outputs = self._units[ROOT], list[Any]()
-        args, kwargs = map_tensors(lambda tensor: tensor.to(self._device), (args, kwargs))  # as a call does
+        args, kwargs = map_tensors(
+            lambda tensor: tensor.to(self._mesh.device), (args, kwargs)
+        )  # as a call does
         # With a static cache it would capture CUDA graphs, over weights that are freed after each token.
         kwargs = {"disable_compile": True} | kwargs
 

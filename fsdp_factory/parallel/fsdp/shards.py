@@ -64,7 +64,7 @@ class Shards:
 
     def full_tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of a parameter or buffer."""
-        if name not in self._first_name and name in dict(self._model.named_buffers(remove_duplicate=False)):
+        if self._is_buffer(name):
             return tensor_at(self._model, name).to(dtype=dtype, copy=True)
         name = self._resolve(name)
         return self._gather(local(self.parameters[name]).detach().to(dtype=dtype), self._placements[name])
@@ -78,9 +78,7 @@ class Shards:
         """Of a parameter or buffer. Rank 0's values count, so that replicas cannot come apart."""
         chunks: Destination
         with together(self._mesh.device):
-            if name not in self._first_name and name in dict(
-                self._model.named_buffers(remove_duplicate=False)
-            ):
+            if self._is_buffer(name):
                 buffer = tensor_at(self._model, name)
                 shape, dtype, chunks = tuple(buffer.shape), buffer.dtype, [(full_box(buffer.shape), buffer)]
             else:
@@ -105,6 +103,10 @@ class Shards:
                 _require_shape(alias, self.shape(name), given)
                 state[prefix + alias] = torch.empty_like(self.parameters[name])
                 copy_chunks(self.chunks(name, state[prefix + alias]), given)
+
+    def _is_buffer(self, name: str) -> bool:
+        buffers = self._model.named_buffers(remove_duplicate=False)
+        return name not in self._first_name and name in dict(buffers)
 
     def _resolve(self, name: str) -> str:
         if name not in self._first_name:

@@ -1,6 +1,5 @@
 """Counting a loss's targets: in the batch, and at torch's loss functions for a head that we do not know."""
 
-import functools
 import inspect
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fsdp_factory._base.chain import existing_chain
+from fsdp_factory._base.chain import existing_chain, without_partials
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT
 from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import PlanError
@@ -125,7 +124,5 @@ def _readers(model: Any) -> Iterator[Any]:
 
 
 def _mentions(function: Any, name: str) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(inspect.unwrap(without_partials(function)), "__code__", None)
     return code is not None and name in (*code.co_varnames, *code.co_consts)
