@@ -17,6 +17,7 @@ from .support.parity import (
     assert_identical,
     assert_parity,
     assert_tensors_close,
+    create,
     finish_step,
     reference_step,
     text_batches,
@@ -87,8 +88,8 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
         ("sft", "llama", "fsdp4", {"padding_free": True, "max_length": None}),
         ("sft", "llama", "fsdp2", {"padding_free": True, "max_length": None}),
         ("trainer", "llama", "tp2", {"streamed": True, "max_steps": 4}),
-        ("dpo", "qwen3", "fsdp2", {"count": 16}),
-        ("dpo", "qwen3", "tp2", {"count": 18, "sync_ref_model": True, "ref_model_sync_steps": 1}),
+        ("dpo", "qwen3", "fsdp2", {"count": 19}),
+        ("dpo", "qwen3", "tp2", {"count": 17, "sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("dpo", "llama", "cp2", {"count": 16, "precompute_ref_log_probs": True}),
     ],
 )
@@ -104,6 +105,54 @@ def test_stock_trainers_train_an_fsdp_model(check, kind, family, peft_config):
     # TRL's evaluation loss is a mean of each rank's mean, as under DDP.
     keys = ("loss", "grad_norm", "eval_loss" if kind == "trainer" else "num_tokens")
     check(kind, family, "fsdp2", keys, stock=True, count=16, peft_config=peft_config, **EVALUATED)
+
+
+def _of_logits(model, inputs, return_outputs=False, num_items_in_batch=None):
+    output = model(input_ids=inputs["input_ids"])
+    loss = (output.logits[:, 0] - inputs["labels"]).square().mean()
+    return (loss, output) if return_outputs else loss
+
+
+def _of_the_model(model, inputs, return_outputs=False, num_items_in_batch=None):
+    output = model(**inputs)
+    return (2 * output.loss, output) if return_outputs else 2 * output.loss
+
+
+def _over_items(output, labels, num_items_in_batch=None):
+    return (output.logits[:, 0] - labels).square().sum() / num_items_in_batch
+
+
+def _regress(path, out, parallel, loss, count):
+    generator = torch.Generator().manual_seed(0)
+    rows = [
+        {"input_ids": ids, "labels": float(ids[0] % 3)}
+        for ids in torch.randint(3, 60, (count, 5), generator=generator)
+    ]
+    model = zoo.plain(path) if parallel is None else create(path, parallel)
+    size = 4 if parallel is None else 4 // ParallelEngine.of(model).dp_size
+    sizes = {
+        "per_device_train_batch_size": size,
+        "per_device_eval_batch_size": size,
+        "gradient_accumulation_steps": 1,
+    }
+    args = transformers.TrainingArguments(str(out), use_cpu=True, **trainers.SETTINGS | sizes | EVALUATED)
+    members = {"compute_loss": staticmethod(loss)} if loss in (_of_logits, _of_the_model) else {}
+    cls = type("Mine", (transformers.Trainer if parallel is None else trainers.ParallelTrainer,), members)
+    function = loss if loss is _over_items else None
+    trainer = cls(model, args, train_dataset=rows, eval_dataset=rows, compute_loss_func=function)
+    trainer.train()
+    return history(trainer), weights(model), torch.as_tensor(trainer.predict(rows).predictions)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("loss", [None, _of_logits, _of_the_model, _over_items])
+@pytest.mark.parametrize(("layout", "count"), [("fsdp2", 7), ("fsdp4", 7), ("tp2", 5)])
+def test_each_row_of_a_short_last_step_counts_once(ranks, checkpoint, tmp_path, loss, layout, count):
+    (world, parallel), path = LAYOUTS[layout], checkpoint("bert_regressor")
+    (expected,) = ranks(1).run(_regress, path, tmp_path, None, loss, count)
+    for actual in ranks(world).run(_regress, path, tmp_path, parallel, loss, count):
+        assert_same_run(actual, expected)
+        torch.testing.assert_close(actual[2], expected[2], rtol=1e-4, atol=1e-5)
 
 
 def _train_and_save(*args, **options):

@@ -24,11 +24,11 @@ Forward = Callable[..., Any]
 FOREIGN = "foreign"
 ORDER = (
     "compile.skip",
-    *("reentry", "context", "call.check", "modalities"),  # on the root
+    *("reentry", "context", "hooks", "modalities"),  # on the root
     *("batch.check", "batch.input_grads", "rng"),  # on the root
-    *("tp.check", "sp.decide", "cp.inputs", "loss", "later"),  # on the root
-    *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary"),
-    *("sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
+    *("tp.check", "sp.decide", "cp.inputs", "hooks.outputs", "loss", "later"),  # on the root
+    *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
+    *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
     FOREIGN,
     *("compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
 )

@@ -22,7 +22,7 @@ from fsdp_factory.models.adapters.files import choose_export
 from fsdp_factory.models.adapters.inject import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy
-from fsdp_factory.models.hf_files.save import Saver
+from fsdp_factory.models.hf_files.save import Saver, Source
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
 from fsdp_factory.parallel.adapters import apply_expert_factors
@@ -34,7 +34,7 @@ from fsdp_factory.parallel.forward_context import open_context
 from fsdp_factory.parallel.fp8.apply import apply_fp8, apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.layout import Layout, resolve_layout
-from fsdp_factory.parallel.lockstep import check_calls, generate_in_step, share_batches
+from fsdp_factory.parallel.lockstep import Calls, generate_in_step, share_batches
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.modalities import apply_modalities
 from fsdp_factory.parallel.recompute import apply_recompute
@@ -80,7 +80,7 @@ PASSES = (
     Pass("recompute", apply_recompute, is_bare=True),
     # What keeps the ranks in step.
     Pass("rng", seed_each_forward, is_planned=False),
-    Pass("call", check_calls, is_planned=False),
+    Pass("call", Calls, is_planned=False),
     Pass("batch", share_batches, is_planned=False),
     Pass("generate", generate_in_step, is_planned=False),
     # How it is stored. From here on the parameters are shards.
@@ -148,11 +148,12 @@ def build(
 
     # 5. What the model shows to its callers.
     choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.full_tensor, None)
-    outer.save_pretrained = model.save_pretrained = Saver(choose, device).save_pretrained
-    prepare_root(outer, sharded, functools.partial(admit_stock_trainer, layout.config, mesh))
+    source = Source.if_finer(origin_of(model).folder, weights.keymap, shards.parameters.values())
+    outer.save_pretrained = model.save_pretrained = Saver(choose, device, source).save_pretrained
     scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
     run = Run(outer.train(), layout.config, weights.keymap, mesh, sharded, shards, scaler)
-    stepper = Stepper(run, made["loss"], made["cp"], is_quantized=arithmetic is not None)
+    stepper = Stepper(run, made["loss"], made["cp"], made["call"], is_quantized=arithmetic is not None)
+    prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic)
     parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["expert_usage"], summary)
     return parts

@@ -27,10 +27,12 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.structure import enclosing, find_blocks
+from fsdp_factory.parallel.context.deferred_cache import fill_caches
 from fsdp_factory.parallel.forward_context import updated_context
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.runtime.watchdog import on_all_ranks
+from fsdp_factory.training.step import Stepper
 
 _ATTRIBUTE = "_fsdp_factory_root"
 _UNRESIZABLE = "a sharded model cannot be resized. Give vocab_size in the model arguments instead."
@@ -47,7 +49,10 @@ _ONE_ADAPTER = (
 class _Root:
     """Keeps the root's wrappers around any forward that it is given later, as by accelerate and TRL."""
 
-    def __init__(self, model: Any, sharded: FullySharded, admit_trainer: Callable[[Any], None]) -> None:
+    def __init__(
+        self, model: Any, sharded: FullySharded, stepper: Stepper, admit_trainer: Callable[[Any], None]
+    ) -> None:
+        self._stepper, self._is_for_a_part = stepper, False
         self._model, self.sharded, self.admit_trainer = model, sharded, admit_trainer
         self.own_call = type(model).__call__
         self._later: Forward | None = None
@@ -60,6 +65,10 @@ class _Root:
             if name and not enclosing(name, blocks) and any(True for _ in part.parameters()):
                 wrap_call(part, functools.partial(self._call_part, part))
         self._guarded = [own for own in map(existing_chain, model.modules()) if own and own.essential]
+
+    def before_call(self, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs = by_name(self._chain.installed or self._model.forward, args, kwargs)
+        self._stepper.before_call(inputs, self.sharded.is_running, self._is_for_a_part)
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
@@ -80,7 +89,12 @@ class _Root:
 
     def run_within(self, forward: Forward | None, /, *args: Any, **kwargs: Any) -> Any:
         """A call of the model, so that the root is gathered, with `forward` in place of the model's own."""
-        with overridden(self._model, "forward", forward), without_users_hooks(self._model):
+        fill_caches(kwargs)
+        with (
+            overridden(self, "_is_for_a_part", forward is not self._chain.installed),
+            overridden(self._model, "forward", forward),
+            without_users_hooks(self._model),
+        ):
             return self._model(*args, **kwargs)
 
     def _call_part(self, part: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,9 +121,11 @@ class _Root:
             return self._later(*args, **kwargs)
 
 
-def prepare_root(outer: Any, sharded: FullySharded, admit_trainer: Callable[[Any], None]) -> None:
+def prepare_root(
+    outer: Any, sharded: FullySharded, stepper: Stepper, admit_trainer: Callable[[Any], None]
+) -> None:
     model = inner_model(outer)
-    setattr(model, _ATTRIBUTE, _Root(model, sharded, admit_trainer))
+    setattr(model, _ATTRIBUTE, _Root(model, sharded, stepper, admit_trainer))
     own_class: type = type(model)
     members = {SHARDED_FLAG: _is_sharded} | (
         {} if hasattr(own_class, SHARDED_FLAG) else {DEVICE_MAP: _device_map}
@@ -130,6 +146,7 @@ def run_within(model: nn.Module, function: Callable[[], Any]) -> Any:
 @phase("forward")
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     root = getattr(model, _ATTRIBUTE)
+    root.before_call(args, kwargs)
     with root.sharded.recovering(), naming_conflicts(model), root.around_call():
         return root.own_call(model, *args, **kwargs)
 

@@ -14,6 +14,7 @@ from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
 from fsdp_factory._base.phases import phase
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.parallel.collectives import padded
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.data.loader import PaddingSamples
@@ -26,6 +27,14 @@ class DataRanksAccelerator(Accelerator):
     Trainers split data, count tokens, scale losses and gather predictions through it, so these come out
     right in any subclass, with no word of TP or CP.
     """
+
+    in_training: float | None = None
+    evaluated: Any = None
+
+    @property
+    def row_weight(self) -> float | None:
+        """This rank's, while the ranks have unequally many rows."""
+        return getattr(self.evaluated, "row_weight", self.in_training)
 
     @classmethod
     def adopt(cls, accelerator: Any, mesh: Mesh, stepper: Stepper) -> None:
@@ -51,12 +60,19 @@ class DataRanksAccelerator(Accelerator):
 
     @phase("backward")
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        weight = 1.0 if self.row_weight is None else self.row_weight
         with self._stepper.loss_scaled():
-            super().backward(loss * self._stepper.loss_scale, **kwargs)
+            super().backward(loss * (self._stepper.loss_scale * weight), **kwargs)
 
     def gather(self, tensor: Any) -> Any:
         def gather_one(own: Tensor) -> Tensor:
-            return self._group.all_gather(torch.atleast_1d(own.detach()), 0)
+            own = torch.atleast_1d(own.detach())
+            if self.row_weight is None:
+                return self._group.all_gather(own, 0)
+            own = own if self.row_weight else own[:0]
+            sizes = self._group.all_gather(torch.tensor([len(own)], device=own.device), 0).tolist()
+            stacked = self._group.all_gather(padded(own, 0, max(sizes))[None], 0)
+            return torch.cat([rows[:size] for rows, size in zip(stacked, sizes, strict=True)])
 
         return recursively_apply(gather_one, tensor, error_on_other_type=True)
 
@@ -65,7 +81,14 @@ class DataRanksAccelerator(Accelerator):
             return super().reduce(tensor, reduction, scale)
 
         def reduce_one(own: Tensor) -> Tensor:
-            total = self._group.all_reduce_(own.detach().clone())
+            weight = (
+                1
+                if self.row_weight is None
+                else self.row_weight
+                if reduction == "mean"
+                else self.row_weight > 0
+            )
+            total = self._group.all_reduce_(own.detach() * weight)
             return total / self._group.size if reduction == "mean" else total
 
         return recursively_apply(reduce_one, tensor, error_on_other_type=True)

@@ -21,6 +21,8 @@ class Origin:
     """The checkpoint's `quantization_config`, which the model no longer has."""
     keymap: KeyMap | None = None
     """Set once weights are read, for export."""
+    folder: str = ""
+    """From which they were read."""
     beyond_source: set[str] = field(default_factory=set)
     """Parameters that were drawn, or came with an adapter, so that an adapter's file has to hold them."""
     adapter_values: dict[str, Tensor] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fsdp_factory._base.compat.torch_backports import all_gather_single, reduce_scatter_single
 from fsdp_factory._base.phases import phase
+from .placement import Split
 
 LinearMap = Callable[[Tensor], Tensor]
 _CACHED = 2**16
@@ -44,6 +45,18 @@ class Group:
             )
         joined = self.all_gather(padded(tensor, dim, -(-total // self.size)), dim)
         return joined if joined.shape[dim] == total else joined.narrow(dim, 0, total).contiguous()
+
+    def all_gather_split(self, tensor: Tensor, split: Split, dim: int | None = None) -> Tensor:
+        """Puts the ranks' runs in their places. Of a run that several hold, the first one's counts."""
+        dim, widest = split.dim if dim is None else dim, max(map(split.size, range(self.size)))
+        stacked = self.all_gather(padded(tensor, dim, widest)[None], 0)
+        runs = {
+            run.start: stacked[rank].narrow(dim, offset, len(run))
+            for rank in reversed(range(self.size))
+            for run, offset in split.placed(rank)
+            if run
+        }
+        return torch.cat([runs[start] for start in sorted(runs)], dim)
 
     def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         """Sums over the group, and returns this rank's shard along `dim`. Backward is an all-gather.

@@ -56,7 +56,7 @@ def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
     sublayers = (name for span in layout.tensor.spans for name in span.sublayers)
     for name in (*layout.compiled, *sublayers):
         if not _is_changed(module := model.get_submodule(name)):
-            chain(module).wrap("compile", _in_training, compiled)
+            chain(module).wrap("compile", _in_training, module, compiled)
         elif name in layout.compiled:
             log.warning_once(f"A {type(module).__name__} whose forward was replaced stays uncompiled.")
 
@@ -64,7 +64,7 @@ def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
 def hide_passes(model: PreTrainedModel, layout: Layout, _: object) -> None:
     """Runs after the last pass."""
     for module in _inside(model, layout.compiled):
-        map_hooks(module, lambda hook: functools.partial(_as_it_is, hook))
+        map_hooks(module, lambda hook: functools.wraps(hook)(functools.partial(_as_it_is, hook)))
         if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
             chain(module).wrap("compile.skip", _as_it_is)
 
@@ -83,19 +83,21 @@ def _is_changed(module: nn.Module) -> bool:
     return any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
 
 
-def _in_training(compiled: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _in_training(module: nn.Module, compiled: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if obstacle := _obstacle((args, kwargs)):
+    if obstacle := _obstacle(module, (args, kwargs)):
         log.warning_once(f"A call is not compiled if {obstacle}.")
         return forward(*args, **kwargs)
     with tracing_settings(RECOMPILE_LIMIT):
         return compiled(forward, *args, **kwargs)
 
 
-def _obstacle(inputs: object) -> str | None:
+def _obstacle(module: nn.Module, inputs: object) -> str | None:
     if any(isinstance(leaf, Cache) for leaf in leaves_in(inputs)):
         return "its blocks pass a cache on, since each block would need graphs of its own"
+    if (hooked := current_context().hooked - {module}) and not hooked.isdisjoint(module.modules()):
+        return "a module inside a block has a hook, for which split tensors are all-gathered"
     if (state := current_context().cp) and state.backbone.counting_sites:
         return "its tokens are packed or split, and the model's attention counts positions itself"
     return None

@@ -25,16 +25,21 @@ class TokenNormalizer:
     """
 
     def __init__(
-        self, mesh: Mesh, total_of_term: Callable[[int], Tensor] | None = None, micro_batches: int = 1
+        self,
+        mesh: Mesh,
+        total_of_term: Callable[[int], Tensor] | None = None,
+        micro_batches: int = 1,
+        is_padding: bool = False,
     ) -> None:
         """With no `total_of_term`, this pass is the only one, and the ranks add up their counts at once."""
-        self._mesh, self._total_of_term = mesh, total_of_term
+        self._mesh, self._total_of_term, self._is_padding = mesh, total_of_term, is_padding
         self.parts = mesh.dp_size * micro_batches
         self.counts: list[Tensor] = []
 
     def weight(self, count: Tensor | int) -> Tensor:
         """What to multiply the next term by, given that it is a sum over `count` targets."""
         count = torch.as_tensor(count, device=self._mesh.device).detach().float()
+        count = torch.zeros_like(count) if self._is_padding else count
         if self._total_of_term:
             total = self._total_of_term(len(self.counts))
         else:
@@ -73,6 +78,8 @@ class ForwardContext:
     """By SP span. None if this call leaves the sequence unsplit."""
     rng: dict[object, Callable[[], None]] = field(default_factory=dict)
     """By open TP region or SP span, what restores the RNG state that the TP ranks share."""
+    hooked: frozenset[nn.Module] = frozenset()
+    """The modules whose users' hooks get full tensors in place of split ones."""
     is_of_a_call: bool = False
 
 

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,42 +13,64 @@ from torch.distributed import ReduceOp
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from fsdp_factory._base.chain import Forward, by_name, chain, wrap_method
+from fsdp_factory._base.chain import Forward, chain, wrap_method
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.ranks import require_agreement, together
 from .collectives import Group
-from .forward_context import current_context
+from .hooks import HookedModules
+from .layout import Layout
 from .mesh import Mesh
 from .rng import broadcast_rng_state
+from .rotary import RotaryLength
 
 CHECKED_CALLS = 8
 """A wrong sampler shows at once, and each check makes the host wait for the device."""
 _FOR_A_LOSS = re.compile("label|_positions$|return_loss|num_items_in_batch|output_router_logits")
 
 
-def check_calls(model: nn.Module, _: object, mesh: Mesh) -> None:
-    """A loss has collectives of its own. The hosts compare their calls, so none waits for its device."""
-    if mesh.stage.size == 1:
-        return
-    hosts = Group(host_group(mesh.device))
+def loss_arguments(inputs: Mapping[str, Any]) -> tuple[str, ...]:
+    given = (name for name, own in inputs.items() if own is not None and own is not False)
+    return tuple(sorted(filter(_FOR_A_LOSS.search, given)))
 
-    def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if (lean := current_context().loss) and lean.normalizer:  # `forward_backward` has checked its batches
-            return forward(*args, **kwargs)
-        given = by_name(forward, args, kwargs).items()
-        names = sorted(
-            n for n, own in given if own is not None and own is not False and _FOR_A_LOSS.search(n)
+
+class Calls:
+    """What the ranks must know of each other's calls. The hosts compare, so none waits for its device."""
+
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
+        self._hosts = Group(host_group(mesh.device) if mesh.stage.size > 1 else None)
+
+    def has_hooks(self) -> bool:
+        return any(self._hooks.flags())
+
+    def before_call(self, inputs: Mapping[str, Any], is_generating: bool) -> None:
+        """A loss has collectives of its own, so all ranks must ask for one, or none."""
+        names = loss_arguments(inputs)
+        digest, last = (
+            zlib.crc32(repr(names).encode()),
+            0 if is_generating else self._rotary.last_position(inputs),
         )
-        digest = zlib.crc32(repr(names).encode())
-        most, least = hosts.all_reduce_(torch.tensor([digest, -digest], device="cpu"), ReduceOp.MAX).tolist()
+        most, least, has_hooks, last = self._most([digest, -digest, self.has_hooks(), last])
         if most != -least:
             fix = "For a batch with no target, set all its labels to -100."
             require_agreement(dict.fromkeys(names, "given"), "arguments for the loss", fix)
-        return forward(*args, **kwargs)
+        self._follow(bool(has_hooks), last)
 
-    chain(model).wrap("call.check", checked)
+    def before_step(self, batches: Sequence[Mapping[str, Any]], any_rank_has_hooks: bool) -> None:
+        """For all calls of `forward_backward`, which has checked its batches."""
+        last = self._most([max(map(self._rotary.last_position, batches))])[0] if self._rotary.matters else 0
+        self._follow(any_rank_has_hooks, last)
+
+    def _follow(self, any_rank_has_hooks: bool, last_position: int) -> None:
+        self._hooks.follow(self._most(self._hooks.flags()) if any_rank_has_hooks else [])
+        self._rotary.follow(last_position)
+
+    def _most(self, own: Sequence[int]) -> list[int]:
+        return self._hosts.all_reduce_(
+            torch.tensor(own, dtype=torch.long, device="cpu"), ReduceOp.MAX
+        ).tolist()
 
 
 def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:

@@ -90,6 +90,10 @@ class Placement:
             return cls(shape, grid, split, shard_dim=1)
         return placement
 
+    @property
+    def is_whole(self) -> bool:
+        return self.grid.shards == 1 and self.split is None
+
     def unsharded_shape(self, mp_rank: int) -> tuple[int, ...]:
         """What a TP or EP rank computes with, once FSDP has gathered it."""
         if self.split is None:

@@ -11,26 +11,34 @@ from fsdp_factory._base import log
 from fsdp_factory._base.compat.torch_internals import multiply_all_
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.parallel.context.apply import ContextParallel
-from fsdp_factory.parallel.forward_context import TokenNormalizer
+from fsdp_factory.parallel.context.deferred_cache import fill_caches
+from fsdp_factory.parallel.forward_context import TokenNormalizer, current_context
+from fsdp_factory.parallel.lockstep import Calls
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
 from . import gradients
 from .checkpoint.record import Run
-from .loss.objective import Objective, loss_of
-from .loss.targets import count_candidates
+from .loss.objective import Objective
+from .loss.targets import count_candidates, loss_of
 
 Batch = Mapping[str, Any]
 
 
 class Stepper:
     def __init__(
-        self, run: Run, objective: Objective, context_parallel: ContextParallel, is_quantized: bool
+        self,
+        run: Run,
+        objective: Objective,
+        context_parallel: ContextParallel,
+        calls: Calls,
+        is_quantized: bool,
     ) -> None:
         self._model = inner_model(run.model)
         self._objective = objective
-        self._context_parallel = context_parallel
+        self._context_parallel, self._calls = context_parallel, calls
         self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False
@@ -60,6 +68,20 @@ class Stepper:
             gradients.add_back(self._shards, earlier)
         return loss
 
+    def before_call(self, inputs: Batch, is_nested: bool, is_of_a_part: bool) -> None:
+        """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
+        fill_caches(inputs)
+        lean = current_context().loss
+        normalizer = lean.normalizer if lean and lean.model is self._model else None
+        if not normalizer:
+            self._calls.before_call(inputs, is_generating=is_nested)
+        if not (is_nested or is_of_a_part):
+            self._objective.additivity.find_rule(inputs, normalizer)
+
+    def rows_weighted(self, weight: float) -> AbstractContextManager[None]:
+        """Around a trainer's call whose loss it multiplies by `weight`, which the model's own undoes."""
+        return overridden(self._objective, "row_weight", weight)
+
     def loss_scaled(self) -> AbstractContextManager[None]:
         """Around a trainer's backward."""
         return self._sharded.loss_scaled(self.loss_scale)
@@ -87,10 +109,13 @@ class Stepper:
             batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
-        totals = torch.tensor([*facts, *(n * n for n in facts), *counts], device=mesh.device)
+        totals = torch.tensor(
+            [*facts, *(n * n for n in facts), self._calls.has_hooks(), *counts], device=mesh.device
+        )
         mesh.stage.all_reduce_(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
-        same_number, same_labelled = (totals[:2].square() == totals[2:4] * mesh.stage.size).tolist()
+        are_equal = totals[:2].square() == totals[2:4] * mesh.stage.size
+        same_number, same_labelled, has_hooks = torch.cat([are_equal, totals[4:5] > 0]).tolist()
         if not same_number:
             raise PlanError(
                 f"all ranks must pass equally many micro-batches; rank {mesh.rank} passed {facts[0]}."
@@ -99,7 +124,8 @@ class Stepper:
             raise PlanError(
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
-        return batches, totals[4:] / mesh.sizes.ranks_per_batch
+        self._calls.before_step(batches, has_hooks)
+        return batches, totals[5:] / mesh.sizes.ranks_per_batch
 
     def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.

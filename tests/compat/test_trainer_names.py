@@ -25,6 +25,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
         "_uses_models_loss",
         "_padding",
         "_batching",
+        "_weight_of",
         *("_adapt_to_layout", "_count_data_ranks", "_over_data_ranks", "_stop_together", "_with_full_head"),
         "_in_our_checkpoint",
     }

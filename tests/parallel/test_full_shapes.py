@@ -1,5 +1,6 @@
 """A parameter is the full weight to whoever reads it, however TP or EP has cut it."""
 
+import copy
 import io
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fsdp_factory import ParallelEngine
+from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._base.compat.torch_internals import collectives_issued
 from ..support import zoo
 from ..support.parity import (
@@ -21,6 +22,7 @@ from ..support.parity import (
 )
 
 TP, QKV = {"tp_size": 2}, "model.layers.0.self_attn.qkv_proj.weight"
+BATCH = text_batches(1)[0][0]
 ON_EXPERTS = {
     "r": 2,
     "init_lora_weights": False,
@@ -108,28 +110,144 @@ def test_optimizers(ranks, checkpoint, kind, options, tolerance):
         assert_tensors_close(weights, dict(model.named_parameters()), tolerance)
 
 
-@torch.no_grad()
-def _edit(weight):
-    rows = weight.data[30:50]
-    weight.mul_(2)
-    rows.add_(1)
-    weight[3] = weight[60]
-    weight.T[:5].zero_()
-
-
-def _edited(path):
-    engine = ParallelEngine.of(create(path, TP))
-    _edit(weight := engine.model.get_parameter(QKV))
-    weight.full_tensor().square().sum().backward()
-    assert torch.equal(weight, weight.detach().clone())
+def _refused(path):
+    weight = create(path, TP).get_parameter(QKV)
     with pytest.raises(dcp.CheckpointException, match=r"engine\.save_checkpoint"):
         dcp.save({"weight": weight}, checkpoint_id=f"{path}-unused")
-    return engine.full_tensor(QKV), engine.full_tensor(QKV, grad=True)
+    with pytest.raises(PlanError, match="keeps its shape"):
+        weight.data = torch.ones(3)
 
 
-def test_views_write_through_and_full_tensor_has_a_gradient(ranks, checkpoint):
-    _edit(expected := zoo.plain(checkpoint("phi3")).get_parameter(QKV).detach())
-    assert_identical(ranks(4).run(_edited, checkpoint("phi3")), [(expected, 2 * expected)] * 4)
+def test_what_the_shards_cannot_do_is_refused(ranks, checkpoint):
+    ranks(2).run(_refused, checkpoint("phi3"))
+
+
+def _through_torchs_files(path, folder):
+    engine = ParallelEngine.of(model := create(path))
+    before, state = full_tensors(engine), model.state_dict()
+    torch.save(state, pickled := io.BytesIO())
+    dcp.save(state, checkpoint_id=folder)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    dcp.load(state, checkpoint_id=folder)
+    assert_identical(full_tensors(engine), before)
+    return b"fsdp_factory" in pickled.getvalue()
+
+
+def test_evenly_sharded_weights_are_saved_as_torchs_own(ranks, checkpoint, tmp_path):
+    assert ranks(2).run(_through_torchs_files, checkpoint("llama"), tmp_path) == [False] * 2
+
+
+def edits(model, batch):
+    model(**batch)
+    torch.manual_seed(0)
+    for weight in filter(lambda own: own.ndim > 1, model.parameters()):
+        with torch.no_grad():
+            rows = weight.data[1:3]
+            weight.mul_(2)
+            rows.add_(0.01)
+            weight[0] = weight[-1]
+            weight.transpose(0, -1)[:5].zero_()
+            weight[weight > 0.05] = 0.05
+        weight.data[-2:] = weight.data.mean(0)
+        weight.data[torch.tensor([1, 3])] = 0.1 * torch.randn(2, *weight.shape[1:])
+        weight.data += 0.01 * torch.randn_like(weight)
+    torch.nn.init.normal_(model.lm_head.weight, std=0.1)
+    model(**batch).loss.backward()
+
+
+def swapped_data(model, batch):
+    kept, losses = [parameter.data for parameter in model.parameters()], []
+    for others in ([torch.full(own.shape, 0.1) for own in kept], [own * 2 for own in kept], kept):
+        for parameter, values in zip(model.parameters(), others, strict=True):
+            parameter.data = values
+        losses.append(model(**batch).loss)
+    losses[-1].backward()
+    return [loss.item() for loss in losses]
+
+
+def penalties(model, batch):
+    weights = list(model.to("cpu").parameters())
+    anchors = [torch.full(weight.shape, 0.1) for weight in weights]
+    model.lm_head.weight.register_hook(lambda grad: grad / 2)
+    loss = sum(weight.norm() + weight.abs().mean() + weight.sum() for weight in weights) / 100
+    loss += model(**batch).loss + 0.01 * sum(weight.pow(2).sum() for weight in weights)
+    loss += sum((weight - anchor).square().sum() for weight, anchor in zip(weights, anchors, strict=True))
+    loss.backward()
+    return loss.item()
+
+
+def numbers(model, batch):
+    model(**batch).loss.backward()
+    norm, facts = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05), []
+    for grad in (copy.deepcopy(parameter.grad) for parameter in model.parameters()):
+        results = [grad.norm(), grad.norm(1), grad.norm(torch.inf), grad.max(), grad.min(), grad.mean()]
+        results += [grad.std(), (grad > 0).any(), (grad != 0).all(), (grad * torch.nan).max().isnan()]
+        facts += [*map(float, results), *grad.flatten()[:3].tolist()]
+    return float(f"{norm:.6f}"), facts
+
+
+def a_scaler(model, batch):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    for factor in (torch.inf, 1):
+        model.zero_grad()
+        scaler.scale(model(**batch).loss).backward()
+        model.lm_head.weight.grad[0, 0] *= factor
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+def _used(use, path, parallel):
+    engine = ParallelEngine.of(create(path, parallel))
+    return use(engine.model, BATCH), full_tensors(engine), full_tensors(engine, grad=True)
+
+
+@pytest.mark.parametrize("use", [edits, swapped_data, penalties, numbers, a_scaler])
+@pytest.mark.parametrize(
+    ("family", "world", "parallel"),
+    [
+        ("llama", 2, {"ignored_modules": ["model.layers.0.mlp"]}),
+        ("phi3", 4, TP),
+        pytest.param("mixtral", 4, {"ep_size": 2, "fsdp_size": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_weight_acts_as_in_one_process(ranks, checkpoint, use, family, world, parallel):
+    expected = use(model := zoo.plain(checkpoint(family)), BATCH)
+    for result, weights, gradients in ranks(world).run(_used, use, checkpoint(family), parallel):
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
+        assert_tensors_close(weights, dict(model.named_parameters()))
+        assert_tensors_close(gradients, {name: own.grad for name, own in model.named_parameters()})
+
+
+def _reading_weights(model, ids):
+    hidden = model.model(ids).last_hidden_state
+    logits = torch.nn.functional.linear(hidden, model.lm_head.weight) + hidden @ model.lm_head.weight.T.flip(
+        1
+    )
+    gain = model.model.norm.weight
+    gain = gain.full_tensor() if hasattr(gain, "full_tensor") else gain
+    return logits.square().mean() + (hidden[0, 0] * gain).sum() + ids[0, 0] * model.lm_head.weight.norm()
+
+
+def _read_on_own_rows(path, parallel, ids):
+    engine = ParallelEngine.of(create(path, parallel))
+    _reading_weights(engine.model, ids[engine.dp_rank]).backward()
+    torch.manual_seed(torch.distributed.get_rank())
+    torch.nn.init.normal_(engine.model.model.norm.weight)
+    return full_tensors(engine, grad=True), engine.full_tensor("model.norm.weight")
+
+
+@pytest.mark.parametrize("parallel", [TP, TP | {"fsdp_size": 1}], ids=str)
+def test_ranks_that_differ_get_the_mean_gradient_and_one_draw(ranks, checkpoint, parallel):
+    model, ids = zoo.plain(checkpoint("qwen3")), torch.arange(3, 39).view(2, 2, 9)
+    (sum(_reading_weights(model, own) for own in ids) / 2).backward()
+    torch.manual_seed(0)
+    expected = torch.randn(32)
+    for gradients, drawn in ranks(4).run(_read_on_own_rows, checkpoint("qwen3"), parallel, ids):
+        assert_tensors_close(gradients, {name: own.grad for name, own in model.named_parameters()})
+        assert_identical(drawn, expected)
 
 
 def _with_a_forward_for_logging(model, batch):

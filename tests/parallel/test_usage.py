@@ -1,6 +1,7 @@
 """What people do to a model beside a plain step. Each use runs on ranks, and on plain transformers."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -8,13 +9,18 @@ import torch.distributed as dist
 import transformers
 
 from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory.training.checkpoint.loading import checkpoint_saver
 from ..support import zoo
 from ..support.parity import (
     assert_identical,
+    assert_parity,
     assert_tensors_close,
     create,
     full_tensors,
+    lean_step,
     plain_model,
+    plain_step,
+    reference_step,
     text_batches,
 )
 
@@ -22,7 +28,7 @@ BATCH = text_batches(1)[0][0]
 IDS = torch.randint(3, zoo.VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))
 TP, CP, RECOMPUTE = {"tp_size": 2}, {"cp_size": 2}, {"recompute": True}
 SP, KEPT = TP | {"sequence_parallel": True}, {"reshard_after_forward": False}
-IGNORED = {"ignored_modules": ["model.layers.0.mlp"]}
+IGNORED, PACK = {"ignored_modules": ["model.layers.0.mlp"]}, {"pack": True}
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -33,7 +39,7 @@ def named(value):
 
 def _on_ranks(use, path, parallel, peft_config):
     """All data ranks get the same rows, so their mean is what one process has."""
-    model = create(path, parallel, peft_config=peft_config)
+    model = create(path, {} if parallel == PACK else parallel, peft_config=peft_config, pack=parallel == PACK)
     result = use(model)
     return result, full_tensors(ParallelEngine.of(model), grad=True)
 
@@ -117,6 +123,123 @@ def test_a_loss_on_an_inner_activation(check, use, parallel):
     check(use, parallel)
 
 
+def everywhere(model):
+    """Edits a token and a feature in each module, and keeps what the edits were made to."""
+    kept = []
+
+    def edit(module, args, output):
+        first = output[0] if isinstance(output, tuple) else output
+        if not (isinstance(first, torch.Tensor) and first.requires_grad and first.ndim > 2):
+            return None
+        kept.append(first)
+        first.retain_grad()
+        edited = first.clone()
+        edited[:, 3] *= 0.5
+        edited[..., 1] += 0.1
+        return (edited, *output[1:]) if isinstance(output, tuple) else edited
+
+    handles = [
+        module.register_forward_hook(edit) for name, module in model.named_modules() if "experts" not in name
+    ]
+    loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss
+    seen = kept.copy()
+    (loss + 1e-2 * sum(own[0, -1].square().mean() for own in seen)).backward()
+    for handle in handles:
+        handle.remove()
+    model(**BATCH).loss.backward()
+    return [(own.detach(), own.grad) for own in seen]
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("family", "parallel", "peft_config"),
+    [
+        ("qwen3", CP | {"cp_type": "ring"}, None),
+        ("phi3", SP | RECOMPUTE, None),
+        ("gpt2", TP, None),
+        ("gpt_oss", TP, None),
+        ("cohere", TP, None),
+        ("bert", SP, None),
+        ("llama", TP, LORA),
+        ("qwen3_moe", CP | {"ep_size": 2} | RECOMPUTE, None),
+        ("gpt_neo", CP, None),
+        ("llama", PACK, None),
+    ],
+    ids=str,
+)
+def test_hooks_get_the_tensors_and_gradients_of_one_process(check, family, parallel, peft_config):
+    check(everywhere, parallel, family, peft_config)
+
+
+def _hooked_on_one_rank(path, parallel):
+    engine, seen = ParallelEngine.of(create(path, parallel)), []
+    for module in (engine.model.model.layers[0], engine.model.model.layers[1].mlp.up_proj):
+        if dist.get_rank() == 0:
+            module.register_forward_hook(lambda _, __, output: seen.append(output.shape))
+    engine.forward_backward([BATCH])
+    return seen, full_tensors(engine, grad=True)
+
+
+def test_a_hook_that_only_looks_may_be_on_one_rank(ranks, checkpoint):
+    (model := zoo.plain(checkpoint("qwen3")))(**BATCH).loss.backward()
+    results = ranks(4).run(_hooked_on_one_rank, checkpoint("qwen3"), SP | CP)
+    assert results[0][0] == [(2, 11, 32), (2, 11, 40)]
+    for _, gradients in results:
+        assert_tensors_close(gradients, {name: own.grad for name, own in model.named_parameters()})
+
+
+def retained(model):
+    output = model(input_ids=IDS, labels=IDS, output_hidden_states=True)
+    for hidden in output.hidden_states:
+        hidden.retain_grad()
+    output.loss.backward()
+    return [hidden.grad for hidden in output.hidden_states]
+
+
+def decoding(model):
+    with torch.no_grad():
+        output = model.eval()(IDS)
+        twin = copy.deepcopy(output.past_key_values)
+        first, second = (model(IDS[:, :1], past_key_values=own) for own in (model(IDS)[1], twin))
+    return first.logits, second.logits, twin.layers[1].keys
+
+
+def the_last_logits(model):
+    return backward_from(model(IDS, logits_to_keep=2).logits)
+
+
+@pytest.mark.parametrize(
+    ("use", "parallel"),
+    [
+        *((retained, parallel) for parallel in (TP, SP, CP)),
+        *((decoding, parallel) for parallel in (CP, PACK)),
+        (after_a_cached_prefix, CP),
+        (the_last_logits, CP),
+    ],
+    ids=named,
+)
+def test_what_a_split_call_returns(check, use, parallel):
+    check(use, parallel)
+
+
+def _long_on_one_rank(path, step, rows):
+    return step(path, [[{"input_ids": row[None], "labels": row[None]}] for row in rows])
+
+
+@pytest.mark.parametrize("step", [lean_step, plain_step])
+@pytest.mark.parametrize("family", ["long_rope", "dynamic_rope"])
+def test_rope_goes_by_the_longest_row_of_all_ranks(ranks, checkpoint, family, step):
+    rows = [IDS.flatten()[:16], IDS[1, :5]]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    batch = {"input_ids": ids, "attention_mask": ids > 0, "labels": ids.where(ids > 0, -100)}
+    expected = reference_step(zoo.plain(checkpoint(family)), [[batch]])
+    assert_parity(ranks(2).run(_long_on_one_rank, checkpoint(family), step, rows), expected)
+
+
+def a_layer_inside_a_block(model):
+    return backward_from(model.model.layers[0].mlp(torch.ones(2, 32).cumsum(1).sin()))
+
+
 def the_backbone(model):
     return backward_from(model.model(IDS).last_hidden_state)
 
@@ -147,6 +270,7 @@ def embeddings_without_gradients(model):
         (piece_by_piece, SP, "llama"),
         (the_forward_itself, TP, "qwen3"),
         (embeddings_without_gradients, {}, "qwen3"),
+        (a_layer_inside_a_block, {}, "qwen3"),
     ],
     ids=named,
 )
@@ -215,7 +339,7 @@ def a_gradient_of_a_gradient(model):
 
 
 def parameters_as_inputs(model):
-    model(**BATCH).loss.backward(inputs=list(model.parameters()))
+    model(**BATCH).logits.square().mean().backward(inputs=list(model.parameters()))
 
 
 def autograd_grad(model):
@@ -270,6 +394,66 @@ def test_it_is_refused(ranks, checkpoint, use, cause):
         assert cause in message
         if use is not a_hook_on_one_rank:
             assert_tensors_close(gradients, {name: own.grad for name, own in model.named_parameters()})
+
+
+def a_mask_for_each_head(model):
+    model(IDS, attention_mask=torch.zeros(2, 4, 9, 9))
+
+
+def a_gradient_hook_on_a_copy(model):
+    output = model(IDS, labels=IDS, output_hidden_states=True)
+    output.hidden_states[1].register_hook(torch.zeros_like)
+    output.loss.backward()
+
+
+def _use(use, path, parallel):
+    use(create(path, parallel))
+
+
+@pytest.mark.parametrize(
+    ("use", "parallel", "cause"),
+    [
+        (a_mask_for_each_head, TP, "one mask for each head"),
+        (a_layer_inside_a_block, TP, "was called outside its block"),
+        (a_gradient_hook_on_a_copy, CP, "returned hidden states are copies"),
+    ],
+    ids=named,
+)
+def test_it_is_refused_where_it_is_split(ranks, checkpoint, use, parallel, cause):
+    for message in ranks(2).refusals(PlanError, _use, use, checkpoint("qwen3"), parallel):
+        assert cause in message
+
+
+def once_accumulated(model):
+    calls = []
+    model.lm_head.weight.register_post_accumulate_grad_hook(lambda own: calls.append(own.grad is None))
+    embedded = torch.ones(2, 9, 32).cumsum(2).sin().requires_grad_()
+    (saliency,) = torch.autograd.grad(model(inputs_embeds=embedded, labels=IDS).loss, embedded)
+    calls.clear()
+    model(**BATCH).loss.backward()
+    return calls, saliency
+
+
+def test_a_gradient_for_inputs_alone_and_hooks_after_accumulation(check):
+    check(once_accumulated, {})
+
+
+def _frozen_and_saved(path, folder):
+    engine = ParallelEngine.of(
+        create(path, {"param_dtype": "bf16"}, freeze_modules=["model.layers.0", "*.embed_tokens"])
+    )
+    engine.model.get_parameter(EMBEDDING).data[3] = 1
+    engine.model.save_pretrained(folder / "saved")
+    engine.save_checkpoint(folder / "checkpoint")
+
+
+def test_frozen_weights_are_saved_as_their_source_has_them(ranks, checkpoint, tmp_path):
+    ranks(2).run(_frozen_and_saved, checkpoint("mixtral"), tmp_path)
+    checkpoint_saver(tmp_path / "checkpoint", None, False).save_pretrained(tmp_path / "exported")
+    expected = zoo.plain(checkpoint("mixtral")).state_dict()
+    expected[EMBEDDING][3] = 1
+    for name in ("saved", "exported"):
+        assert_identical(zoo.plain(tmp_path / name).state_dict(), expected)
 
 
 def _in_fp16(path):

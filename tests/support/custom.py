@@ -33,6 +33,15 @@ class HandmadeBlock(nn.Module):
         return hidden + self.rare(hidden) * is_rare if is_rare.any() else hidden
 
 
+BY_HAND = {
+    "summed by hand": lambda losses, *_: losses.sum(),
+    "by row": lambda losses, *_: losses.sum(1).mean(),
+    "root of a mean": lambda _, flat, targets: F.cross_entropy(flat, targets).sqrt(),
+    "log of a sum": lambda losses, *_: losses.sum().log1p(),
+    "mean and sum": lambda losses, flat, targets: F.cross_entropy(flat, targets) + losses.sum(),
+}
+
+
 @ModelRegistry.register("handmade")
 class HandmadeForCausalLM(PreTrainedModel, GenerationMixin):
     """Has a scalar weight, a layer that all blocks share, and one that only some batches use."""
@@ -57,6 +66,9 @@ class HandmadeForCausalLM(PreTrainedModel, GenerationMixin):
         flat, targets = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
         if self.config.loss_style == "by hand":
             loss = -flat.log_softmax(-1)[targets != -100].gather(1, targets[targets != -100, None]).mean()
+        elif self.config.loss_style in BY_HAND:
+            losses = -flat.log_softmax(-1).gather(1, targets.clamp(min=0)[:, None])[:, 0] * (targets != -100)
+            loss = BY_HAND[self.config.loss_style](losses.view(len(labels), -1), flat, targets)
         elif self.config.loss_style == "summed":
             loss = F.cross_entropy(flat, targets, reduction="sum")
         elif self.config.loss_style == "ctc":

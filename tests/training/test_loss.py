@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from torch.distributed.nn.functional import all_gather
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_factory import ParallelEngine, PlanError
@@ -40,10 +42,54 @@ def test_every_kind_of_head_has_parity(ranks, checkpoint, family, step, micro_ba
 
 
 @BOTH_PATHS
-@pytest.mark.parametrize("style", ["shifted", "weighted", "by hand", "summed", "ctc"])
+@pytest.mark.parametrize(
+    "style", ["shifted", "weighted", "by hand", "summed", "ctc", "summed by hand", "by row"]
+)
 def test_losses_that_users_write_have_parity(ranks, tmp_path, style, step, micro_batches):
     reference, batches = custom.handmade(tmp_path, loss_style=style), text_batches(3, micro_batches)
     assert_parity(ranks(3).run(step, tmp_path, batches), reference_step(reference, batches))
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize(
+    ("style", "cause"),
+    [
+        ("root of a mean", "applies sqrt"),
+        ("log of a sum", "applies log1p"),
+        ("mean and sum", "is no sum or mean"),
+    ],
+)
+def test_losses_that_do_not_add_up_are_refused(ranks, tmp_path, style, cause, step, micro_batches):
+    custom.handmade(tmp_path, loss_style=style)
+    for message in ranks(3).refusals(PlanError, step, tmp_path, text_batches(3, micro_batches)):
+        assert cause in message
+
+
+def _contrasted(path, batch, is_by_hand):
+    engine = ParallelEngine.of(create(path))
+    own = {name: value.chunk(2)[engine.dp_rank] for name, value in batch.items()}
+    output = engine.model(**own, return_loss=not is_by_hand)
+    texts, images = (torch.cat(all_gather(rows)) for rows in (output.text_embeds, output.image_embeds))
+    logits = texts @ images.T * engine.model.logit_scale.exp()
+    loss = sum(F.cross_entropy(side, torch.arange(4)) for side in (logits, logits.T)) / 2
+    loss.backward()
+    return full_tensors(engine, grad=True)
+
+
+def test_a_contrastive_loss_is_refused_and_the_advice_works(ranks, tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=tower | {"vocab_size": 20, "bos_token_id": 1, "eos_token_id": 2},
+        vision_config=tower | {"image_size": 8, "patch_size": 4},
+    )
+    torch.manual_seed(0)
+    (model := transformers.CLIPModel(config)).save_pretrained(tmp_path)
+    batch = {"input_ids": torch.randint(20, (4, 5)), "pixel_values": torch.randn(4, 3, 8, 8)}
+    for message in ranks(2).refusals(PlanError, _contrasted, tmp_path, batch, False):
+        assert "as when it compares rows" in message
+    model(**batch, return_loss=True).loss.backward()
+    for gradients in ranks(2).run(_contrasted, tmp_path, batch, True):
+        assert_tensors_close(gradients, {name: own.grad for name, own in model.named_parameters()})
 
 
 def _step_with_a_hook_on_the_logits(path, batches, hook):

@@ -1,8 +1,9 @@
 """Private names that a backward which FSDP does not expect needs, and a call of a part of the model."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from .torch_compiler import Hook
 from .torch_internals import parameter_groups
 
 _PACKAGES = ("fsdp_factory", "torch", "transformers")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+AMONG_USERS = "sees_what_users_see"
+"""An attribute of those hooks of ours that do."""
 
 
 def begin_backward(unit: Any, grad: Tensor) -> None:
@@ -45,27 +49,57 @@ def node_number(tensor: Any) -> int:
     return tensor.grad_fn._sequence_nr()
 
 
-def gradient_hooks(tensor: Tensor) -> list[Hook]:
-    return list((tensor._backward_hooks or {}).values())
+def hook_first(tensor: Tensor, hook: Hook) -> None:
+    """Ours. `Module.to` swaps a tensor's insides, after which its hooks must be registered again."""
+    handle = tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    hooks.move_to_end(handle.id, last=False)
+    tensor._backward_hooks = hooks
 
 
-def run_post_accumulate_hooks(tensor: Tensor) -> None:
-    for hook in list((tensor._post_accumulate_grad_hooks or {}).values()):
-        hook(tensor)
+def gradient_hooks(tensor: Tensor) -> dict[int, Hook]:
+    """Those that are not ours."""
+    hooks = tensor._backward_hooks or {}
+    return {key: hook for key, hook in hooks.items() if _package_of(hook) != _PACKAGES[0]}
 
 
-def backward_stops_here() -> bool:
-    """In a tensor's hook: whether none of this backward's `inputs` lies behind the tensor."""
+def has_users_gradient_hooks(activation: Tensor) -> bool:
+    """FSDP hooks the outputs of a unit too."""
+    modules = (
+        getattr(without_partials(hook), "__module__", "") for hook in gradient_hooks(activation).values()
+    )
+    return any(not str(module).startswith(("torch.autograd", "torch.distributed")) for module in modules)
+
+
+def silence_gradient_hooks(tensor: Tensor) -> Callable[[], None]:
+    """Returns what undoes it."""
+    hooks, table = gradient_hooks(tensor), tensor._backward_hooks or {}
+    table.update(dict.fromkeys(hooks, lambda _: None))
+    return lambda: table.update({key: hook for key, hook in hooks.items() if key in table})
+
+
+def post_accumulate_hooks(tensor: Tensor) -> list[Hook]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def will_run(node: Any) -> bool:
+    """In the backward that is under way."""
     engine: Any = torch._C
-    try:
-        nodes = [node for node, _ in engine._current_autograd_node().next_functions if node]
-        return not any(map(engine._will_engine_execute_node, nodes))
-    except RuntimeError:  # a leaf whose gradient `autograd.grad` is to return
-        return False
+    return engine._will_engine_execute_node(node)
+
+
+def gives_numbers(node: Any) -> bool:
+    """Whether the results of an operator have no dimension."""
+    return not any(len(own.shape) for own in node._input_metadata)
 
 
 def is_users(hook: Any) -> bool:
-    return (getattr(without_partials(hook), "__module__", None) or "").partition(".")[0] not in _PACKAGES
+    return _package_of(hook) not in _PACKAGES
+
+
+def _package_of(hook: Any) -> str:
+    hook = getattr(hook, "__wrapped__", hook)
+    return (getattr(without_partials(hook), "__module__", None) or "").partition(".")[0]
 
 
 def has_users_hooks(module: nn.Module) -> bool:
@@ -75,16 +109,46 @@ def has_users_hooks(module: nn.Module) -> bool:
     return any(is_users(hook) for table in tables for hook in table.values())
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(is_users(hook) for name in _HOOKS for hook in vars(module)[name].values())
+
+
+def without_users_hooks(module: nn.Module) -> AbstractContextManager[None]:
+    return _with_hooks(module, _tables(module, lambda hook: not is_users(hook)))
+
+
+def call_within_users_hooks(module: nn.Module, inner: Hook, args: Any, kwargs: Any) -> Any:
+    """Runs them around `inner`, in which a call of the module runs the other hooks."""
+
+    def is_outer(hook: Hook) -> bool:
+        """transformers' hooks record outputs, and keep their order among the users'."""
+        return _package_of(hook) not in _PACKAGES[:2] or hasattr(hook, AMONG_USERS)
+
+    own, others = module.forward, _tables(module, lambda hook: not is_outer(hook))
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with _with_hooks(module, others), overridden(module, "forward", own):
+            return inner(*args, **kwargs)
+
+    with _with_hooks(module, _tables(module, is_outer)), overridden(module, "forward", forward):
+        return module._call_impl(*args, **kwargs)
+
+
+def _tables(module: nn.Module, is_kept: Callable[[Hook], bool]) -> dict[str, Any]:
+    tables = {name: vars(module)[name].items() for name in _HOOKS}
+    return {name: OrderedDict(item for item in own if is_kept(item[1])) for name, own in tables.items()}
+
+
 @contextmanager
-def without_users_hooks(module: nn.Module) -> Iterator[None]:
+def _with_hooks(module: nn.Module, tables: Mapping[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
-        for name in ("_forward_hooks", "_forward_pre_hooks"):
-            if any(map(is_users, (hooks := vars(module)[name]).values())):
-                ours = {key: hook for key, hook in hooks.items() if not is_users(hook)}
-                stack.enter_context(overridden(module, name, ours))
+        for name, hooks in tables.items():
+            if hooks != vars(module)[name]:
+                stack.enter_context(overridden(module, name, hooks))
         yield
 
 
 def wrap_call(module: nn.Module, wrapper: Hook) -> None:
     """`module(...)` runs `wrapper(call, ...)`, outside the module's hooks. As `Module.compile` does."""
-    vars(module)["_compiled_call_impl"] = functools.partial(wrapper, module._call_impl)
+    call = vars(module).get("_compiled_call_impl") or module._call_impl
+    vars(module)["_compiled_call_impl"] = functools.partial(wrapper, call)

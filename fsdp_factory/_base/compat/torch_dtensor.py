@@ -1,5 +1,7 @@
 """Private names that a subclass of DTensor needs."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +15,9 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import _foreach_supported_types as _optimizers_types
 from torch.utils._foreach_utils import _foreach_supported_types
 
-from .torch_internals import fsdp_parameters, tensors_in
+from .torch_internals import fsdp_parameters
+
+REBOUND = "was_rebound"
 
 
 def new_dtensor(
@@ -25,7 +29,14 @@ def new_dtensor(
     return cls(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
-def local_of(tensor: Tensor) -> Tensor:
+def wrapped_as(cls: Any, local: Tensor, like: Any) -> Any:
+    spec = like._spec
+    if local.dtype != spec.tensor_meta.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return cls.__new__(cls, local, spec, requires_grad=False)  # its `__init__` does nothing, slowly
+
+
+def local_of(tensor: Any) -> Any:
     """The very tensor, which `to_local` does not always return."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -41,15 +52,39 @@ def register_subclasses(example: Any, *others: Any) -> None:
             singleton.find(name).torch_dispatch_rules.register(cls, cls.__torch_dispatch__.__func__)
 
 
+def arguments_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameters(operator)[0], args, strict=False), **kwargs)
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    given = arguments_of(operator, args, kwargs) if (written := _parameters(operator)[1]) else {}
+    values = (given[name] for name in written if given.get(name) is not None)
+    return [tensor for value in values for tensor in (value if isinstance(value, list) else [value])]
+
+
+@functools.cache
+def _parameters(operator: Any) -> tuple[list[str], list[str]]:
+    """All, and those that it writes to."""
     arguments = operator._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs)
-    return list(tensors_in([given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]))
+    return [a.name for a in arguments], [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
 
 
-def store_as(unit: nn.Module, stored: nn.Parameter, wrap: Callable[[Tensor], Tensor]) -> None:
-    """Has FSDP show `wrap(local shard)` for one parameter, and for its gradient."""
-    (parameter,) = (own for own in fsdp_parameters(unit) if own.sharded_param is stored)
-    parameter.sharded_param = nn.Parameter(wrap(local_of(stored).detach()), stored.requires_grad)
-    parameter.to_sharded_dtensor = wrap
-    parameter.to_sharded()
+def store_as(unit: nn.Module, convert: Callable[[Any], Any]) -> None:
+    """Has FSDP show `convert(parameter)` for each. The result's `with_shard` wraps the gradient."""
+    for own in fsdp_parameters(unit):
+        shown = convert(own.sharded_param)
+        own.sharded_param = nn.Parameter(shown, own.sharded_param.requires_grad)
+        own.to_sharded_dtensor = own.sharded_param.with_shard
+        own.to_sharded()
+
+
+def rebind(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+    vars(tensor)[REBOUND] = True
+
+
+def follow_rebinding(unit: nn.Module) -> None:
+    """FSDP has a view of each shard's memory."""
+    for own in fsdp_parameters(unit):
+        if vars(own.sharded_param).pop(REBOUND, False):
+            own.reset_sharded_param()

@@ -3,11 +3,12 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.device import DTYPES
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.runtime.watchdog import on_all_ranks
+from .files import open_weights
 from .hub import GENERATION_FILE
 from .keymap import Assembly, Computed, KeyMap
 from .writer import MODEL, FileNames, WeightWriter, staged
@@ -95,11 +97,56 @@ def export_of(model: PreTrainedModel, keymap: KeyMap, gather: Gather, dtype: tor
     return Export(list(plan_export(keymap, dtype)), gather, describe)
 
 
+class Source(NamedTuple):
+    """Frozen weights are held in the compute dtype. Their files still have the bits that this dropped."""
+
+    folder: str
+    held_as: torch.dtype
+
+    @classmethod
+    def if_finer(cls, folder: str, keymap: KeyMap, held: Iterable[Tensor]) -> "Source | None":
+        coarse = next((own.dtype for own in held if own.dtype in (torch.bfloat16, torch.float16)), None)
+        is_finer = {torch.float32, torch.bfloat16, torch.float16}.intersection(keymap.dtypes.values()) - {
+            coarse
+        }
+        return cls(folder, coarse) if folder and coarse and is_finer else None
+
+    def open(self) -> dict[str, Tensor]:
+        try:
+            return open_weights(Path(self.folder))
+        except (PlanError, OSError):  # which is no reason to lose the trained weights
+            log.warning(
+                f"{self.folder} can no longer be read, so frozen weights are saved rounded to {self.held_as}."
+            )
+            return {}
+
+    def unrounded(self, tensor: Tensor, stored: Tensor) -> Tensor:
+        """An entry that was changed since, or that the file has changed in, stays as it is held."""
+        is_finer = stored.dtype != self.held_as and tensor.dtype in (stored.dtype, torch.float32)
+        if not (is_finer and stored.is_floating_point() and stored.ndim == tensor.ndim):
+            return tensor
+        if not tensor.to(self.held_as).to(tensor.dtype).equal(tensor):  # it is trained, or merged
+            return tensor
+        common = tuple(
+            slice(min(sizes)) for sizes in zip(tensor.shape, stored.shape, strict=True)
+        )  # if resized
+        tensor, source = tensor.to("cpu", copy=True), stored[common].to(tensor.dtype)
+        tensor[common] = source.where(
+            source.to(self.held_as).to(tensor.dtype) == tensor[common], tensor[common]
+        )
+        return tensor
+
+
 class Saver:
     """`choose(dtype, merge)` says what to write."""
 
-    def __init__(self, choose: Callable[[torch.dtype | None, bool], Export], device: torch.device) -> None:
-        self._choose, self._device = choose, device
+    def __init__(
+        self,
+        choose: Callable[[torch.dtype | None, bool], Export],
+        device: torch.device,
+        source: Source | None = None,
+    ) -> None:
+        self._choose, self._device, self._source = choose, device, source
 
     @on_all_ranks("save_pretrained")
     @torch.no_grad()
@@ -118,7 +165,7 @@ class Saver:
         Of a model with an adapter it writes the adapter, or with `merge` a plain model that includes it.
         Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
         """
-        writer = None
+        writer, stored = None, None
         with ExitStack() as publish:
             with together(self._device):
                 folder = Path(save_directory).expanduser()
@@ -129,14 +176,21 @@ class Saver:
                     staging = publish.enter_context(staged(folder, export.files))
                     export.describe(staging)
                     writer = WeightWriter(staging, expected, export.files, max_shard_size)
+                    stored = self._source.open() if self._source and export.files is MODEL else None
             with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
                 for step in export.steps:
-                    self._write(step, export.gather, writer)
+                    self._write(step, export.gather, writer, stored)
                     bar.update(sum(tensor.nbytes for tensor in step.outputs.values()))
             with together(self._device):
                 publish.close()
 
-    def _write(self, step: ExportStep, gather: Gather, writer: WeightWriter | None) -> None:
+    def _write(
+        self,
+        step: ExportStep,
+        gather: Gather,
+        writer: WeightWriter | None,
+        stored: Mapping[str, Tensor] | None,
+    ) -> None:
         # Casting shards before the gather sends and holds fewer bytes.
         dtypes = {tensor.dtype for tensor in step.outputs.values()}
         dtype = dtypes.pop() if len(dtypes) == 1 else None
@@ -146,6 +200,8 @@ class Saver:
                 for key, tensor in step.convert(tensors).items():
                     if step.outputs[key].dtype == torch.float16 and tensor.half().isinf().any():
                         raise PlanError(f"{key} has values that fp16 cannot hold. Save with dtype='bf16'.")
+                    if self._source and stored and key in stored:
+                        tensor = self._source.unrounded(tensor.to(step.outputs[key].dtype), stored[key])
                     writer.write(key, tensor)
 
 

@@ -1,5 +1,7 @@
 """Deciding, for each call of the model, whether its tokens are flattened into one varlen sequence."""
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.inputs import IGNORE_INDEX
-from ..forward_context import updated_context
+from ..forward_context import current_context, updated_context
 from ..layout import Layout
 from ..mesh import Mesh
 from ..recompute import without_cache
 from .backbone import attention_configs, prepare_backbone
 from .check import check_varlen
+from .deferred_cache import DeferredCache
 from .documents import POSITIONS, Documents, openings, restarts
-from .kv_cache import KVCacheSharding
+from .kv_cache import CACHE_NAMES, KVCacheSharding
 from .state import Backbone, CPState
 from .strategies import strategy_for
 
@@ -32,6 +37,7 @@ class ContextParallel:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
         self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
         self._is_for_all_batches = self._backbone is not None
+        self._fills_cache = False
         if self._backbone:
             prepare_backbone(model, self._backbone)
         chain(model).wrap("cp.inputs", self._run)
@@ -45,12 +51,33 @@ class ContextParallel:
         inputs = by_name(forward, args, kwargs)
         if (documents := self._documents(inputs)) is None:
             return forward(*args, **kwargs)
-        inputs = self._with_true_labels(inputs, documents)
+        given, inputs = inputs, self._with_true_labels(inputs, documents)
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
         with updated_context(cp=self._state(documents)):
-            return forward(**without_cache(self._model, inputs))
+            output = forward(**without_cache(self._model, inputs))
+        name = next(filter(getattr(output, "__dataclass_fields__", ()).__contains__, CACHE_NAMES), None)
+        if not (name and self._returns_cache(given)):
+            return output
+        cache = DeferredCache(functools.partial(self._cache_of, given, torch.is_grad_enabled()))
+        return type(output)(**{**output, name: cache})
+
+    def _returns_cache(self, inputs: Mapping[str, Any]) -> bool:
+        model, is_wanted = self._model, inputs.get("use_cache")
+        if model.training and model.is_gradient_checkpointing:
+            return False
+        return bool(
+            getattr(model.config.get_text_config(), "use_cache", False) if is_wanted is None else is_wanted
+        )
+
+    def _cache_of(self, inputs: Mapping[str, Any], needs_gradients: bool) -> Cache:
+        """From a second call, in which the model's own attention runs."""
+        inputs = {name: value for name, value in inputs.items() if "labels" not in name} | {"use_cache": True}
+        if "logits_to_keep" in inspect.signature(type(self._model).forward).parameters:
+            inputs["logits_to_keep"] = 1
+        with overridden(self, "_fills_cache", True), torch.set_grad_enabled(needs_gradients):
+            return next(own for own in self._model(**inputs).values() if isinstance(own, Cache))
 
     def _state(self, documents: Documents) -> CPState:
         backbone, group, device = self._checked(), self._mesh.cp, self._mesh.device
@@ -72,7 +99,7 @@ class ContextParallel:
             _refuse_other_marks(
                 inputs, shape, mask if self._is_for_all_batches and not has_own_mask else None
             )
-        has_cache = any(isinstance(value, Cache) for value in inputs.values())
+        has_cache = self._fills_cache or any(isinstance(value, Cache) for value in inputs.values())
         is_generating = has_cache or (inputs.get("use_cache") and not torch.is_grad_enabled())
         if not is_packed and (is_generating or not self._is_for_all_batches):
             return None
@@ -96,6 +123,9 @@ class ContextParallel:
         if kv_cache := self._checked().kv_cache:
             if is_packed:
                 raise self._cannot_pack(kv_cache.why)
+            if current_context().hooked:
+                log.warning_once("While a module has a hook, this model's rows are not split by cp_size.")
+                return None
             if shape[1] < self._mesh.sizes.cp:
                 return None
         return Documents.of(shape, mask, positions)

@@ -62,8 +62,13 @@ def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
             output = run_chunk(forward, inputs, sharding.documents.shape, sharding.cache(), how)
         else:
             output = forward(**_as_varlen(state, forward, inputs, device))
-    left_split = None if state.gathers_output else next(tensors_in(output))
-    return map_tensors(lambda tensor: tensor if tensor is left_split else _joined(sharding, tensor), output)
+    last, *others = dict.fromkeys(tensors_in(output))
+    # transformers may have recorded some beside a user's hook, for which they were joined.
+    is_full = state.strategy.is_full if current_context().hooked else lambda _: False
+    joined = {own: own if is_full(own) else joined_tokens(sharding, own) for own in others}
+    state.copies += [(own, full) for own, full in joined.items() if own.grad_fn and full is not own]
+    joined[last] = joined_tokens(sharding, last) if state.gathers_output else last
+    return map_tensors(joined.__getitem__, output)
 
 
 def _as_varlen(state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
@@ -103,7 +108,7 @@ def _sharded(strategy: CPStrategy, marks: Tensor | None, name: str, value: objec
     return map_tensors(shard, value)
 
 
-def _joined(strategy: TokenSharding, tensor: Tensor) -> Tensor:
+def joined_tokens(strategy: TokenSharding, tensor: Tensor) -> Tensor:
     count = len(strategy.own)
     for dim in range(tensor.ndim - 1):
         if tensor.shape[dim : dim + 2] == (1, count) and (count > 1 or dim == tensor.ndim - 3):
@@ -145,6 +150,12 @@ def depends_on_length(rotary: Forward, inputs: dict[str, Any]) -> bool:
     return not all(torch.equal(a[:, :-1], b[:, :-1]) for a, b in zip(before, after, strict=True))
 
 
+def embed_up_to(rotary: Forward, inputs: dict[str, Any], positions: Tensor, last: int) -> Any:
+    """As if the batch also had the position `last`."""
+    output = rotary(**inputs | {POSITIONS: torch.nn.functional.pad(positions, (0, 1), value=last)})
+    return map_tensors(lambda tensor: tensor[:, :-1], output)
+
+
 def at_true_lengths(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Shows a rotary embedding the last position of the whole batch, or of each packed document."""
     if (state := current_context().cp) is None:
@@ -153,9 +164,7 @@ def at_true_lengths(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     positions = inputs[POSITIONS]
 
     def embed(tokens: Tensor, last: int) -> Any:
-        chosen = positions[..., tokens.to(positions.device)]
-        output = forward(**inputs | {POSITIONS: torch.nn.functional.pad(chosen, (0, 1), value=last)})
-        return map_tensors(lambda tensor: tensor[:, :-1], output)
+        return embed_up_to(forward, inputs, positions[..., tokens.to(positions.device)], last)
 
     documents, reach = strategy.documents, strategy.join(positions.flatten(0, -2).amax(0)).cpu()
     if not documents.is_packed:

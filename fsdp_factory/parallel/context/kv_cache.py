@@ -23,7 +23,7 @@ from .strategies import TokenSharding
 Gather = Callable[[Tensor, int], list[Tensor]]
 """From a tensor of this chunk and its dimension of tokens, those of all chunks up to this one."""
 
-_CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def run_chunk(
 ) -> Any:
     """Runs a backbone on its inputs' chunk. Tensors in the output are shaped [1, tokens, ...]."""
     declared, own = inspect.signature(forward).parameters, slice(cache.chunk.start, cache.chunk.stop)
-    if not (cache_name := next((name for name in _CACHE_NAMES if name in declared), None)):
+    if not (cache_name := next((name for name in CACHE_NAMES if name in declared), None)):
         raise PlanError("it takes no key-value cache")
     if how.positions_from is not None and inputs.get("position_ids") is None:
         inputs = {**inputs, "position_ids": _counted_positions(inputs, shape, how.positions_from)}
@@ -120,7 +120,7 @@ def run_chunk(
     inputs = {
         name: map_tensors(lambda tensor, name=name: cut(name, tensor), value)  # type: ignore[misc]
         for name, value in inputs.items()
-        if name not in _CACHE_NAMES
+        if name not in CACHE_NAMES
     }
     output = forward(**inputs | {cache_name: cache, "use_cache": True})
     if how.updates and cache.updates != how.updates:

@@ -4,7 +4,7 @@ import inspect
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
@@ -51,6 +51,8 @@ class CPState:
     """Those that the backbone's layers choose their attention by."""
     gathers_output: bool = True
     """False if the loss will do with this rank's share of the last hidden state."""
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Each inner tensor that the backbone returned, with the full copy that took its place."""
 
     @property
     def strategy(self) -> CPStrategy:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -41,6 +42,14 @@ class TokenSharding(ABC):
         for rank, shard in enumerate(self._shards):
             slots[shard] = torch.arange(len(shard)) + rank * longest
         return slots.to(self._device)
+
+
+def _by_token(
+    tensor: Tensor, dims: tuple[int, ...], convert: Callable[[Tensor], Tensor], shape: tuple[int, int]
+) -> Tensor:
+    if len(dims) == 1:
+        return convert(tensor)
+    return convert(tensor.movedim(dims, (0, 1)).flatten(0, 1)).unflatten(0, shape).movedim((0, 1), dims)
 
 
 _GOOD_ENOUGH = 1.02
@@ -98,6 +107,27 @@ class CPStrategy(TokenSharding):
 
     @abstractmethod
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor: ...
+
+    def as_full(self, tensor: Tensor) -> Tensor:
+        """An activation in the shape that it has in one process, or itself if it shows no tokens."""
+        if (dims := self._token_dims(tensor, (1, len(self.own)))) is None:
+            return tensor
+        return _by_token(tensor, dims, self.join, self.documents.shape)
+
+    def as_shard(self, tensor: Tensor) -> Tensor:
+        if (dims := self._token_dims(tensor, self.documents.shape)) is None:
+            return tensor
+        return _by_token(tensor, dims, self.shard, (1, len(self.own)))
+
+    def is_full(self, tensor: Tensor) -> bool:
+        return self._token_dims(tensor, self.documents.shape) is not None
+
+    def _token_dims(self, tensor: Tensor, shape: tuple[int, int]) -> tuple[int, ...] | None:
+        """Those of its rows and tokens: of hidden states, of heads, of positions with axes, or flattened."""
+        for dims, ndim in (((0, 1), max(tensor.ndim, 2)), ((0, 2), 4), ((1, 2), 3)):
+            if tensor.ndim == ndim and tuple(tensor.shape[dim] for dim in dims) == shape:
+                return dims
+        return (0,) if tensor.ndim == 2 and len(tensor) == math.prod(shape) else None
 
     def _assign(self) -> list[Tensor]:
         return shard_by_work(self.documents, self.group.size)

@@ -17,6 +17,7 @@ from fsdp_factory.ops import grouped, permutation
 from fsdp_factory.ops.grouped import GroupSizes
 from ..collectives import Group
 from ..dry_run.proxy import gradients_by_rank, needed_along, split_by_need
+from ..fsdp.units import require_gathered
 from ..placement import Split, chunk_ranges
 
 GROUPED_FORWARDS = ("kernel.experts", "fp8", "lora.experts")
@@ -149,6 +150,7 @@ def _gives(experts: Any, projected: Tensor, expected: Tensor) -> bool:
 
 
 def _forward(experts: Any, group: Group, *args: Any, **kwargs: Any) -> Tensor:
+    require_gathered(experts)
     hidden, chosen, weights = routing_arguments(args, kwargs)
     routing = Routing(chosen, len(experts.down_proj))
     rows = run_experts(

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +21,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
+from fsdp_factory._base.compat.torch_dtensor import local_of, store_as
 from fsdp_factory._base.compat.torch_internals import (
     gather_as_plain_tensors,
     is_view,
@@ -35,7 +37,7 @@ from ..collectives import reduce_scatter
 from ..layout import Layout
 from ..mesh import Mesh
 from ..tensor.apply import sum_shared_gradients
-from .uneven import show_in_full
+from .tensor import ShardedTensor
 
 _EXACT = re.compile("label|target|loss|timestamp|_ts$|position_ids")
 """The names of inputs that meet no weight."""
@@ -137,9 +139,17 @@ def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:
 
 
 def without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """FSDP hooks a unit's outputs, and an in-place step on a view would drop the hook."""
+    """FSDP hooks a unit's outputs, and an in-place step on a view would drop the hook.
+
+    Hidden states stay the very tensors that the layers went on with, so that their gradients can be seen.
+    """
+    inner = [own for own in output.values() if isinstance(own, tuple)] if isinstance(output, Mapping) else []
+    if kept := set(tensors_in(inner)):
+        warnings.filterwarnings(
+            "ignore", rf"FSDP2-wrapped module \(\w*{type(module).__name__}\) returned a view"
+        )
     return map_tensors(
-        lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, output
+        lambda own: own.clone() if own.requires_grad and is_view(own) and own not in kept else own, output
     )
 
 
@@ -184,12 +194,16 @@ def allocate(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     model.to_empty(device="cpu" if layout.config.fsdp_plan.cpu_offload else mesh.device)
     for name, buffer in buffers:
         put(model, name, moved[id(buffer)])
-    for path, unit in layout.units.items():
-        for name in unit.parameters:
-            if (split := (placement := layout.placements[name]).split) and not split.is_even:
-                show_in_full(
-                    model.get_submodule(path), model.get_parameter(name), mesh.of(unit.grid), placement
-                )
+    names = {parameter: name for name, parameter in model.named_parameters()}
+
+    def shown(stored: Any) -> ShardedTensor:
+        placement = layout.placements[names[stored]]
+        return ShardedTensor.of(
+            mesh.of(placement.grid), placement, stored.placements, local_of(stored).detach()
+        )
+
+    for name in layout.units:
+        store_as(model.get_submodule(name), shown)
 
 
 def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,8 +16,23 @@ from torch.autograd.graph import register_multi_grad_hook
 from transformers import Cache
 
 from fsdp_factory._base.chain import has_foreign_forward
-from fsdp_factory._base.compat.torch_autograd import begin_backward, has_users_hooks, node_number, nodes_made
-from fsdp_factory._base.compat.torch_internals import after_backward, is_in_backward, leaves_in, tensors_in
+from fsdp_factory._base.compat.torch_autograd import (
+    AMONG_USERS,
+    begin_backward,
+    has_users_hooks,
+    node_number,
+    nodes_made,
+    post_accumulate_hooks,
+    will_run,
+)
+from fsdp_factory._base.compat.torch_internals import (
+    after_backward,
+    is_in_backward,
+    leaves_in,
+    map_tensors,
+    tensors_in,
+)
+from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors
 from ..forward_context import current_context
 from .units import ROOT
@@ -29,7 +44,8 @@ class BackwardEntries:
     def __init__(
         self, model: nn.Module, units: Mapping[str, Any], on_entry: Callable[[Tensor], None]
     ) -> None:
-        self._units, self._on_entry = units, on_entry
+        self._units, self._on_entry, self._stored = units, on_entry, list(model.parameters())
+        self._is_tied = False
         self._units_around = {
             module: [unit for unit in reversed([name, *ancestors(name)]) if unit in units]
             for name, module in model.named_modules()
@@ -42,9 +58,13 @@ class BackwardEntries:
         model.register_forward_pre_hook(self._before_call)
         for unit in units.values():
             unit.register_forward_hook(self._after_unit)
+        for part in {*units.values(), *model.children()} - {model}:
+            part.register_forward_hook(self._tie_to_stored, prepend=True)
+        self._observer = functools.partial(self._watch_observed)
+        setattr(self._observer, AMONG_USERS, True)
 
     def _before_call(self, model: nn.Module, _: Any) -> None:
-        self._begun, self._ends = set(), []
+        self._begun, self._ends, self._is_tied = set(), [], False
         if not _may_enter_anywhere():
             return
         observed = set(filter(has_users_hooks, self._units_around))
@@ -52,8 +72,22 @@ class BackwardEntries:
         wrapped = (own for own in self._units_around if own is not model and has_foreign_forward(own))
         observed.update(inner for own in wrapped for inner in own.modules())
         for module in observed - self._observed - {model}:
-            module.register_forward_hook(self._after_observed, prepend=True, with_kwargs=True)
+            module.register_forward_pre_hook(self._observer, prepend=True, with_kwargs=True)
+            module.register_forward_hook(self._observer, prepend=True, with_kwargs=True)
         self._observed |= observed
+
+    def _tie_to_stored(self, part: nn.Module, args: Any, output: Any) -> Any:
+        """Without a path to them, a backward that has the parameters as its `inputs` would do nothing."""
+        first = next(tensors_in(output), None) if not self._is_tied and _may_enter_anywhere() else None
+        if first is None or not first.requires_grad:
+            return None
+        self._is_tied, witness = True, torch.zeros((), device="cpu", requires_grad=True).clone()
+        # Autograd would run such hooks even though no gradient comes this way.
+        stored = (own for own in self._stored if own.requires_grad and not post_accumulate_hooks(own))
+        parameters = _Depends.apply(witness, *stored)
+        parameters.grad_fn.register_prehook(functools.partial(_refuse_inputs, witness.grad_fn))
+        tied = _Depends.apply(first, parameters)
+        return map_tensors(lambda tensor: tied if tensor is first else tensor, output)
 
     def _after_unit(self, unit: nn.Module, args: Any, output: Any) -> None:
         is_root, is_open = unit is self._units[ROOT], _may_enter_anywhere()
@@ -69,7 +103,7 @@ class BackwardEntries:
                 self._watch(self._ends[maker][1], tensor)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_observed(self, module: nn.Module, *seen: Any) -> None:
+    def _watch_observed(self, module: nn.Module, *seen: Any) -> None:
         if _may_enter_anywhere():
             self._watch(module, seen)
 
@@ -87,6 +121,26 @@ class BackwardEntries:
         if is_first:
             after_backward(begun.clear)
             self._on_entry(grad)
+
+
+class _Depends(torch.autograd.Function):
+    """A copy of a tensor, from which the graph also leads to others. They get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *others: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _refuse_inputs(witness: Any, _: object) -> None:
+    if not will_run(witness):
+        raise PlanError(
+            "a sharded model computes with gathered copies of its parameters, so they cannot be the "
+            "`inputs` of backward or of autograd.grad. Call loss.backward(), and read each one's .grad."
+        )
 
 
 def _cached(values: Iterable[object]) -> Iterator[Tensor]:

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, wrap_method
-from fsdp_factory._base.compat.torch_autograd import backward_stops_here, on_reduction
+from fsdp_factory._base.compat.torch_autograd import on_reduction
 from fsdp_factory._base.compat.torch_backports import reset_iter_state
+from fsdp_factory._base.compat.torch_dtensor import follow_rebinding
 from fsdp_factory._base.compat.torch_internals import (
     after_backward,
     backward_is_open,
@@ -91,6 +92,8 @@ class FullySharded:
         self.settle()
         if self._awaits_backward:  # the weights may have changed since they were gathered
             self.reshard()
+        for unit in () if self.is_running else self._units.values():
+            follow_rebinding(unit)
         try:
             with overridden(self, "is_running", True):
                 yield
@@ -227,11 +230,6 @@ class FullySharded:
             raise PlanError(
                 "create_graph=True cannot be used on a sharded model: its weights are freed as backward "
                 "passes them. For a gradient penalty, use a finite difference of two forward calls."
-            )
-        if grad.ndim == 0 and backward_stops_here():
-            raise PlanError(
-                "a sharded model computes with gathered copies of its parameters, so they cannot be the "
-                "`inputs` of backward or of autograd.grad. Call loss.backward(), and read each one's .grad."
             )
         if self._layout.compute_dtype == torch.float16 and self._loss_scale is None:
             total = self._mesh.stage.all_reduce_(grad.abs().sum(dtype=torch.float32), ReduceOp.MAX)

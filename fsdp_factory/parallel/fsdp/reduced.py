@@ -4,11 +4,13 @@ FSDP computes with gathered copies, so autograd never sees the parameters that u
 their hooks, and it reduces zeros for a parameter that got no gradient, since ranks must send equal buffers.
 """
 
+from contextlib import ExitStack
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fsdp_factory._base.compat.torch_autograd import gradient_hooks
+from fsdp_factory._base.compat.torch_autograd import gradient_hooks, silence_gradient_hooks
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.models.hf_files.keymap import copy_chunks
 from ..mesh import Mesh
@@ -24,6 +26,7 @@ class ReducedGradients:
         self._had_none: set[str] | None = None
         self._hooked: dict[str, Tensor | None] = {}
         """Their earlier gradients stand aside, since a hook gets the new one alone."""
+        self._silenced = ExitStack()
 
     def note_used(self, parameter: nn.Parameter) -> None:
         self._used.add(parameter)
@@ -33,10 +36,12 @@ class ReducedGradients:
             self._hooked = {name: own.grad for name, own in self._parameters.items() if gradient_hooks(own)}
             for name in self._hooked:
                 self._parameters[name].grad = None
+                self._silenced.callback(silence_gradient_hooks(self._parameters[name]))
             self._had_none = {name for name, own in self._parameters.items() if own.grad is None}
 
     def close(self, loss_scale: float) -> None:
         """One all-reduce over the stage. Only a rank with a hook or an unused parameter waits for it."""
+        self._silenced.close()
         named, had_none = self._parameters, self._had_none or ()
         unused = {name for name in had_none if named[name].grad is not None and named[name] not in self._used}
         flags = torch.zeros(2, len(named), dtype=torch.int32, device=self._mesh.device)
@@ -54,6 +59,7 @@ class ReducedGradients:
             self.reset()
 
     def reset(self) -> None:
+        self._silenced.close()
         for name, earlier in self._hooked.items():
             if earlier is not None:
                 parameter = self._parameters[name]
@@ -76,6 +82,6 @@ class ReducedGradients:
         # A hook must not hide an overflow, after which the step is dropped.
         if parameter.grad is not None and full is not None and (loss_scale == 1 or full.isfinite().all()):
             full /= loss_scale
-            for hook in gradient_hooks(parameter):
+            for hook in gradient_hooks(parameter).values():
                 full = full if (changed := hook(full)) is None else changed
             copy_chunks(self._shards.chunks(name, parameter.grad), full * loss_scale)

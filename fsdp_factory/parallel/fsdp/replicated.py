@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 
-from fsdp_factory._base.compat.torch_autograd import run_post_accumulate_hooks
+from fsdp_factory._base.compat.torch_autograd import post_accumulate_hooks
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory.models.structure import parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
 from ..layout import Layout
 from ..mesh import Mesh
+from .tensor import ShardedTensor
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class _Replica:
 
 class ReplicatedParameters:
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+        self._model, self._mesh, self._placements = model, mesh, layout.placements
         self._reduce_dtype = DTYPES[layout.config.fsdp_plan.reduce_dtype]
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name], layout.dtype_of(name)) for name in layout.replicated]
@@ -61,15 +62,14 @@ class ReplicatedParameters:
     def _replicate(self, names: tuple[str, ...], dtype: torch.dtype) -> _Replica:
         original = self._model.get_parameter(names[0])
         local = torch.empty_like(original, device=self._mesh.device)
+        dense = self._mesh.dense
+        stored = ShardedTensor.of(dense, self._placements[names[0]], [Replicate()] * dense.ndim, local)
         return _Replica(
             names,
-            stored=nn.Parameter(self._as_dtensor(local), original.requires_grad),
+            stored=nn.Parameter(stored, original.requires_grad),
             working=nn.Parameter(local.new_empty(0), original.requires_grad),
             dtype=dtype if local.is_floating_point() else local.dtype,
         )
-
-    def _as_dtensor(self, local: Tensor) -> DTensor:
-        return DTensor.from_local(local, self._mesh.dense, [Replicate()] * self._mesh.dense.ndim)
 
     def _install(self, working: bool) -> None:
         for replica in self._replicas:
@@ -112,6 +112,7 @@ class ReplicatedParameters:
         self._mesh.average_(self._mesh.stage.all_reduce_(flat))
         for replica, chunk in zip(trainable, flat.split([r.working.numel() for r in trainable]), strict=True):
             stored = replica.stored
-            grad = self._as_dtensor(chunk.view(stored.shape).to(stored.dtype))
+            grad = stored.with_shard(chunk.view(stored.shape).to(stored.dtype))
             stored.grad = grad if stored.grad is None else stored.grad.add_(grad)
-            run_post_accumulate_hooks(stored)
+            for hook in post_accumulate_hooks(stored):
+                hook(stored)

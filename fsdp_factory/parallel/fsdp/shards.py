@@ -15,7 +15,8 @@ from fsdp_factory.runtime.ranks import together
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement
-from .uneven import Uneven, all_gather_full
+from .gathering import all_gather_full
+from .tensor import Uneven
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.config.plans import ShardOptions
 from fsdp_factory.config.sizes import Grid
@@ -69,3 +71,12 @@ def first_in_backward(units: Iterable[str], output_layer: str | None) -> list[st
 def _home(tied: tuple[str, ...], units: set[str]) -> str | None:
     holders = (enclosing(name, units) for name in tied)
     return next((unit for unit in holders if all(contains(unit, name) for name in tied)), None)
+
+
+def require_gathered(module: nn.Module) -> None:
+    """For a module that computes with its TP or EP shard. Outside its unit's call it has the full weight."""
+    if any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
+        raise PlanError(
+            f"a {type(module).__name__} that tp_size or ep_size splits was called outside its block. Call "
+            "the block or the model, and take what you need with a forward hook."
+        )

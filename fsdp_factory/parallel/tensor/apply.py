@@ -1,7 +1,7 @@
 """Giving the layers of a TP model their collectives. They compute on plain tensors throughout."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,20 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.structure import matmul, tensor_at, widths
 from ..adapters import linear_factors
 from ..collectives import Group
 from ..expert.compute import apply_split_experts
+from ..forward_context import current_context
+from ..fsdp.units import require_gathered
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Split, chunk_ranges
 from ..rng import LocalRNG, draw_seed, seeded
+from .full_region import FullRegion, with_factors
 from .regions import Region, local_attributes
 from .sequence import SequenceParallel, apply_sequence_parallel
 
@@ -29,22 +33,25 @@ def apply_tensor_parallel(model: PreTrainedModel, layout: Layout, mesh: Mesh) ->
     if mesh.tp.size == 1:
         return
     group, tensor, adapters = mesh.tp, layout.tensor, linear_factors(model)
+    full = list[FullRegion]()
     with bare(model):
         sequences = apply_sequence_parallel(model, tensor, mesh)
         for region in tensor.regions:
             sequence = next((sequence for sequence in sequences if sequence.covers(region)), None)
-            _apply_colwise(model, region, group, LocalRNG(group.rank, mesh.device))
+            rng = LocalRNG(group.rank, mesh.device)
+            full.append(FullRegion(model, region, group, rng, adapters))
+            _apply_colwise(model, region, group, rng)
             _apply_rowwise(model, region, mesh, sequence, adapters)
         for name in tensor.gathered:
             layer = model.get_submodule(name)
             _, width = widths(layer)
             _set_outputs(layer, len(chunk_ranges(width, group.size)[group.rank]))
-            chain(layer).wrap("tp.all_gather", _gathered, group, width)
+            chain(layer).wrap("tp.all_gather", _gathered, layer, group, width)
         for name in tensor.embeddings:
             _apply_split_embedding(model.get_submodule(name), group)
         for name in tensor.experts:
             apply_split_experts("tp.experts", model.get_submodule(name), group)
-    chain(model).wrap("tp.check", _without_attention_weights, model)
+    chain(model).wrap("tp.check", _checked, model, full)
 
 
 def _apply_colwise(model: nn.Module, region: Region, group: Group, rng: LocalRNG) -> None:
@@ -69,14 +76,9 @@ def _apply_rowwise(
     adapters: Mapping[str, Any],
 ) -> None:
     """In the `adapters` of its layers, `lora_B` is one more colwise layer, and `lora_A` a rowwise one."""
-
-    def with_factors(name: str, factor: str) -> list[nn.Module]:
-        factors = getattr(adapters[name], factor).values() if name in adapters else ()
-        return [model.get_submodule(name), *factors]
-
-    colwise = [layer for name in region.colwise for layer in with_factors(name, "lora_B")]
+    colwise = [layer for name in region.colwise for layer in with_factors(model, adapters, name, "lora_B")]
     reduce = sequence.reduction_for(region, colwise) if sequence else mesh.tp.all_reduce
-    for layer in with_factors(region.rowwise, "lora_A"):
+    for layer in with_factors(model, adapters, region.rowwise, "lora_A"):
         chain(layer).replace("tp.rowwise", functools.partial(_rowwise, layer, reduce), supersedes=["fp8"])
     for dropout in adapters[region.rowwise].lora_dropout.values() if region.rowwise in adapters else ():
         if isinstance(dropout, nn.Dropout):
@@ -95,18 +97,29 @@ def _set_outputs(layer: nn.Module, width: int) -> None:
 
 def _rowwise(layer: Any, reduce: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """From [..., inputs / tp] to [..., outputs]. The bias is added once, after the sum over the TP group."""
+    require_gathered(layer)
     output = reduce(matmul(layer, inputs))
     return output if layer.bias is None else output + layer.bias
 
 
-def _gathered(group: Group, width: int, forward: Forward, inputs: Tensor) -> Tensor:
+def _gathered(layer: nn.Module, group: Group, width: int, forward: Forward, inputs: Tensor) -> Tensor:
     """A colwise layer whose output is all-gathered over the TP group. Backward reduce-scatters."""
+    require_gathered(layer)
     return group.all_gather(forward(inputs), -1, width)
 
 
-def _without_attention_weights(model: PreTrainedModel, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _checked(
+    model: PreTrainedModel, regions: Sequence[FullRegion], forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs.get("output_attentions") or model.config.output_attentions:
         raise PlanError("output_attentions would give each rank its own heads only. Use tp_size=1 for that.")
+    if any(mask.ndim == 4 and mask.shape[1] > 1 for mask in tensors_in(kwargs.get("attention_mask"))):
+        raise PlanError(
+            "attention_mask has one mask for each head, and tp_size splits the heads. Give it the shape "
+            "[rows, 1, queries, keys], or use tp_size=1."
+        )
+    for region in regions:
+        region.follow(current_context().hooked)
     return forward(*args, **kwargs)
 
 
@@ -126,6 +139,7 @@ def _apply_split_embedding(embedding: Any, group: Group) -> None:
     embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
 
     def look_up(forward: Forward, tokens: Tensor) -> Tensor:
+        require_gathered(embedding)
         index, is_own = localize(tokens, group, size)
         return group.all_reduce(forward(index).where(is_own.unsqueeze(-1), 0))
 

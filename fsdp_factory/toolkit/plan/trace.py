@@ -24,7 +24,7 @@ from fsdp_factory.parallel.forward_context import TokenNormalizer
 from fsdp_factory.parallel.fsdp.apply import all_reduce_over_tp
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.recompute import without_cache
-from fsdp_factory.training.loss.objective import loss_of
+from fsdp_factory.training.loss.targets import loss_of
 from .fake_cluster import FakeMesh, accelerator_kernels, ordinary_attention
 from .fake_tensor import FakeMode, FakeTensor
 from .hardware import Hardware

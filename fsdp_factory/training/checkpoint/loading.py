@@ -25,7 +25,7 @@ from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.files import CONFIG_FILE
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.hf_files.keymap import map_keys
-from fsdp_factory.models.hf_files.save import Saver
+from fsdp_factory.models.hf_files.save import Saver, Source
 from fsdp_factory.models.hf_files.writer import ADAPTER
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.structure import first_names, parameter_aliases, state_aliases
@@ -217,4 +217,4 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
         return stored.full_tensor(first_name[name], dtype)
 
     choose = functools.partial(choose_export, outer, model, keymap, gather, record.adapter_keys)
-    return Saver(choose, _HOST)
+    return Saver(choose, _HOST, Source.if_finer(record.source_folder, keymap, stored.metas.values()))

@@ -78,6 +78,8 @@ class Record(BaseModel):
     """What `save_pretrained` would write of the model without its adapter, by key."""
     adapter_keys: dict[str, str] | None
     """For each key of the adapter's file, the tensor."""
+    source_folder: str = ""
+    """From which the model was read, and where an export finds frozen weights unrounded."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Record":

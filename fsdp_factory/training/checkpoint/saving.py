@@ -21,6 +21,7 @@ from fsdp_factory.models.adapters.files import keys_to_save, save_config
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.save import outputs_of, save_configs
 from fsdp_factory.models.hf_files.writer import flush
+from fsdp_factory.models.origin import origin_of
 from fsdp_factory.runtime.process_groups import new_host_group
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
 from fsdp_factory.runtime.watchdog import current_watchdog
@@ -175,6 +176,7 @@ def _record(run: Run) -> Record:
         dp_size=run.mesh.dp_size,
         source={key: SourceTensor.of(tensor) for key, tensor in outputs_of(run.keymap).items()},
         adapter_keys=keys_to_save(run.model) if is_peft_model(run.model) else None,
+        source_folder=origin_of(model).folder,
     )
 
 

@@ -87,12 +87,14 @@ class ShardedDataLoader:
         padding: PaddingSamples | None,
         loader_options: Mapping[str, Any],
     ) -> None:
-        """`shuffle` may give each epoch's order. With no `padding`, the last step repeats samples."""
+        """`shuffle` may give each epoch's order. With no `padding`, see `row_weight`."""
         _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._dp_rank, self._dp_size = dp_rank, dp_size
         self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
         self._cursor = self._start = 0
+        self.row_weight: float | None = None
+        """Of the batch that came last, if the ranks got unequally many rows and no padding samples."""
         if callable(shuffle):  # a trainer's sampler may draw more or fewer samples than the dataset has
             first = shuffle(0)
             self._size, self._order_id = len(first), zlib.crc32(first.numpy().data)
@@ -118,7 +120,11 @@ class ShardedDataLoader:
         self._cursor, self._start = self._start, 0
         for batch in self._loader:
             before_batch()
-            self._cursor = min(self._cursor + self.batch_size * self._dp_size, self._size)
+            rows = min(self.batch_size * self._dp_size, self._size - self._cursor)
+            self._cursor += rows
+            own = rows // self._dp_size + (self._dp_rank < rows % self._dp_size)
+            is_uneven = rows % self._dp_size and self._batches.padding is None
+            self.row_weight = own * self._dp_size / rows if is_uneven else None
             yield batch
         self.epoch, self._cursor = self.epoch + 1, 0
 
@@ -165,9 +171,8 @@ class ShardedDataLoader:
         order = self._order(self.epoch)
         for start in self._step_starts(self._cursor):
             step = order[start : start + self.batch_size * self._dp_size]
-            if self._batches.padding is None:
-                step = torch.cat([step, order[torch.arange(-len(step) % self._dp_size) % len(order)]])
-            yield step.tensor_split(self._dp_size)[self._dp_rank].tolist()
+            own = step.tensor_split(self._dp_size)[self._dp_rank]
+            yield (own if len(own) or self._batches.padding else step[:1]).tolist()
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,14 @@ def global_balance_loss(
     attention_mask: Tensor | None = None,
     *,
     mesh: Mesh,
+    counts: bool = True,
 ) -> Tensor | int:
     """Has the value of the global loss, and a gradient whose mean over the data ranks is the global one."""
     if not isinstance(gate_logits, tuple):
         return 0
-    if attention_mask is not None:  # in generation it also covers the cached tokens
+    if not counts:  # this rank's rows only keep it in step
+        attention_mask = gate_logits[0].new_zeros(1, len(gate_logits[0]))
+    elif attention_mask is not None:  # in generation it also covers the cached tokens
         attention_mask = attention_mask[:, -(len(gate_logits[0]) // len(attention_mask)) :]
     return _balance_loss(
         gate_logits, num_experts, top_k, attention_mask, mesh.sum_over_data_ranks, mesh.dp_size

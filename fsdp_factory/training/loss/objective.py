@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from fsdp_factory._base import log
-from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from fsdp_factory._base.compat.trainers import FUSED_HEAD, TRL_BALANCE_MODULE
 from fsdp_factory._base.errors import PlanError
@@ -31,8 +30,9 @@ from fsdp_factory.parallel.forward_context import (
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
 from . import balance
+from .additivity import ITEMS, Additivity, LocalNormalizer
 from .chunked import chunked_cross_entropy
-from .targets import GlobalMeans, check_labels, count_candidates, refuse_unread_weights
+from .targets import GlobalMeans, check_labels, loss_of, refuse_unread_weights
 
 
 class Objective:
@@ -46,6 +46,9 @@ class Objective:
         self._full_head = FullHead(model, layout, mesh)
         self.usual_count = 0 if model.can_generate() and not model.config.is_encoder_decoder else 1
         """Which of `count_candidates` this kind of model most likely divides by."""
+        self.row_weight = 1.0
+        """By which a trainer is about to multiply this rank's loss. With 0 its rows do not count."""
+        self.additivity = Additivity(model, layout, mesh, self.usual_count, bool(self._balance_module))
         chain(model).wrap("loss", self._run)
         if self._output_layer:
             defer_logits(model.get_submodule(self._output_layer), lambda: current_context().loss)
@@ -61,67 +64,55 @@ class Objective:
         return entered(ForwardContext(LossState(self._model, normalizer, backward_scale)))
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        forward = functools.partial(forward, *args)
         if lean := current_context().loss:
             if (state := current_context().cp) and self._output_layer and has_stock_causal_loss(self._model):
-                state.gathers_output = False
+                state.gathers_output = bool(current_context().hooked)
             if lean.normalizer:
-                return self._local(lean.normalizer, forward, kwargs)
-        ranks = self._mesh.dp_size
-        if (items := kwargs.get("num_items_in_batch")) is not None:
+                return self._local(lean.normalizer, forward, args, kwargs)
+        ranks, weight, is_padding = self._mesh.dp_size, self.row_weight or 1.0, not self.row_weight
+        if (items := kwargs.get(ITEMS)) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
             # own arrives at the same convention as the normalized terms when it is given an even share.
-            total = torch.as_tensor(items, device=self._mesh.device).float().reshape(())
-            output = self._local(
-                TokenNormalizer(self._mesh, lambda _: total),
-                forward,
-                kwargs | {"num_items_in_batch": total / ranks},
-            )
+            total = torch.as_tensor(items, device=self._mesh.device).float().reshape(()) / weight
+            normalizer = TokenNormalizer(self._mesh, lambda _: total)
+            output = self._local(normalizer, forward, args, kwargs | {ITEMS: total / ranks})
             loss = loss_of(output)
-            return output if loss is None else _with_loss(output, loss / ranks)
-        output = self._local(TokenNormalizer(self._mesh), forward, kwargs)
+            return output if loss is None else _with_loss(output, loss / (ranks * weight))
+        output = self._local(TokenNormalizer(self._mesh, is_padding=is_padding), forward, args, kwargs)
         if (loss := loss_of(output)) is None:
             return output
         # The value of the global loss, with the gradient of the local one.
-        return _with_loss(
-            output, self._mesh.sum_over_data_ranks(loss.float()) / ranks + (loss - loss.detach())
-        )
+        value = self._mesh.sum_over_data_ranks(loss.float() * (not is_padding)) / ranks
+        return _with_loss(output, value + (loss - loss.detach()) / weight)
 
-    def _local(self, normalizer: TokenNormalizer, forward: Forward, kwargs: dict[str, Any]) -> Any:
+    def _local(self, normalizer: TokenNormalizer, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         model = self._model
-        is_stock, means = has_stock_causal_loss(model), GlobalMeans(normalizer)
+        is_stock = has_stock_causal_loss(model)
         with ExitStack() as stack:
             if is_stock:
                 stack.enter_context(
                     overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, normalizer))
                 )
             if not (is_stock and self._output_layer):
-                stack.enter_context(means)
+                stack.enter_context(GlobalMeans(normalizer))
             balance_module = self._balance_module
-            if is_trls := kwargs.get(FUSED_HEAD):
+            if kwargs.get(FUSED_HEAD):
                 stack.enter_context(overridden(model, "get_output_embeddings", self._full_head))
                 balance_module = importlib.import_module(TRL_BALANCE_MODULE)
             if balance_module:
-                over_ranks = functools.partial(balance.global_balance_loss, mesh=self._mesh)
+                over_ranks: Forward = functools.partial(
+                    balance.global_balance_loss, mesh=self._mesh, counts=self.row_weight > 0
+                )
+                over_ranks = _no_loss if isinstance(normalizer, LocalNormalizer) else over_ranks
                 stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, over_ranks))
-            output = forward(**kwargs)
+            output = forward(*args, **kwargs)
         loss = loss_of(output)
         if loss is None or normalizer.parts == 1:
             return output
         if not balance_module:
             self._refuse_unpooled_balance(output)
-        if normalizer.counts or kwargs.get("num_items_in_batch") is not None:
-            return output
-        if loss is means.last_sum:
-            return _with_loss(output, loss * normalizer.parts)
-        if not is_trls:
-            log.warning_once(
-                f"{type(model).__name__} computes its loss with none of torch's mean loss functions. "
-                "It is weighted as a mean over the batch's labels, or over its rows if it has none. "
-                "If it is anything else, the loss and gradients differ from those of one process."
-            )
-        count = count_candidates(kwargs)[self.usual_count]
-        return _with_loss(output, (loss if count else loss.nan_to_num()) * count * normalizer.weight(count))
+        inputs = by_name(forward, args, kwargs)
+        return _with_loss(output, self.additivity.as_part(loss, normalizer, inputs, not self.row_weight))
 
     def _causal_loss(
         self,
@@ -168,12 +159,8 @@ class Objective:
             )
 
 
-def loss_of(output: Any) -> Tensor | None:
-    if isinstance(output, Mapping):
-        loss = output.get("loss")
-    else:
-        loss = output[0] if isinstance(output, tuple) and output else None
-    return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None
+def _no_loss(*_: Any, **__: Any) -> Tensor:
+    return torch.zeros(())
 
 
 def _with_loss(output: Any, loss: Tensor) -> Any:

@@ -38,8 +38,6 @@ class GlobalMeans(TorchFunctionMode):
     def __init__(self, normalizer: TokenNormalizer) -> None:
         super().__init__()
         self._normalizer = normalizer
-        self.last_sum: Tensor | None = None
-        """The result of the last call with `reduction="sum"`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,9 +49,7 @@ class GlobalMeans(TorchFunctionMode):
         if "target" in given and given["target"].dtype == torch.float32:  # labels are not cast
             given["input"] = given["input"].float()
         if given["reduction"] != "mean":
-            result = func(**given)
-            self.last_sum = result if given["reduction"] == "sum" else None
-            return result
+            return func(**given)
         losses = func(**given | {"reduction": "none"})
         if func is F.ctc_loss:  # its mean is over rows, of each row's mean
             losses = losses / torch.as_tensor(given["target_lengths"], device=losses.device).clamp(min=1)
@@ -66,6 +62,14 @@ def _class_count(given: Mapping[str, Any]) -> Tensor:
     target, class_weights = given["target"], given["weight"]
     counted = target != given["ignore_index"]
     return counted.sum() if class_weights is None else (class_weights[target * counted] * counted).sum()
+
+
+def loss_of(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    else:
+        loss = output[0] if isinstance(output, tuple) and output else None
+    return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None
 
 
 def count_candidates(batch: Mapping[str, Any]) -> list[int]:

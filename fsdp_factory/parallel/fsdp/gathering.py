@@ -1,0 +1,113 @@
+"""From the shards of a tensor to its full value, or to its sum, norm or extreme."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ReduceOp
+from torch.distributed.device_mesh import DeviceMesh
+
+from fsdp_factory._base.compat.torch_dtensor import arguments_of, local_of
+from ..collectives import Group
+from ..placement import Placement
+
+
+def all_gather_full(shard: Tensor, placement: Placement, fsdp_group: Group, group: Group) -> Tensor:
+    """From this rank's shard to the full tensor: over the FSDP group, then over the TP or EP group."""
+    if fsdp_group.size > 1:
+        size = placement.unsharded_shape(group.rank)[placement.shard_dim]
+        shard = fsdp_group.all_gather(shard, placement.shard_dim, size)
+    return shard if placement.split is None else group.all_gather_split(shard, placement.split)
+
+
+def gather_over(mesh: DeviceMesh, shard: Tensor, placement: Placement) -> Tensor:
+    """The result lies where the shard does, which under offloading is the host."""
+    if placement.is_whole:
+        return shard
+    groups = [*_groups(mesh), *[Group(None)] * (placement.grid.degree == 1)]
+    return all_gather_full(shard.to(mesh.device_type), placement, *groups[-2:]).to(shard.device)
+
+
+def all_reduce_over(mesh: DeviceMesh, tensor: Tensor, op: Any = ReduceOp.SUM) -> Tensor:
+    """In place."""
+    sent = tensor.to(mesh.device_type)
+    for group in _groups(mesh):
+        group.all_reduce_(sent, op)
+    return tensor.copy_(sent)
+
+
+def broadcast_over(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+    """The first rank's."""
+    sent = tensor.to(mesh.device_type).contiguous()
+    for group in _groups(mesh):
+        dist.broadcast(sent, group=group.process_group, group_src=0)
+    return sent.to(tensor.device)
+
+
+def _groups(mesh: DeviceMesh) -> list[Group]:
+    return [Group(mesh.get_group(axis)) for axis in range(mesh.ndim)]
+
+
+class Reduction(NamedTuple):
+    of_chunk: Callable[[Tensor], Tensor]
+    op: Any
+    power: float = 1
+    """To which the chunks' results are raised while they are combined."""
+    is_mean: bool = False
+
+    def finish(self, total: Tensor, count: int) -> Tensor:
+        return total / count if self.is_mean else total
+
+
+_EXTREMES: dict[str, Any] = {"max": Tensor.max, "amax": Tensor.max, "any": Tensor.any}
+_EXTREMES |= {"min": Tensor.min, "amin": Tensor.min, "all": Tensor.all}
+_IDENTITIES: dict[Any, tuple[float, Any]] = {
+    ReduceOp.SUM: (0.0, torch.add),
+    ReduceOp.MAX: (-math.inf, torch.maximum),
+    ReduceOp.MIN: (math.inf, torch.minimum),
+}
+
+
+def reduction_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> Reduction | None:
+    """None unless the call reduces each tensor to one number, in a way that can be done in parts."""
+    name = operator.overloadpacket.__name__.removeprefix("_foreach_").removeprefix("linalg_vector_")
+    if name not in (*_EXTREMES, "sum", "mean", "norm"):
+        return None
+    given = arguments_of(operator, args, kwargs)
+    dims, dtype, order = given.get("dim"), given.get("dtype"), given.get("ord", given.get("p", 2))
+    is_all = dims in (None, []) or (isinstance(dims, list) and len(dims) == given["self"].ndim)
+    if not is_all or given.get("keepdim") or given.keys() & {"out", "other"} or not order > 0:
+        return None
+    if name in _EXTREMES:
+        return Reduction(_EXTREMES[name], ReduceOp.MIN if name in ("min", "amin", "all") else ReduceOp.MAX)
+    if name != "norm":
+        return Reduction(functools.partial(torch.sum, dtype=dtype), ReduceOp.SUM, is_mean=name == "mean")
+    norm = functools.partial(torch.linalg.vector_norm, ord=order, dtype=dtype)
+    return Reduction(norm, ReduceOp.MAX) if order == math.inf else Reduction(norm, ReduceOp.SUM, order)
+
+
+def reduce_over(tensors: Sequence[Any], reduction: Reduction) -> list[Tensor]:
+    """All at once, over the first one's mesh. Every mesh is a view of the same ranks."""
+    if all(tensor.placement.is_whole for tensor in tensors):
+        return [reduction.finish(reduction.of_chunk(local_of(own)), own.numel()) for own in tensors]
+    identity, combine = _IDENTITIES[reduction.op]
+    mesh, like = tensors[0].device_mesh, [reduction.of_chunk(local_of(own).new_zeros(1)) for own in tensors]
+    dtype = torch.float64 if mesh.device_type == "cpu" else torch.float32
+    totals = like[0].new_full((len(tensors),), identity, dtype=dtype)
+    for total, tensor in zip(totals, tensors, strict=True):
+        for chunk in tensor.placement.chunks(dist.get_rank()):
+            if chunk.is_first_copy:
+                own = reduction.of_chunk(local_of(tensor)[chunk.in_local]).to(dtype)
+                combine(total, own**reduction.power, out=total)
+    # Not every backend's maximum passes a NaN on.
+    is_nan = all_reduce_over(mesh, totals.isnan().float()) > 0 if identity else None
+    totals = all_reduce_over(mesh, totals, reduction.op) ** (1 / reduction.power)
+    totals = totals if is_nan is None else totals.masked_fill(is_nan, math.nan)
+    return [
+        reduction.finish(total, tensor.numel()).to(own)
+        for total, tensor, own in zip(totals, tensors, like, strict=True)
+    ]

@@ -1,0 +1,141 @@
+"""Users' hooks, and the hidden states that a call returns, get the tensors and gradients of one process.
+
+A module that has a hook on any rank runs otherwise on all of them, for that call. CP and packing join its
+tokens around the hooks, TP runs the region around it on all heads and features, and SP does not split.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory._base.compat.torch_autograd import (
+    call_within_users_hooks,
+    has_own_hooks,
+    has_users_gradient_hooks,
+    wrap_call,
+)
+from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.structure import contains, enclosing, find_blocks, is_experts
+from .collectives import Group
+from .context.backbone import joined_tokens
+from .context.strategies import CPStrategy, TokenSharding
+from .forward_context import current_context, updated_context
+from .layout import Layout
+from .mesh import Mesh
+
+
+class HookedModules:
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._names = {module: name for name, module in _on_all_tokens(model, layout)}
+        self._agreed = self._latest = frozenset[nn.Module]()
+        self._wrapped: set[nn.Module] = {model}
+        chain(model).wrap("hooks", self._run)
+        chain(model).wrap("hooks.outputs", self._with_full_gradients)
+
+    def flags(self) -> list[bool]:
+        """Which modules have a hook on this rank. Ranks that share no batch need not compare them."""
+        return [has_own_hooks(module) for module in self._names] if self._mesh.batch.size > 1 else []
+
+    def follow(self, flags_of_any_rank: list[int]) -> None:
+        self._agreed = frozenset(m for m, flag in zip(self._names, flags_of_any_rank, strict=False) if flag)
+
+    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self._latest = self._prepared(self._agreed)
+        with updated_context(hooked=self._agreed):
+            return forward(*args, **kwargs)
+
+    def _prepared(self, hooked: frozenset[nn.Module]) -> frozenset[nn.Module]:
+        for module in hooked - self._wrapped:
+            wrap_call(module, functools.partial(self._call, module))
+        self._wrapped |= hooked
+        return hooked
+
+    def _with_full_gradients(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        state, hooked = current_context().cp, current_context().hooked
+        if state and self._mesh.batch.size == 1 and state.sharding.documents.shape[0] > 1:  # rows are joined
+            hooked = self._prepared(frozenset(filter(has_own_hooks, self._names)))
+        with updated_context(hooked=hooked):
+            output = forward(*args, **kwargs)
+        if state:
+            for own, joined in state.copies:
+                own.register_hook(functools.partial(self._show_gradient, state.sharding, weakref.ref(joined)))
+            state.copies.clear()
+        elif self._mesh.tp.size > 1 and torch.is_grad_enabled():
+            values = (
+                output.values()
+                if isinstance(output, Mapping)
+                else output
+                if isinstance(output, tuple)
+                else ()
+            )
+            _average_gradients(self._mesh.tp, [own for own in values if isinstance(own, tuple)])
+        return output
+
+    def _show_gradient(self, sharding: TokenSharding, reference: Any, grad: Tensor | None) -> None:
+        """Of a tensor that the backbone went on with, to the full copy of it that the user got."""
+        if (joined := reference()) is None or grad is None:
+            return
+        if has_users_gradient_hooks(joined):
+            raise PlanError(
+                "under cp_size or packing, returned hidden states are copies, and a gradient hook on one "
+                "would miss the layers after it. Register it within a forward hook, or use retain_grad."
+            )
+        if joined.retains_grad:
+            joined.grad = self._mesh.tp.all_reduce(joined_tokens(sharding, grad)) / self._mesh.batch.size
+
+    def _call(self, module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        context, mesh = current_context(), self._mesh
+        if module not in (context.hooked if context.is_of_a_call else self._latest):
+            return call(*args, **kwargs)
+        state, name = context.cp, self._names[module]
+        if state and name != state.backbone.name and contains(state.backbone.name, name):
+            show, hide = functools.partial(self._joined, state.strategy), state.strategy.as_shard
+        else:
+            show, hide = functools.partial(_average_gradients, mesh.batch), _unchanged
+
+        def between_hooks(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_tensors(hide, (args, kwargs))
+            return map_tensors(show, call(*args, **kwargs))
+
+        args, kwargs = map_tensors(show, (args, kwargs))
+        return map_tensors(hide, call_within_users_hooks(module, between_hooks, args, kwargs))
+
+    def _joined(self, sharding: CPStrategy, tensor: Tensor) -> Tensor:
+        full = sharding.as_full(tensor)
+        return _average_gradients(self._mesh.tp if full is tensor else self._mesh.batch, full)
+
+
+def _on_all_tokens(model: nn.Module, layout: Layout) -> Iterator[tuple[str, nn.Module]]:
+    """All modules but those inside experts, which get the tokens that a router has sent to this rank."""
+    blocks, routed = set(find_blocks(model)), set(layout.experts.grids)
+    for name, module in model.named_modules():
+        if is_experts(module) or (enclosing(name, blocks) and "expert" in name and _is_list(module)):
+            routed.add(name)
+        if not enclosing(name, routed):
+            yield name, module
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _average_gradients(group: Group, values: Any) -> Any:
+    """Of tensors that the group has alike, each rank finds a part. The sum over them does not change."""
+    for tensor in tensors_in(values) if group.size > 1 else ():
+        if type(tensor) is Tensor and tensor.grad_fn:
+            tensor.register_hook(lambda grad: None if grad is None else group.all_reduce(grad) / group.size)
+    return values
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
