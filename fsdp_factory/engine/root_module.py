@@ -67,8 +67,9 @@ class _Root:
         self._guarded = [own for own in map(existing_chain, model.modules()) if own and own.essential]
 
     def before_call(self, args: Any, kwargs: dict[str, Any]) -> None:
-        inputs = by_name(self._chain.installed or self._model.forward, args, kwargs)
-        self._stepper.before_call(inputs, self.sharded.is_running, self._is_for_a_part)
+        if not self.sharded.is_running:  # as it is within `generate`
+            inputs = by_name(self._chain.installed or self._model.forward, args, kwargs)
+            self._stepper.before_call(inputs, self._is_for_a_part)
 
     @contextmanager
     def around_call(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ tokens around the hooks, TP runs the region around it on all heads and features,
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,7 +36,7 @@ class HookedModules:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._mesh = mesh
         self._names = {module: name for name, module in _on_all_tokens(model, layout)}
-        self._agreed = self._latest = frozenset[nn.Module]()
+        self._agreed = frozenset[nn.Module]()
         self._wrapped: set[nn.Module] = {model}
         chain(model).wrap("hooks", self._run)
         chain(model).wrap("hooks.outputs", self._with_full_gradients)
@@ -45,10 +46,9 @@ class HookedModules:
         return [has_own_hooks(module) for module in self._names] if self._mesh.batch.size > 1 else []
 
     def follow(self, flags_of_any_rank: list[int]) -> None:
-        self._agreed = frozenset(m for m, flag in zip(self._names, flags_of_any_rank, strict=False) if flag)
+        self._agreed = self._prepared(frozenset(itertools.compress(self._names, flags_of_any_rank)))
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        self._latest = self._prepared(self._agreed)
         with updated_context(hooked=self._agreed):
             return forward(*args, **kwargs)
 
@@ -95,7 +95,7 @@ class HookedModules:
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)
         context, mesh = current_context(), self._mesh
-        if module not in (context.hooked if context.is_of_a_call else self._latest):
+        if module not in (context.hooked if context.is_of_a_call else self._agreed):
             return call(*args, **kwargs)
         state, name = context.cp, self._names[module]
         if state and name != state.backbone.name and contains(state.backbone.name, name):

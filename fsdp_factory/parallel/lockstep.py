@@ -41,17 +41,16 @@ class Calls:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
         self._hosts = Group(host_group(mesh.device) if mesh.stage.size > 1 else None)
+        if model.can_generate():
+            wrap_method(model, "generate", self._generate)
 
     def has_hooks(self) -> bool:
         return any(self._hooks.flags())
 
-    def before_call(self, inputs: Mapping[str, Any], is_generating: bool) -> None:
+    def before_call(self, inputs: Mapping[str, Any]) -> None:
         """A loss has collectives of its own, so all ranks must ask for one, or none."""
         names = loss_arguments(inputs)
-        digest, last = (
-            zlib.crc32(repr(names).encode()),
-            0 if is_generating else self._rotary.last_position(inputs),
-        )
+        digest, last = zlib.crc32(repr(names).encode()), self._rotary.last_position(inputs)
         most, least, has_hooks, last = self._most([digest, -digest, self.has_hooks(), last])
         if most != -least:
             fix = "For a batch with no target, set all its labels to -100."
@@ -62,6 +61,10 @@ class Calls:
         """For all calls of `forward_backward`, which has checked its batches."""
         last = self._most([max(map(self._rotary.last_position, batches))])[0] if self._rotary.matters else 0
         self._follow(any_rank_has_hooks, last)
+
+    def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self.before_call({})  # once for all its calls, in which each rank's RoPE goes by its own rows
+        return generate(*args, **kwargs)
 
     def _follow(self, any_rank_has_hooks: bool, last_position: int) -> None:
         self._hooks.follow(self._most(self._hooks.flags()) if any_rank_has_hooks else [])

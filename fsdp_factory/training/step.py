@@ -68,14 +68,14 @@ class Stepper:
             gradients.add_back(self._shards, earlier)
         return loss
 
-    def before_call(self, inputs: Batch, is_nested: bool, is_of_a_part: bool) -> None:
+    def before_call(self, inputs: Batch, is_of_a_part: bool) -> None:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
         fill_caches(inputs)
         lean = current_context().loss
         normalizer = lean.normalizer if lean and lean.model is self._model else None
         if not normalizer:
-            self._calls.before_call(inputs, is_generating=is_nested)
-        if not (is_nested or is_of_a_part):
+            self._calls.before_call(inputs)
+        if not is_of_a_part:
             self._objective.additivity.find_rule(inputs, normalizer)
 
     def rows_weighted(self, weight: float) -> AbstractContextManager[None]:

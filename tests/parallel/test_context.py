@@ -96,8 +96,8 @@ def _step_on_own_rows(path):
 @pytest.mark.parametrize("length", [1, 3, 13])
 def test_outputs_are_whole(ranks, checkpoint, length):
     path = checkpoint("mixtral")
-    batch = {"input_ids": torch.arange(3, 3 + length)[None], "output_hidden_states": True}
-    expected = zoo.plain(path)(**batch, use_cache=False)
+    batch = {"input_ids": torch.arange(3, 3 + length)[None], "output_hidden_states": True, "use_cache": False}
+    expected = zoo.plain(path)(**batch)
     for output in ranks(4).run(_call, path, RING | {"cp_size": 4}, batch):
         assert type(output) is type(expected)
         torch.testing.assert_close(dict(output), dict(expected))

@@ -16,6 +16,7 @@ from ..support.parity import (
     plain_step,
     reference_step,
     text_batches,
+    watch,
 )
 
 LAYOUTS = {
@@ -55,7 +56,7 @@ def _checkpointed_step(path, batches):
     model = create(path, {"cp_size": 2})
     model.gradient_checkpointing_enable()
     engine, seen = ParallelEngine.of(model), []
-    model.transformer.h[0].mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    watch(model.transformer.h[0].input_layernorm, lambda hidden, _: seen.append(hidden.shape[1]))
     return finish_step(engine, engine.forward_backward(batches[0])), seen
 
 

@@ -15,6 +15,7 @@ from ..support.parity import (
     lean_step,
     reference_step,
     text_batches,
+    watch,
 )
 from ..training.test_loss import largest_logits
 from .test_fsdp import OPTIONS, train
@@ -64,9 +65,7 @@ def _unequal_lengths(model):
 
 def _gradients_of_unequal_lengths(path):
     model, lengths = create(path, {"tp_size": 4, "sequence_parallel": True, "recompute": True}), []
-    model.model.layers[1].input_layernorm.register_forward_pre_hook(
-        lambda _, args: lengths.append(args[0].shape[1])
-    )
+    watch(model.model.layers[1].input_layernorm, lambda hidden, _: lengths.append(hidden.shape[1]))
     _unequal_lengths(model)
     return lengths[:3], full_tensors(ParallelEngine.of(model), grad=True)
 
@@ -137,8 +136,8 @@ def _with_dropout(path, parallel, seed_by_rank):
     dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0.3)
     model, masks = create(path, parallel, config_overrides=dropout, attn_implementation="eager"), {}
     block = model.transformer.h[1]
-    block.mlp.dropout.register_forward_hook(lambda m, a, out: masks.update(residual=out == 0))
-    block.attn.register_forward_hook(lambda m, a, out: masks.update(heads=out[1] == 0))
+    watch(block.mlp.dropout, lambda _, out: masks.update(residual=out == 0))
+    watch(block.attn, lambda _, out: masks.update(heads=out[1] == 0))
     torch.manual_seed(dist.get_rank() * seed_by_rank)
     engine = ParallelEngine.of(model)
     return finish_step(engine, engine.forward_backward(text_batches(1, 1)[0])), masks

@@ -96,6 +96,17 @@ def plain_step(path, batches, parallel=None, **model_args):
     return finish_step(engine, loss)
 
 
+def watch(module, note):
+    """`note` gets the module's first input and its output as this rank has them, unlike a hook."""
+    forward = module.forward
+
+    def watched(first, *args, **kwargs):
+        note(first, output := forward(first, *args, **kwargs))
+        return output
+
+    module.forward = watched
+
+
 def loaded_state(path, parallel=None, **model_args):
     model = create(path, parallel, **model_args)
     return full_tensors(ParallelEngine.of(model)) | dict(model.named_buffers())

@@ -32,7 +32,7 @@ def new_dtensor(
 def wrapped_as(cls: Any, local: Tensor, like: Any) -> Any:
     spec = like._spec
     if local.dtype != spec.tensor_meta.dtype:
-        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+        spec = dataclasses.replace(spec, tensor_meta=TensorMeta(spec.shape, spec.stride, local.dtype))
     return cls.__new__(cls, local, spec, requires_grad=False)  # its `__init__` does nothing, slowly
 
 
