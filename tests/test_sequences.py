@@ -127,6 +127,23 @@ class Twins:
         for optimizer in self._optimizers:
             optimizer.step()
 
+    def edit_a_weight(self):
+        self._losses.clear()
+        name, rebinds = (
+            self._draw.choice([n for n, _ in self._models[1].named_parameters()]),
+            self._draw.random() < 0.5,
+        )
+        for weight in (model.get_parameter(name) for model in self._models):
+            if rebinds:
+                weight.data = 0.9 * weight.data
+            else:
+                weight.data[-1] = weight.data[0] / 2
+
+    def penalize(self):
+        for losses in self._losses[-1:]:
+            for index, model in enumerate(self._models):
+                losses[index] = losses[index] + 1e-2 * sum(own.square().sum() for own in model.parameters())
+
     def generate(self):
         options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
         outputs = (model.generate(input_ids=torch.tensor([[5, 6, 7]]), **options) for model in self._models)

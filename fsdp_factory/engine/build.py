@@ -98,6 +98,7 @@ class Parts:
     layout: Layout
     run: Run
     stepper: Stepper
+    calls: Calls
     usage: ExpertUsage
     summary: Summary
 
@@ -155,7 +156,7 @@ def build(
     stepper = Stepper(run, made["loss"], made["cp"], made["call"], is_quantized=arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic)
-    parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["expert_usage"], summary)
+    parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["call"], made["expert_usage"], summary)
     return parts
 
 

@@ -24,7 +24,7 @@ from fsdp_factory.models.adapters.wrappers import find_wrappers, inner_model, is
 from fsdp_factory.models.loader import InitDevice, check_init_device
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.runtime.device import warn_of_slow_dtype
-from fsdp_factory.runtime.ranks import join_ranks, require_agreement, together
+from fsdp_factory.runtime.ranks import join_ranks, together
 from fsdp_factory.runtime.tracebacks import dump_on_sigusr1
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training import gradients
@@ -98,6 +98,7 @@ class ParallelEngine:
         track(self._run)
         watch_cells()
         dump_on_sigusr1()
+        self._has_clipped = False
 
     def __repr__(self) -> str:
         return f"ParallelEngine of {self._parts.summary}"
@@ -128,6 +129,9 @@ class ParallelEngine:
 
         It is not finite if any rank's gradient is not, and inf after an fp16 overflow.
         """
+        if not self._has_clipped:  # once, or each step would wait for the slowest host
+            self._parts.calls.require_same({"max_norm": float(max_norm)})
+            self._has_clipped = True
         self._run.sharded.settle()
         if self._parts.stepper.overflowed and not self._run.shards.gradients():
             return torch.tensor(torch.inf, device=self.device)
@@ -136,13 +140,14 @@ class ParallelEngine:
     @on_all_ranks("full_tensor")
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:
         """A copy of a parameter, or of its gradient (None if it has none), whole on every rank."""
+        self._parts.calls.require_same({"name": name, "grad": grad})
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
         return self._run.shards.full_gradient(name) if grad else self._run.shards.full_tensor(name)
 
     @on_all_ranks("set_full_tensor")
     def set_full_tensor(self, name: str, tensor: Tensor) -> None:
         """Writes a parameter or buffer from its full value. If the ranks' values differ, rank 0's count."""
-        require_agreement({"name": name})
+        self._parts.calls.require_same({"name": name})
         name = name.removeprefix(PREFIX) if is_peft_model(self.model) else name
         self._run.shards.set_full_tensor(name, tensor)
 

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -16,7 +16,7 @@ from .adapters.inject import adapt
 from .classes import checkpoint_class, requested_class
 from .configuration import all_configs, apply_changes, read_config, read_settings
 from .hf_files.files import check_quantization
-from .hf_files.hub import GENERATION_FILE, ModelSource
+from .hf_files.hub import CUSTOM_GENERATE, GENERATION_FILE, ModelSource
 from .initialize import construct_on_meta
 from .origin import origin_of
 from .structure import map_parameters, state_aliases, tensor_at
@@ -74,8 +74,8 @@ def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -
     if hasattr(cls, "register_patches"):
         cls.register_patches(args)
     model = _construct(cls, config, args)
-    if model.can_generate() and (source.folder / GENERATION_FILE).is_file():
-        model.generation_config = GenerationConfig.from_pretrained(source.folder)
+    if model.can_generate():
+        _read_generation_settings(model, args, source)
 
     if not args.train_from_scratch:
         _unfreeze(model)
@@ -97,6 +97,25 @@ def obtain_weights(
         return str(path) if path else None
     _load_full(model, path)
     return None
+
+
+def _read_generation_settings(model: PreTrainedModel, args: ModelArguments, source: ModelSource) -> None:
+    if (source.folder / GENERATION_FILE).is_file():
+        model.generation_config = GenerationConfig.from_pretrained(source.folder)
+    else:  # older models have them in the config's file, from which the config class drops them
+        settings, generation = read_settings(source), model.generation_config
+        for name in settings.keys() & vars(generation).keys():
+            if getattr(generation, name) is None and not hasattr(model.config, name):
+                setattr(generation, name, settings[name])
+    if args.trust_remote_code and source.has(CUSTOM_GENERATE):
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise PlanError(
+                f"{source.name} has a {CUSTOM_GENERATE} of its own, which would not keep ranks in step. "
+                "Generate from a saved model, or create this one without trust_remote_code."
+            )
+
+        model.generate = refuse
 
 
 def _construct(cls: Any, config: PreTrainedConfig, args: ModelArguments) -> PreTrainedModel:

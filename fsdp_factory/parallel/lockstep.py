@@ -41,39 +41,55 @@ class Calls:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
         self._hosts = Group(host_group(mesh.device) if mesh.stage.size > 1 else None)
+        self._model, self._shares_batches = model, mesh.batch.size > 1
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
 
-    def has_hooks(self) -> bool:
-        return any(self._hooks.flags())
-
     def before_call(self, inputs: Mapping[str, Any]) -> None:
-        """A loss has collectives of its own, so all ranks must ask for one, or none."""
-        names = loss_arguments(inputs)
-        digest, last = zlib.crc32(repr(names).encode()), self._rotary.last_position(inputs)
-        most, least, has_hooks, last = self._most([digest, -digest, self.has_hooks(), last])
-        if most != -least:
-            fix = "For a batch with no target, set all its labels to -100."
-            require_agreement(dict.fromkeys(names, "given"), "arguments for the loss", fix)
-        self._follow(bool(has_hooks), last)
+        self._agree(self._settings(inputs), self._rotary.last_position(inputs))
 
-    def before_step(self, batches: Sequence[Mapping[str, Any]], any_rank_has_hooks: bool) -> None:
-        """For all calls of `forward_backward`, which has checked its batches."""
-        last = self._most([max(map(self._rotary.last_position, batches))])[0] if self._rotary.matters else 0
-        self._follow(any_rank_has_hooks, last)
+    def of_step(self) -> tuple[int, bool]:
+        """What `forward_backward` compares along with its batches: a digest, and whether there are hooks."""
+        return _digest(self._settings({})) % 2**16, any(self._hooks.flags())
+
+    def before_step(self, batches: Sequence[Mapping[str, Any]], is_plain: bool) -> None:
+        """For all its calls. It is plain if the digests are equal, and no rank has a hook."""
+        if is_plain and not self._rotary.matters:
+            self._hooks.follow([])
+        else:
+            self._agree(self._settings({}), max(map(self._rotary.last_position, batches)))
+
+    def _settings(self, inputs: Mapping[str, Any]) -> dict[str, object]:
+        """All that decides which collectives a call runs, and on how much."""
+        parameters = self._model.named_parameters() if self._hosts.size > 1 else ()
+        settings: dict[str, object] = dict.fromkeys(loss_arguments(inputs), "given")
+        settings["gradients"] = "on" if torch.is_grad_enabled() else "off"
+        if self._shares_batches:
+            settings |= {name: bool(inputs.get(name)) for name in ("output_hidden_states", "use_cache")}
+            settings["training"] = self._model.training
+        return settings | {name: "frozen" for name, own in parameters if not own.requires_grad}
+
+    def _agree(self, settings: Mapping[str, object], last_position: int) -> None:
+        digest, flags = _digest(settings), self._hooks.flags()
+        most, least, has_hooks, last_position = self._most([digest, -digest, any(flags), last_position])
+        if most != -least:
+            fix = "Freeze and switch alike on all ranks. For a batch with no target, set its labels to -100."
+            require_agreement(settings, "kind of call", fix)
+        self._hooks.follow(self._most(flags) if has_hooks else [])
+        self._rotary.follow(last_position)
 
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self.before_call({})  # once for all its calls, in which each rank's RoPE goes by its own rows
         return generate(*args, **kwargs)
 
-    def _follow(self, any_rank_has_hooks: bool, last_position: int) -> None:
-        self._hooks.follow(self._most(self._hooks.flags()) if any_rank_has_hooks else [])
-        self._rotary.follow(last_position)
-
     def _most(self, own: Sequence[int]) -> list[int]:
         return self._hosts.all_reduce_(
             torch.tensor(own, dtype=torch.long, device="cpu"), ReduceOp.MAX
         ).tolist()
+
+
+def _digest(settings: Mapping[str, object]) -> int:
+    return zlib.crc32(repr(settings).encode())
 
 
 def share_batches(model: nn.Module, _: object, mesh: Mesh) -> None:

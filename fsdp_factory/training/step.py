@@ -108,14 +108,13 @@ class Stepper:
                 )
             batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
-        facts = [len(batches), sum(batch.get("labels") is not None for batch in batches)]
-        totals = torch.tensor(
-            [*facts, *(n * n for n in facts), self._calls.has_hooks(), *counts], device=mesh.device
-        )
+        digest, has_hooks = self._calls.of_step()
+        facts = [len(batches), sum(batch.get("labels") is not None for batch in batches), digest]
+        totals = torch.tensor([*facts, *(n * n for n in facts), has_hooks, *counts], device=mesh.device)
         mesh.stage.all_reduce_(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
-        are_equal = totals[:2].square() == totals[2:4] * mesh.stage.size
-        same_number, same_labelled, has_hooks = torch.cat([are_equal, totals[4:5] > 0]).tolist()
+        are_equal = totals[:3].square() == totals[3:6] * mesh.stage.size
+        same_number, same_labelled, *is_plain = torch.cat([are_equal, totals[6:7] == 0]).tolist()
         if not same_number:
             raise PlanError(
                 f"all ranks must pass equally many micro-batches; rank {mesh.rank} passed {facts[0]}."
@@ -124,8 +123,8 @@ class Stepper:
             raise PlanError(
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
-        self._calls.before_step(batches, has_hooks)
-        return batches, totals[5:] / mesh.sizes.ranks_per_batch
+        self._calls.before_step(batches, all(is_plain))
+        return batches, totals[7:] / mesh.sizes.ranks_per_batch
 
     def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.

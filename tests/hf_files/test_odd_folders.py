@@ -66,6 +66,28 @@ def test_shards_with_no_index(tmp_path):
         loaded(tmp_path)
 
 
+def test_the_files_of_transformers_own_ranks(checkpoint, tmp_path):
+    (
+        (folder := copied(checkpoint("qwen3"), tmp_path)) / "shard-00001-model-00001-of-00001.safetensors"
+    ).touch()
+    with pytest.raises(PlanError, match="reads in place of any others"):
+        loaded(folder)
+
+
+def test_generation_settings_in_the_config(checkpoint, tmp_path):
+    folder = copied(checkpoint("qwen3"), tmp_path, repetition_penalty=1.5, num_beams=2)
+    (folder / "generation_config.json").unlink()
+    for model in (zoo.plain(folder), loaded(folder)):
+        assert (model.generation_config.repetition_penalty, model.generation_config.num_beams) == (1.5, 2)
+
+
+def test_a_generate_of_its_own_is_not_passed_over(checkpoint, tmp_path):
+    (own := copied(checkpoint("qwen3"), tmp_path) / "custom_generate").mkdir()
+    (own / "generate.py").touch()
+    with pytest.raises(PlanError, match="would not keep ranks in step"):
+        loaded(own.parent, trust_remote_code=True).generate(torch.ones(1, 2, dtype=torch.long))
+
+
 def test_an_adapter_beside_the_weights_is_not_left_out(checkpoint, tmp_path):
     ((folder := copied(checkpoint("qwen3"), tmp_path)) / "adapter_config.json").write_text("{}")
     with pytest.raises(PlanError, match="Give this folder as peft_config"):

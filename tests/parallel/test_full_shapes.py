@@ -10,6 +10,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._base.compat.torch_internals import collectives_issued
+from fsdp_factory.parallel.fsdp.tensor import _placement_of
 from ..support import zoo
 from ..support.parity import (
     assert_identical,
@@ -42,6 +43,7 @@ def _as_torch_reads_them(path, parallel, peft_config):
     named = dict(engine.model.named_parameters())
     norm = torch.nn.utils.clip_grad_norm_(named.values(), 0.05, foreach=True).full_tensor()
     state = engine.model.state_dict()
+    assert all(_placement_of(parameter) == parameter.placement for parameter in named.values())
     return engine.dp_size, {
         "shapes": {name: p.shape for name, p in named.items()},
         "weights": {name: p.full_tensor().detach() for name, p in named.items()},
@@ -108,6 +110,24 @@ def test_optimizers(ranks, checkpoint, kind, options, tolerance):
     for is_local, weights in ranks(4).run(_updated, checkpoint("phi3"), kind, options):
         assert is_local == (kind is not torch.optim.Muon)
         assert_tensors_close(weights, dict(model.named_parameters()), tolerance)
+
+
+def _compiled_step(model):
+    torch.compile(torch.optim.AdamW(model.parameters(), 0.1, eps=1e-3).step, backend="aot_eager")()
+
+
+def _stepped_by_the_compiler(path):
+    (engine := _after_backward(path, {})).clip_grad_norm_(0.05)
+    _compiled_step(engine.model)
+    return full_tensors(engine)
+
+
+@pytest.mark.slow
+def test_an_optimizer_can_be_compiled(ranks, checkpoint):
+    reference_step(model := zoo.plain(checkpoint("llama")), text_batches(2))
+    _compiled_step(model)
+    for weights in ranks(2).run(_stepped_by_the_compiler, checkpoint("llama")):
+        assert_tensors_close(weights, dict(model.named_parameters()))
 
 
 def _refused(path):

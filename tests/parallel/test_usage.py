@@ -358,6 +358,27 @@ def labels_on_one_rank(model):
     model(IDS, labels=IDS if dist.get_rank() else None)
 
 
+def frozen_on_one_rank(model):
+    model.lm_head.requires_grad_(dist.get_rank() == 0)
+    try:
+        ParallelEngine.of(model).forward_backward([BATCH])
+    finally:
+        model.lm_head.requires_grad_(True)
+
+
+def gradients_on_one_rank(model):
+    with torch.set_grad_enabled(dist.get_rank() == 0):
+        model(**BATCH)
+
+
+def other_tensors(model):
+    ParallelEngine.of(model).full_tensor(EMBEDDING if dist.get_rank() else "lm_head.weight")
+
+
+def other_norms(model):
+    ParallelEngine.of(model).clip_grad_norm_(1 + dist.get_rank())
+
+
 def weights_for_the_loss(model):
     ParallelEngine.of(model).forward_backward([BATCH | {"loss_weights": torch.ones(2, 11)}])
 
@@ -384,6 +405,10 @@ def _refused_and_then_sound(use, path):
         (autograd_grad, "cannot be the `inputs` of backward"),
         (a_hook_on_one_rank, "not on all ranks"),
         (labels_on_one_rank, "rank 0 has no labels and rank 1 has labels"),
+        (frozen_on_one_rank, "rank 1 has lm_head.weight='frozen'"),
+        (gradients_on_one_rank, "rank 1 has gradients='off'"),
+        (other_tensors, "rank 0 has name='lm_head.weight'"),
+        (other_norms, "rank 1 has max_norm=2.0"),
         (weights_for_the_loss, "the batch has loss_weights, which Qwen3ForCausalLM does not read"),
         (assigning_a_state, "Leave assign out"),
     ],

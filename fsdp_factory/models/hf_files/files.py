@@ -42,6 +42,11 @@ def open_weights(path: Path, extra_files: Iterable[str] = ()) -> dict[str, Tenso
     """All tensors of a folder, of an index or of one file."""
     candidates = [path / name for name in entry_files(path)] if path.is_dir() else [path]
     entry = next((file for file in candidates if file.is_file()), None)
+    if path.is_dir() and (shard := next(path.glob("shard-*-model-*-of-*.safetensors"), None)):
+        raise PlanError(
+            f"{path} has ranks' files such as {shard.name}, which transformers reads in place of any others. "
+            "Open it with from_pretrained, and save it to a new folder in one process."
+        )
     if entry is None and (shard := next(path.glob("*-of-*.safetensors"), None)):
         raise PlanError(f"{path} has shards such as {shard.name}, but not their {INDEX_FILE}. Copy that too.")
     if entry is None:

@@ -15,7 +15,7 @@ from fsdp_factory.config.arguments import ModelArguments
 from .files import CONFIG_FILE, entry_files, files_behind
 from .writer import ADAPTER
 
-GENERATION_FILE = "generation_config.json"
+GENERATION_FILE, CUSTOM_GENERATE = "generation_config.json", "custom_generate/generate.py"
 
 
 class ModelSource:
@@ -57,6 +57,9 @@ class ModelSource:
     def hub_options(self) -> dict[str, Any]:
         token = self._args.hf_hub_token and self._args.hf_hub_token.get_secret_value()
         return {"revision": self.revision, "cache_dir": self._args.cache_dir, "token": token or None}
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file() if self.is_local else bool(self._download(filename))
 
     def fetch_weights(self, extra_files: Iterable[str] = ()) -> Path:
         if (self.folder / ADAPTER.config).is_file() and self._args.peft_config is None:

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, placement_types
+from torch.distributed.tensor import DTensor, Replicate, Shard, placement_types
 
 from fsdp_factory._base.compat.torch_autograd import hook_first
 from fsdp_factory._base.compat.torch_dtensor import (
@@ -49,17 +49,35 @@ _LOCAL |= {_UNSCALE := "_amp_foreach_non_finite_check_and_unscale"}
 class Uneven(placement_types.Placement):
     """On the FSDP axis and the next. torch fails on it, where `Shard` would put rows in the wrong order."""
 
+    def __init__(self, placement: Placement) -> None:
+        super().__init__()
+        self.placement = placement
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Uneven)
+        return isinstance(other, Uneven) and self.placement == other.placement
 
     def __hash__(self) -> int:
-        return 0
+        return hash(self.placement)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Uneven, ()
+        return Uneven, (self.placement,)
 
     def __repr__(self) -> str:
-        return "Uneven()"
+        return f"Uneven(dim={getattr(self.placement.split, 'dim', None)})"
+
+
+def _placement_of(tensor: DTensor) -> Placement:
+    """From torch's placements, which is all that the compiler keeps of a DTensor."""
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    axis = int("replica" in (mesh.mesh_dim_names or ()))
+    stored, *cut = tensor.placements[axis:]
+    if isinstance(stored, Uneven):
+        return stored.placement
+    if stored.is_replicate():
+        return Placement(shape, Grid(mesh.size(), 1, 1))
+    grid = Grid(mesh.size(0) if axis else 1, mesh.size(axis), mesh.size(axis + 1) if cut else 1)
+    splits = (Split.even(own.dim, shape[own.dim], grid.degree) for own in cut if isinstance(own, Shard))
+    return Placement(shape, grid, next(splits, None), stored.dim)  # type: ignore[attr-defined]
 
 
 class _ActsAsFull(DTensor):
@@ -94,7 +112,7 @@ class ShardedTensor(_ActsAsFull):
     def of(cls, mesh: DeviceMesh, placement: Placement, placements: Any, local: Tensor) -> Self:
         """`placements` are torch's, and serve unless the split is one that they cannot describe."""
         if placement.split and not placement.split.is_even:
-            placements = [*[Replicate()] * (mesh.ndim - 2), Uneven(), Uneven()]
+            placements = [*[Replicate()] * (mesh.ndim - 2), *[Uneven(placement)] * 2]
             torch.serialization.add_safe_globals([cls, Uneven, Placement, Split, Grid, range])
         tensor = new_dtensor(cls, local, mesh, placements, placement.shape)
         tensor.placement = placement
@@ -137,16 +155,16 @@ class ShardedTensor(_ActsAsFull):
         vars(own).update((name, v) for name, v in vars(self).items() if name not in _NOT_PICKLED)
         return Tensor.__reduce_ex__(own.requires_grad_(self.requires_grad), protocol)
 
-    def __tensor_flatten__(self) -> Any:
-        inner, context = super().__tensor_flatten__()
-        return inner, (context, self.placement)
-
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> Tensor:
-        plain = DTensor.__tensor_unflatten__(inner, context[0], size, stride)
+    def __tensor_unflatten__(*parts: Any) -> Tensor:
+        plain = DTensor.__tensor_unflatten__(*parts)
         tensor = wrapped_as(ShardedTensor, local_of(plain), plain).requires_grad_(plain.requires_grad)
-        tensor.placement = context[1]
+        tensor.placement = _placement_of(plain)
         return tensor
+
+    def _stable_hash_for_caching(self) -> str:
+        """Or the compiler would take a graph from its cache that is for torch's own class."""
+        return f"sharded {super()._stable_hash_for_caching()}"
 
     def __create_chunk_list__(self) -> Any:
         return self._for_torch().__create_chunk_list__()
@@ -230,6 +248,8 @@ def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [[*own, *shared] for own in zip(*lists, strict=False)] or [shared]
     if kind == "elementwise" and (like := _common_shardings(operands)):
         return _on_shards(operator, args, kwargs, like)
+    if torch.compiler.is_compiling():  # it can trace torch's collectives, and not ours
+        return _as_torch_does(operator, args, kwargs)
     tensors: list[Any] = lists[0] if lists else shared
     if (reduction := reduction_of(operator, args, kwargs)) and all(
         type(own) is ShardedTensor for own in tensors
@@ -304,6 +324,14 @@ def _on_shards(operator: Any, args: Any, kwargs: dict[str, Any], like: list[Shar
     if isinstance(output, list):
         return [own.with_shard(local) for own, local in zip(like, output, strict=True)]
     return first.with_shard(output) if isinstance(output, Tensor) else output
+
+
+def _as_torch_does(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def plain(tensor: Tensor) -> Tensor:
+        return wrapped_as(DTensor, local_of(tensor), tensor) if isinstance(tensor, _ActsAsFull) else tensor
+
+    output = operator(*map_tensors(plain, args), **map_tensors(plain, kwargs))
+    return written[0] if output is not None and (written := written_by(operator, args, kwargs)) else output
 
 
 def _new(operator: Any, source: Any, size: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:

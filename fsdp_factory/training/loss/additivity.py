@@ -139,7 +139,7 @@ def _errors_of_rules(loss: Callable[..., float], batch: Batch) -> dict[str, floa
     once, again = loss(first, own), loss(first)
     whole = loss(_joined(*halves), counted)
     losses = [loss(half, LocalNormalizer(counted.counts)) for half in halves]
-    reads_items = ITEMS in batch and _error(*(loss(first | {ITEMS: torch.tensor(n)}) for n in (1, 4))) > 0.5
+    reads_items = ITEMS in batch and _error(*(loss({**first, ITEMS: torch.tensor(n)}) for n in (1, 4))) > 0.5
     if counted.counts:
         found = {"normalized": sum(losses) / 2 if len(own.counts) == len(counted.counts) else math.inf}
     elif reads_items:
@@ -163,7 +163,7 @@ def _error(found: float, expected: float) -> float:
 def _halved(batch: Batch) -> Batch:
     """The rows with the most labels, so that twice as many still fit. All, unless each input has rows."""
     rows, labels = count_candidates(batch)[-1], batch.get("labels")
-    sized = {name: own for name, own in batch.items() if isinstance(own, list) or getattr(own, "ndim", 0)}
+    sized = {name: own for name, own in batch.items() if isinstance(own, list) or getattr(own, "shape", ())}
     if rows == 1 or not all(isinstance(own, Tensor) and len(own) == rows for own in sized.values()):
         return batch
     counts = torch.zeros(rows) if labels is None else (labels != IGNORE_INDEX).reshape(rows, -1).sum(1)
