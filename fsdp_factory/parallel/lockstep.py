@@ -48,6 +48,11 @@ class Calls:
     def before_call(self, inputs: Mapping[str, Any]) -> None:
         self._agree(self._settings(inputs), self._rotary.last_position(inputs))
 
+    def require_same(self, arguments: Mapping[str, object]) -> None:
+        most, least = self._most([digest := _digest(arguments), -digest])
+        if most != -least:
+            require_agreement(arguments)
+
     def of_step(self) -> tuple[int, bool]:
         """What `forward_backward` compares along with its batches: a digest, and whether there are hooks."""
         return _digest(self._settings({})) % 2**16, any(self._hooks.flags())

@@ -163,8 +163,8 @@ def _error(found: float, expected: float) -> float:
 def _halved(batch: Batch) -> Batch:
     """The rows with the most labels, so that twice as many still fit. All, unless each input has rows."""
     rows, labels = count_candidates(batch)[-1], batch.get("labels")
-    sized = {name: own for name, own in batch.items() if isinstance(own, list) or getattr(own, "shape", ())}
-    if rows == 1 or not all(isinstance(own, Tensor) and len(own) == rows for own in sized.values()):
+    sized = {name: own for name, own in batch.items() if isinstance(own, list | Tensor)}
+    if rows == 1 or not all(isinstance(own, Tensor) and own.shape[:1] == (rows,) for own in sized.values()):
         return batch
     counts = torch.zeros(rows) if labels is None else (labels != IGNORE_INDEX).reshape(rows, -1).sum(1)
     chosen = counts.topk(rows // 2).indices.tolist()
