@@ -168,7 +168,7 @@ def _halved(batch: Batch) -> Batch:
         return batch
     counts = torch.zeros(rows) if labels is None else (labels != IGNORE_INDEX).reshape(rows, -1).sum(1)
     chosen = counts.topk(rows // 2).indices.tolist()
-    return {**batch, **{name: own[chosen] for name, own in sized.items()}}
+    return {**batch, **{name: batch[name][chosen] for name in sized}}
 
 
 def _with_fewer_labels(batch: Batch) -> Batch:
