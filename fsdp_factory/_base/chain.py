@@ -26,7 +26,7 @@ ORDER = (
     "compile.skip",
     *("reentry", "context", "hooks", "modalities"),  # on the root
     *("batch.check", "batch.input_grads", "rng"),  # on the root
-    *("tp.check", "sp.decide", "cp.inputs", "hooks.outputs", "loss", "later"),  # on the root
+    *("tp.stored", "tp.check", "sp.decide", "cp.inputs", "hooks.outputs", "loss", "later"),  # on the root
     *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
     FOREIGN,

@@ -11,7 +11,12 @@ from torch import nn
 from fsdp_factory._base.chain import Forward, by_name, chain, existing_chain, naming_conflicts
 from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.names import require_names
-from fsdp_factory._base.compat.torch_autograd import without_users_hooks, wrap_call
+from fsdp_factory._base.compat.torch_autograd import (
+    call_within_users_hooks,
+    users_hooks,
+    without_users_hooks,
+    wrap_call,
+)
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.compat.trainers import (
     DEVICE_MAP,
@@ -147,9 +152,15 @@ def run_within(model: nn.Module, function: Callable[[], Any]) -> Any:
 @phase("forward")
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     root = getattr(model, _ATTRIBUTE)
-    root.before_call(args, kwargs)
-    with root.sharded.recovering(), naming_conflicts(model), root.around_call():
-        return root.own_call(model, *args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        root.before_call(args, kwargs)
+        with root.sharded.recovering(), naming_conflicts(model), root.around_call():
+            return root.own_call(model, *args, **kwargs)
+
+    if users_hooks(model):  # outside FSDP's, so that they see the stored weights, and may write to them
+        return call_within_users_hooks(model, call, args, kwargs)
+    return call(*args, **kwargs)
 
 
 def _admit_trainer(model: Any) -> bool:

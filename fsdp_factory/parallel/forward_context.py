@@ -24,6 +24,8 @@ class TokenNormalizer:
     counts `parts / total`, with `total` the number of targets in all those parts.
     """
 
+    is_trial = False
+
     def __init__(
         self,
         mesh: Mesh,

@@ -7,26 +7,27 @@ tokens around the hooks, TP runs the region around it on all heads and features,
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_autograd import (
     call_within_users_hooks,
-    has_own_hooks,
     has_users_gradient_hooks,
+    users_hooks,
     wrap_call,
 )
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.structure import contains, enclosing, find_blocks, is_experts
+from fsdp_factory.models.structure import contains, enclosing, find_blocks, inner_models, is_experts
 from .collectives import Group
 from .context.backbone import joined_tokens
-from .context.strategies import CPStrategy, TokenSharding
+from .context.strategies import TokenSharding
 from .forward_context import current_context, updated_context
 from .layout import Layout
 from .mesh import Mesh
@@ -34,7 +35,11 @@ from .mesh import Mesh
 
 class HookedModules:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._mesh = mesh
+        self._mesh, self._config, backbone = mesh, model.config, layout.context.backbone
+        is_split = (mesh.batch.size > 1 or backbone) and not (backbone and backbone.kv_cache)
+        layers = (*map(model.get_submodule, find_blocks(model)), *inner_models(model))
+        self._recorded = frozenset(layers if is_split else ())
+        """Those whose inputs or outputs are the hidden states that a call returns."""
         self._names = {module: name for name, module in _on_all_tokens(model, layout)}
         self._agreed = frozenset[nn.Module]()
         self._wrapped: set[nn.Module] = {model}
@@ -43,13 +48,15 @@ class HookedModules:
 
     def flags(self) -> list[bool]:
         """Which modules have a hook on this rank. Ranks that share no batch need not compare them."""
-        return [has_own_hooks(module) for module in self._names] if self._mesh.batch.size > 1 else []
+        return [bool(users_hooks(module)) for module in self._names] if self._mesh.batch.size > 1 else []
 
     def follow(self, flags_of_any_rank: list[int]) -> None:
         self._agreed = self._prepared(frozenset(itertools.compress(self._names, flags_of_any_rank)))
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with updated_context(hooked=self._agreed):
+        wants_states = kwargs.get("output_hidden_states") or self._config.output_hidden_states
+        recorded = self._recorded if wants_states and torch.is_grad_enabled() else frozenset()
+        with updated_context(hooked=self._prepared(self._agreed | recorded)):
             return forward(*args, **kwargs)
 
     def _prepared(self, hooked: frozenset[nn.Module]) -> frozenset[nn.Module]:
@@ -61,22 +68,13 @@ class HookedModules:
     def _with_full_gradients(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         state, hooked = current_context().cp, current_context().hooked
         if state and self._mesh.batch.size == 1 and state.sharding.documents.shape[0] > 1:  # rows are joined
-            hooked = self._prepared(frozenset(filter(has_own_hooks, self._names)))
+            hooked |= self._prepared(frozenset(filter(users_hooks, self._names)))
         with updated_context(hooked=hooked):
             output = forward(*args, **kwargs)
         if state:
             for own, joined in state.copies:
                 own.register_hook(functools.partial(self._show_gradient, state.sharding, weakref.ref(joined)))
             state.copies.clear()
-        elif self._mesh.tp.size > 1 and torch.is_grad_enabled():
-            values = (
-                output.values()
-                if isinstance(output, Mapping)
-                else output
-                if isinstance(output, tuple)
-                else ()
-            )
-            _average_gradients(self._mesh.tp, [own for own in values if isinstance(own, tuple)])
         return output
 
     def _show_gradient(self, sharding: TokenSharding, reference: Any, grad: Tensor | None) -> None:
@@ -85,7 +83,7 @@ class HookedModules:
             return
         if has_users_gradient_hooks(joined):
             raise PlanError(
-                "under cp_size or packing, returned hidden states are copies, and a gradient hook on one "
+                "under cp_size or packing, this output of the model is a copy, and a gradient hook on it "
                 "would miss the layers after it. Register it within a forward hook, or use retain_grad."
             )
         if joined.retains_grad:
@@ -98,21 +96,37 @@ class HookedModules:
         if module not in (context.hooked if context.is_of_a_call else self._agreed):
             return call(*args, **kwargs)
         state, name = context.cp, self._names[module]
-        if state and name != state.backbone.name and contains(state.backbone.name, name):
-            show, hide = functools.partial(self._joined, state.strategy), state.strategy.as_shard
-        else:
-            show, hide = functools.partial(_average_gradients, mesh.batch), _unchanged
+        is_inside = state and name != state.backbone.name and contains(state.backbone.name, name)
+        strategy = state.strategy if state and is_inside else None
+
+        def joined(tensor: Tensor) -> Tensor:
+            return strategy.as_full(tensor) if strategy else tensor
+
+        def split(tensor: Tensor) -> Tensor:
+            if not (type(tensor) is Tensor and tensor.requires_grad and torch.is_grad_enabled()):
+                return strategy.as_shard(tensor) if strategy else tensor
+            # What comes back this way reaches the tensor that the user has seen in full.
+            group = mesh.tp if strategy and not strategy.is_full(tensor) else mesh.batch
+            tensor = _with_averaged_gradient(group, tensor.view_as(tensor))
+            return strategy.as_shard(tensor) if strategy else tensor
 
         def between_hooks(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(hide, (args, kwargs))
-            return map_tensors(show, call(*args, **kwargs))
+            own = (
+                map_tensors(split, (args, kwargs)) if strategy or module in self._recorded else (args, kwargs)
+            )
+            given = dict(zip(tensors_in(own), tensors_in((args, kwargs)), strict=True))
+            return map_tensors(
+                lambda out: given[out] if out in given else joined(out), call(*own[0], **own[1])
+            )
 
-        args, kwargs = map_tensors(show, (args, kwargs))
-        return map_tensors(hide, call_within_users_hooks(module, between_hooks, args, kwargs))
-
-    def _joined(self, sharding: CPStrategy, tensor: Tensor) -> Tensor:
-        full = sharding.as_full(tensor)
-        return _average_gradients(self._mesh.tp if full is tensor else self._mesh.batch, full)
+        for tensor in () if strategy else tensors_in((args, kwargs)):  # other modules may use it too
+            if type(tensor) is Tensor and tensor.grad_fn:
+                _with_averaged_gradient(mesh.batch, tensor)
+        args, kwargs = map_tensors(joined, (args, kwargs))
+        output = call_within_users_hooks(module, between_hooks, args, kwargs)
+        if isinstance(output, ModelOutput) and not strategy:  # its hidden states must stay the very tensors
+            return type(output)(**{k: split(v) if isinstance(v, Tensor) else v for k, v in output.items()})
+        return map_tensors(split, output)
 
 
 def _on_all_tokens(model: nn.Module, layout: Layout) -> Iterator[tuple[str, nn.Module]]:
@@ -129,13 +143,8 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
-def _average_gradients(group: Group, values: Any) -> Any:
-    """Of tensors that the group has alike, each rank finds a part. The sum over them does not change."""
-    for tensor in tensors_in(values) if group.size > 1 else ():
-        if type(tensor) is Tensor and tensor.grad_fn:
-            tensor.register_hook(lambda grad: None if grad is None else group.all_reduce(grad) / group.size)
-    return values
-
-
-def _unchanged(tensor: Tensor) -> Tensor:
+def _with_averaged_gradient(group: Group, tensor: Tensor) -> Tensor:
+    """Of a tensor that the group has alike, each rank finds a part. The sum over them does not change."""
+    if group.size > 1:
+        tensor.register_hook(lambda grad: None if grad is None else group.all_reduce(grad) / group.size)
     return tensor

@@ -14,6 +14,7 @@ from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import MODE_SLOTS, checkpoint_function, checkpoint_in_forward
+from fsdp_factory._base.compat.torch_autograd import forward_hook_tables
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
@@ -80,12 +81,14 @@ def _recomputing(
 
 
 class _Modes:
-    """Between forward and backward, a user may call `eval`, switch adapters off or freeze weights."""
+    """Between forward and backward, a user may call `eval`, switch adapters or hooks, or freeze weights."""
 
     def __init__(self, module: nn.Module) -> None:
         self._slots = [
             (m, name, vars(m)[name]) for m in module.modules() for name in MODE_SLOTS if name in vars(m)
         ]
+        inner = (m for m in module.modules() if m is not module)
+        self._slots += [(m, *table) for m in inner for table in forward_hook_tables(m).items()]
         self._trains = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
 
     @contextmanager

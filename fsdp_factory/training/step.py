@@ -21,6 +21,7 @@ from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
 from . import gradients
 from .checkpoint.record import Run
+from .loss.additivity import ITEMS
 from .loss.objective import Objective
 from .loss.targets import count_candidates, loss_of
 
@@ -51,6 +52,7 @@ class Stepper:
     def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
         batches, candidates = self._admit(micro_batches)
         self._sharded.settle()
+        self._objective.additivity.find_rule(batches, self._mesh.dp_size * len(batches))
         # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
         earlier, scale = gradients.take(self._shards), self.loss_scale / self._odd_factor
         try:
@@ -72,11 +74,11 @@ class Stepper:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
         fill_caches(inputs)
         lean = current_context().loss
-        normalizer = lean.normalizer if lean and lean.model is self._model else None
-        if not normalizer:
-            self._calls.before_call(inputs)
+        if lean and lean.model is self._model and lean.normalizer:  # `forward_backward` has done the rest
+            return
+        self._calls.before_call(inputs)
         if not is_of_a_part:
-            self._objective.additivity.find_rule(inputs, normalizer)
+            self._objective.additivity.find_rule([inputs], self._mesh.dp_size)
 
     def rows_weighted(self, weight: float) -> AbstractContextManager[None]:
         """Around a trainer's call whose loss it multiplies by `weight`, which the model's own undoes."""
@@ -106,6 +108,7 @@ class Stepper:
                 raise PlanError(
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
                 )
+            batches = [{name: own for name, own in batch.items() if name != ITEMS} for batch in batches]
             batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         digest, has_hooks = self._calls.of_step()
@@ -160,10 +163,9 @@ class Stepper:
         records = []
         for turn, batch in enumerate(batches, 1):
             normalizer = TokenNormalizer(self._mesh, total_of_term, len(batches))
-            inputs = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
             accumulating = self._sharded.micro_batch_follows() if turn < len(batches) else nullcontext()
             with self._objective.lean(normalizer, scale), accumulating:
-                loss = loss_of(self._model(**without_cache(self._model, inputs)))
+                loss = loss_of(self._model(**without_cache(self._model, dict(batch))))
                 if loss is None:
                     raise PlanError(
                         f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."

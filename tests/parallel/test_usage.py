@@ -171,6 +171,16 @@ def test_hooks_get_the_tensors_and_gradients_of_one_process(check, family, paral
     check(everywhere, parallel, family, peft_config)
 
 
+def an_adapted_layer(model):
+    layer = model.base_model.model.model.layers[0].self_attn.o_proj
+    layer.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    model(**BATCH).loss.backward()
+
+
+def test_a_hook_on_an_adapted_layer_gets_all_tokens(check):
+    check(an_adapted_layer, SP, peft_config=LORA)
+
+
 def _hooked_on_one_rank(path, parallel):
     engine, seen = ParallelEngine.of(create(path, parallel)), []
     for module in (engine.model.model.layers[0], engine.model.model.layers[1].mlp.up_proj):
@@ -196,9 +206,37 @@ def retained(model):
     return [hidden.grad for hidden in output.hidden_states]
 
 
+def attributions(model):
+    kept = []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: kept.append(output))
+    output = model(input_ids=IDS, output_hidden_states=True)
+    return torch.autograd.grad(output.logits[:, -1].square().sum(), [*kept, *output.hidden_states])
+
+
+def hooks_that_read_and_write_weights(model):
+    def clamp(*_):
+        model.model.norm.weight.data.clamp_(max=0.5)
+
+    def steer(_, __, output):
+        return output + model.get_parameter(EMBEDDING)[60] + model.model.layers[0].mlp.up_proj.weight[-1]
+
+    model.register_forward_pre_hook(clamp)
+    model.model.layers[1].register_forward_hook(steer)
+    model(**BATCH).loss.backward()
+    return model.model.norm.weight.max().item()
+
+
+def a_hook_for_one_forward(model):
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.tanh()):
+        loss = model(**BATCH).loss
+    model.model.layers[1].mlp.register_forward_pre_hook(lambda _, args: args[0] + 1)
+    loss.backward()
+
+
 def decoding(model):
     with torch.no_grad():
-        output = model.eval()(IDS)
+        output = model.eval()(reused := IDS.clone())
+        reused.zero_()
         twin = copy.deepcopy(output.past_key_values)
         first, second = (model(IDS[:, :1], past_key_values=own) for own in (model(IDS)[1], twin))
     return first.logits, second.logits, twin.layers[1].keys
@@ -213,6 +251,9 @@ def the_last_logits(model):
     [
         *((retained, parallel) for parallel in (TP, SP, CP)),
         *((decoding, parallel) for parallel in (CP, PACK)),
+        *((attributions, parallel) for parallel in (TP, CP, PACK)),
+        (hooks_that_read_and_write_weights, TP | KEPT),
+        *((a_hook_for_one_forward, parallel) for parallel in (RECOMPUTE, RECOMPUTE | CP)),
         (after_a_cached_prefix, CP),
         (the_last_logits, CP),
     ],
@@ -237,7 +278,7 @@ def test_rope_goes_by_the_longest_row_of_all_ranks(ranks, checkpoint, family, st
 
 
 def a_layer_inside_a_block(model):
-    return backward_from(model.model.layers[0].mlp(torch.ones(2, 32).cumsum(1).sin()))
+    return backward_from(model.model.layers[0].mlp(torch.ones(1, 2, 32).cumsum(2).sin()))
 
 
 def the_backbone(model):
@@ -425,9 +466,20 @@ def a_mask_for_each_head(model):
     model(IDS, attention_mask=torch.zeros(2, 4, 9, 9))
 
 
+def a_cache_of_a_steered_call(model):
+    with model.model.norm.register_forward_hook(lambda *_: None):
+        cache = model(IDS).past_key_values
+    model(IDS, past_key_values=cache)
+
+
+def a_layer_deleted(model):
+    del model.model.layers[1]
+    model(IDS)
+
+
 def a_gradient_hook_on_a_copy(model):
-    output = model(IDS, labels=IDS, output_hidden_states=True)
-    output.hidden_states[1].register_hook(torch.zeros_like)
+    output = model(IDS, labels=IDS, output_router_logits=True)
+    output.router_logits[1].register_hook(torch.zeros_like)
     output.loss.backward()
 
 
@@ -440,12 +492,14 @@ def _use(use, path, parallel):
     [
         (a_mask_for_each_head, TP, "one mask for each head"),
         (a_layer_inside_a_block, TP, "was called outside its block"),
-        (a_gradient_hook_on_a_copy, CP, "returned hidden states are copies"),
+        (a_gradient_hook_on_a_copy, CP, "is a copy"),
+        (a_cache_of_a_steered_call, CP, "hooks or adapters have been switched"),
+        (a_layer_deleted, {}, "was removed, renamed or tied"),
     ],
     ids=named,
 )
 def test_it_is_refused_where_it_is_split(ranks, checkpoint, use, parallel, cause):
-    for message in ranks(2).refusals(PlanError, _use, use, checkpoint("qwen3"), parallel):
+    for message in ranks(2).refusals(PlanError, _use, use, checkpoint("mixtral"), parallel):
         assert cause in message
 
 

@@ -36,6 +36,15 @@ class HandmadeBlock(nn.Module):
 BY_HAND = {
     "summed by hand": lambda losses, *_: losses.sum(),
     "by row": lambda losses, *_: losses.sum(1).mean(),
+    "a mean by hand too": lambda losses, flat, targets: (
+        F.cross_entropy(flat, targets) + flat[targets != -100].square().mean()
+    ),
+    "weighted by hand": lambda losses, _, targets: (
+        (losses.flatten() * targets).sum() / targets.clamp(min=0).sum().clamp(min=1)
+    ),
+    "variance of rows": lambda losses, flat, targets: (
+        F.cross_entropy(flat, targets) + flat.view(len(losses), -1).var(0, correction=0).mean()
+    ),
     "root of a mean": lambda _, flat, targets: F.cross_entropy(flat, targets).sqrt(),
     "log of a sum": lambda losses, *_: losses.sum().log1p(),
     "mean and sum": lambda losses, flat, targets: F.cross_entropy(flat, targets) + losses.sum(),
@@ -161,3 +170,20 @@ class SensingForCausalLM(LlamaForCausalLM):
                 reading = block(reading)
             embedded = embedded + reading
         return super().forward(inputs_embeds=embedded, **kwargs)
+
+
+@ModelRegistry.register("penalized")
+class PenalizedLlama(LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **options):
+        output = super().forward(input_ids, labels=labels, **options)
+        if labels is not None:
+            output.loss = output.loss + 0.01 * sum(weight.square().sum() for weight in self.parameters())
+        return output
+
+
+@ModelRegistry.register("by-row")
+class LlamaByRow(LlamaForCausalLM):
+    def forward(self, input_ids, labels, **options):
+        logits = super().forward(input_ids, **options).logits.float()
+        total = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="sum")
+        return CausalLMOutput(loss=total / len(labels))

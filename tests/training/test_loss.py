@@ -43,7 +43,8 @@ def test_every_kind_of_head_has_parity(ranks, checkpoint, family, step, micro_ba
 
 @BOTH_PATHS
 @pytest.mark.parametrize(
-    "style", ["shifted", "weighted", "by hand", "summed", "ctc", "summed by hand", "by row"]
+    "style",
+    ["shifted", "weighted", "by hand", "summed", "ctc", "summed by hand", "by row", "a mean by hand too"],
 )
 def test_losses_that_users_write_have_parity(ranks, tmp_path, style, step, micro_batches):
     reference, batches = custom.handmade(tmp_path, loss_style=style), text_batches(3, micro_batches)
@@ -56,13 +57,33 @@ def test_losses_that_users_write_have_parity(ranks, tmp_path, style, step, micro
     [
         ("root of a mean", "applies sqrt"),
         ("log of a sum", "applies log1p"),
-        ("mean and sum", "is no sum or mean"),
+        *((style, "is no sum or mean") for style in ("mean and sum", "weighted by hand", "variance of rows")),
     ],
 )
 def test_losses_that_do_not_add_up_are_refused(ranks, tmp_path, style, cause, step, micro_batches):
     custom.handmade(tmp_path, loss_style=style)
     for message in ranks(3).refusals(PlanError, step, tmp_path, text_batches(3, micro_batches)):
         assert cause in message
+
+
+def _full_rows_first(path, batches, parallel):
+    engine = ParallelEngine.of(create(path, parallel, model_id="by-row"))
+    engine.forward_backward([batches[0][0] | {"labels": batches[0][0]["input_ids"]}])
+    engine.model.zero_grad()
+    return finish_step(engine, engine.forward_backward(batches[engine.dp_rank]))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 2e-5), ("bf16", 5e-2)])
+def test_a_mean_over_rows_is_found_though_the_first_batch_hides_it(ranks, checkpoint, dtype, tolerance):
+    reference, batches = zoo.plain(path := checkpoint("llama"), custom.LlamaByRow), text_batches(3)
+    steps = ranks(3).run(_full_rows_first, path, batches, {"param_dtype": dtype})
+    assert_parity(steps, reference_step(reference, batches), tolerance)
+
+
+def test_a_penalty_in_a_subclass_sees_full_weights(ranks, checkpoint):
+    path, batches = checkpoint("llama"), text_batches(2)
+    steps = ranks(4).run(lean_step, path, batches, {"tp_size": 2}, model_id="penalized")
+    assert_parity(steps, reference_step(zoo.plain(path, custom.PenalizedLlama), batches))
 
 
 def _contrasted(path, batch, is_by_hand):

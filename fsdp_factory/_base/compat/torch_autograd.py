@@ -109,8 +109,9 @@ def has_users_hooks(module: nn.Module) -> bool:
     return any(is_users(hook) for table in tables for hook in table.values())
 
 
-def has_own_hooks(module: nn.Module) -> bool:
-    return any(is_users(hook) for name in _HOOKS for hook in vars(module)[name].values())
+def users_hooks(module: nn.Module) -> list[Hook]:
+    """The module's own."""
+    return [hook for name in _HOOKS for hook in vars(module)[name].values() if is_users(hook)]
 
 
 def without_users_hooks(module: nn.Module) -> AbstractContextManager[None]:
@@ -132,6 +133,12 @@ def call_within_users_hooks(module: nn.Module, inner: Hook, args: Any, kwargs: A
 
     with _with_hooks(module, _tables(module, is_outer)), overridden(module, "forward", forward):
         return module._call_impl(*args, **kwargs)
+
+
+def forward_hook_tables(module: nn.Module) -> dict[str, Any]:
+    """Copies of those attributes that say which hooks a forward runs."""
+    names = ("_forward_pre_hooks", "_forward_hooks")
+    return {name: vars(module)[name].copy() for own in names for name in (own, f"{own}_with_kwargs")}
 
 
 def _tables(module: nn.Module, is_kept: Callable[[Hook], bool]) -> dict[str, Any]:

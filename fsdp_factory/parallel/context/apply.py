@@ -12,9 +12,13 @@ from transformers import Cache, PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, by_name, chain
+from fsdp_factory._base.compat.hf_models import MODE_SLOTS
+from fsdp_factory._base.compat.torch_autograd import users_hooks
+from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.runtime.ranks import together
 from ..forward_context import current_context, updated_context
 from ..layout import Layout
 from ..mesh import Mesh
@@ -60,7 +64,10 @@ class ContextParallel:
         name = next(filter(getattr(output, "__dataclass_fields__", ()).__contains__, CACHE_NAMES), None)
         if not (name and self._returns_cache(given)):
             return output
-        cache = DeferredCache(functools.partial(self._cache_of, given, torch.is_grad_enabled()))
+        given = map_tensors(lambda own: own if own.is_floating_point() else own.clone(), given)
+        cache = DeferredCache(
+            functools.partial(self._cache_of, given, torch.is_grad_enabled(), self._switches())
+        )
         return type(output)(**{**output, name: cache})
 
     def _returns_cache(self, inputs: Mapping[str, Any]) -> bool:
@@ -71,8 +78,18 @@ class ContextParallel:
             getattr(model.config.get_text_config(), "use_cache", False) if is_wanted is None else is_wanted
         )
 
-    def _cache_of(self, inputs: Mapping[str, Any], needs_gradients: bool) -> Cache:
+    def _switches(self) -> object:
+        slots = [name for name in MODE_SLOTS if name != "training"]
+        return [(users_hooks(own), [vars(own).get(name) for name in slots]) for own in self._model.modules()]
+
+    def _cache_of(self, inputs: Mapping[str, Any], needs_gradients: bool, switches: object) -> Cache:
         """From a second call, in which the model's own attention runs."""
+        with together(self._mesh.device):
+            if switches != self._switches():
+                raise PlanError(
+                    "this cache is computed when it is first used, and hooks or adapters have been switched "
+                    "since its call. Make that call under no_grad, with use_cache=True."
+                )
         inputs = {name: value for name, value in inputs.items() if "labels" not in name} | {"use_cache": True}
         if "logits_to_keep" in inspect.signature(type(self._model).forward).parameters:
             inputs["logits_to_keep"] = 1

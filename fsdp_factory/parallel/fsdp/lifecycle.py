@@ -38,6 +38,7 @@ from .backward import BackwardEntries
 from .reduced import ReducedGradients
 from .replicated import ReplicatedParameters
 from .shards import Shards
+from .split import SplitParameters
 from .units import ROOT, first_in_backward, prefetch_lists
 
 _LEAST_LOSS_SCALE = 8
@@ -64,6 +65,8 @@ class FullySharded:
         self._stored, self._reduced = self.shards.parameters.values(), ReducedGradients(self.shards, mesh)
         for unit in self._units.values():
             on_reduction(unit, self._reduced.note_used)
+        if any(own.split for own in layout.placements.values()):
+            SplitParameters(model, layout, self.shards)
         BackwardEntries(model, self._units, self._before_backward)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
@@ -253,7 +256,8 @@ class ParameterGuard:
         self._known = {*self._stored.values(), *stand_ins}
 
     def __call__(self, model: nn.Module, _: Any) -> None:
-        if not self._known.issuperset(model.parameters()):
+        present = dict(model.named_parameters())
+        if not self._known.issuperset(present.values()):
             self._known.update(gathered_parameters(model))
             if late := [name for name, parameter in model.named_parameters() if parameter not in self._known]:
                 raise PlanError(
@@ -261,6 +265,11 @@ class ParameterGuard:
                     "ranks. Give adapters as peft_config in the model arguments, and not to a trainer. For "
                     "other layers, register a model class that has them."
                 )
+        if gone := [name for name in self._stored if name not in present]:
+            raise PlanError(
+                f"{abridge(gone, 2)} was removed, renamed or tied after the model was sharded. Drop layers "
+                "with config_overrides, and make pruning permanent with prune.remove."
+            )
         if coarse := [n for n, p in self._stored.items() if p.requires_grad and p.dtype != torch.float32]:
             raise PlanError(
                 f"{abridge(coarse, 2)} is trainable but not stored in fp32: it was unfrozen or cast after "

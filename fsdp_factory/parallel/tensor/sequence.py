@@ -31,13 +31,13 @@ def apply_sequence_parallel(
         states, inputs = kwargs.get("output_hidden_states"), by_name(model.forward, args, kwargs)
         wants_states = model.config.output_hidden_states if states is None else states is not False
         is_unproved = any(inputs.get(name) is not None for name in layout.unsplit_inputs)
-        is_hooked = not current_context().hooked.isdisjoint(inside)
+        hooked = current_context().hooked
+        is_hooked = hooked and any(not hooked.isdisjoint(block.modules()) for block in blocks)
         is_split = torch.is_grad_enabled() and not (wants_states or is_unproved or is_hooked)
         with updated_context(sp={} if is_split else None):
             return forward(*args, **kwargs)
 
-    blocks = (model.get_submodule(name) for span in layout.spans for name in span.blocks)
-    inside = {module for block in blocks for module in block.modules()}
+    blocks = [model.get_submodule(name) for span in layout.spans for name in span.blocks]
     if layout.spans:
         chain(model).wrap("sp.decide", decide)
     return [SequenceParallel(model, span, mesh.tp, mesh.device) for span in layout.spans]

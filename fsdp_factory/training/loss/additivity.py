@@ -30,8 +30,9 @@ from fsdp_factory.parallel.rng import seeded
 from .targets import count_candidates, loss_of
 
 ITEMS = "num_items_in_batch"
-RULES = ("next tokens", "labels", "rows", "sum", "normalized", "divided by items", "unknown")
-"""A mean over one of `count_candidates`, or a sum. Or its terms are normalized as they are computed."""
+_MEANS = ("next tokens", "labels", "rows")
+RULES = ("normalized", *_MEANS, "sum", "divided by items", "unknown")
+"""Its terms are normalized as they are computed, or it is a mean over one of `count_candidates`, or a sum."""
 
 Batch = Mapping[str, Any]
 
@@ -39,8 +40,8 @@ Batch = Mapping[str, Any]
 class LocalNormalizer(TokenNormalizer):
     """For one half of a batch whose `totals` are known, or without them for a batch by itself."""
 
-    def __init__(self, totals: Sequence[Tensor] = ()) -> None:
-        self.parts, self.counts, self._totals = 1, [], totals
+    def __init__(self, totals: Sequence[Tensor] = (), is_trial: bool = True) -> None:
+        self.parts, self.counts, self._totals, self.is_trial = 1, [], totals, is_trial
 
     def weight(self, count: Tensor | int) -> Tensor:
         term, own = len(self.counts), torch.as_tensor(count).float()
@@ -52,40 +53,62 @@ class Additivity:
     def __init__(
         self, model: PreTrainedModel, layout: Layout, mesh: Mesh, usual_count: int, pools_balance: bool
     ) -> None:
-        self._model, self._mesh, self._usual, self._pools_balance = (
-            model,
-            mesh,
-            RULES[usual_count],
-            pools_balance,
-        )
+        self._model, self._mesh, self._pools_balance = model, mesh, pools_balance
+        self._usual = _MEANS[usual_count]
         self._is_fp32 = layout.compute_dtype == torch.float32 and layout.fp8.scheme is None
         forward = type(model).forward
         self._is_known = layout.head.output_layer and forward.__module__.startswith("transformers.")
         self._takes_labels = "labels" in inspect.signature(forward).parameters
         self._rules: dict[tuple[str, ...], str | None] = {}
         """By a call's arguments for the loss, which of `RULES` holds. None if none does."""
+        self._provisional: set[tuple[str, ...]] = set()
+        """Those that were found with no label ignored, when all kinds of mean agree."""
 
-    def find_rule(self, inputs: Batch, normalizer: TokenNormalizer | None) -> None:
-        """Before the first call with such arguments, tries the model on its batch and on a longer one."""
-        if self._is_known or (normalizer.parts if normalizer else self._mesh.dp_size) == 1:
+    def find_rule(self, batches: Sequence[Batch], parts: int) -> None:
+        """Before the first call with such arguments, tries the model on two batches and on them joined."""
+        if self._is_known or parts == 1 or batches[0].get(FUSED_HEAD):
             return
-        names = loss_arguments(inputs)
-        may_give_loss = names or normalizer or (torch.is_grad_enabled() and not self._takes_labels)
-        if names in self._rules or inputs.get(FUSED_HEAD) or not may_give_loss:
+        names = loss_arguments(batches[0])
+        if not (names or (torch.is_grad_enabled() and not self._takes_labels)):
             return
+        if names in self._rules and names not in self._provisional:
+            return
+        has_gaps = torch.tensor(int(any(map(_ignores_labels, batches))), device=self._mesh.device)
+        may_thin = bool(self._mesh.stage.all_reduce_(has_gaps, ReduceOp.MAX))
+        if names in self._rules and not may_thin:
+            return
+        errors = self._errors(max(batches, key=lambda batch: count_candidates(batch)[1]), may_thin)
+        if any(errors.values()):  # or else no rank had a label
+            is_exact = self._is_fp32 and torch.get_float32_matmul_precision() == "highest"
+            order = (RULES[0], self._usual, *RULES)
+            fitting = (
+                own
+                for most in ((2e-5,) if is_exact else (3e-3, 1e-2))
+                for own in order
+                if errors[own] <= most
+            )
+            self._rules[names] = next(fitting, None)
+            is_by_token = getattr(batches[0].get("labels"), "ndim", 0) > 1
+            (self._provisional.add if is_by_token and not may_thin else self._provisional.discard)(names)
+
+    def for_terms(self, normalizer: TokenNormalizer, inputs: Batch) -> TokenNormalizer:
+        """A loss that is weighted as a whole needs its terms as they are."""
+        is_whole = self._rules.get(loss_arguments(inputs)) in (*_MEANS, "sum")
+        return LocalNormalizer(is_trial=False) if is_whole and normalizer.parts > 1 else normalizer
+
+    def _errors(self, batch: Batch, may_thin: bool) -> dict[str, float]:
+        """Each rule's largest on any rank."""
         try:
             with self._leaving_no_trace():
-                errors = _errors_of_rules(self._loss, inputs)
+                errors = _errors_of_rules(self._loss, batch, may_thin)
         except PlanError:
             raise
         except Exception:  # there is no loss, or its inputs are not of a kind that can be joined
             errors = {"unknown": 0.0}
+        if self._pools_balance and "normalized" in errors:  # that loss must not be weighted again
+            errors = {"normalized": errors["normalized"]} if any(errors.values()) else errors
         worst = torch.tensor([errors.get(rule, math.inf) for rule in RULES], device=self._mesh.device)
-        errors = dict(zip(RULES, self._mesh.stage.all_reduce_(worst, ReduceOp.MAX).tolist(), strict=True))
-        if any(errors.values()):  # or else no rank had a label
-            tolerances = (2e-6, 1e-3) if self._is_fp32 else (3e-2,)
-            fitting = (rule for most in tolerances for rule in (self._usual, *RULES) if errors[rule] <= most)
-            self._rules[names] = next(fitting, None)
+        return dict(zip(RULES, self._mesh.stage.all_reduce_(worst, ReduceOp.MAX).tolist(), strict=True))
 
     def as_part(self, loss: Tensor, normalizer: TokenNormalizer, inputs: Batch, is_padding: bool) -> Tensor:
         """Such that the mean over ranks and micro-batches is the loss of them all."""
@@ -99,9 +122,9 @@ class Additivity:
             return loss
         if rule == "sum":
             return loss * normalizer.parts
-        if rule not in RULES[:3]:
+        if rule not in _MEANS:
             raise self._refusal("uses none of torch's loss functions, and fails on two batches joined")
-        count = count_candidates(inputs)[RULES.index(rule)]
+        count = count_candidates(inputs)[_MEANS.index(rule)]
         if has_items:  # which it ignores, so that a trainer adds up its micro-batches' means
             normalizer = TokenNormalizer(self._mesh, is_padding=is_padding)
         return (loss if count else loss.nan_to_num()) * count * normalizer.weight(count)
@@ -132,26 +155,26 @@ class Additivity:
         )
 
 
-def _errors_of_rules(loss: Callable[..., float], batch: Batch) -> dict[str, float]:
+def _errors_of_rules(loss: Callable[..., float], batch: Batch, may_thin: bool) -> dict[str, float]:
     """Compares the loss of two batches joined with what each rule makes of theirs. Relative errors."""
-    first = _halved({name: value for name, value in batch.items() if name != ITEMS})
-    halves, own, counted = (first, _with_fewer_labels(first)), LocalNormalizer(), LocalNormalizer()
-    once, again = loss(first, own), loss(first)
-    whole = loss(_joined(*halves), counted)
-    losses = [loss(half, LocalNormalizer(counted.counts)) for half in halves]
+    first, second = _two_of({name: value for name, value in batch.items() if name != ITEMS})
+    halves = first, _with_few_labels(second) if may_thin else second
+    own, counted = LocalNormalizer(), LocalNormalizer()
+    losses, whole = [loss(first, own), loss(halves[1])], loss(_joined(*halves), counted)
+    shares = [loss(half, LocalNormalizer(counted.counts)) for half in halves]
     reads_items = ITEMS in batch and _error(*(loss({**first, ITEMS: torch.tensor(n)}) for n in (1, 4))) > 0.5
-    if counted.counts:
-        found = {"normalized": sum(losses) / 2 if len(own.counts) == len(counted.counts) else math.inf}
-    elif reads_items:
-        found = {"divided by items": whole}
-    else:
-        found = {"sum": sum(losses)}
-        for rule, (a, b) in zip(RULES, zip(*map(count_candidates, halves), strict=True), strict=False):
-            found[rule] = (a * losses[0] + b * losses[1]) / (a + b) if a + b else math.nan
     # A model that draws masks of its own, even in eval mode, can only show a mean from a sum.
-    noise = 0.3 if _error(once, again) > 1e-4 else 0.0
+    noise = 0.3 if _error(loss(first), losses[0]) > 1e-4 else 0.0
     if not (whole and math.isfinite(whole)):  # this rank has no label, and so no say
         return dict.fromkeys(RULES, 0.0)
+    counts = zip(*map(count_candidates, halves), strict=True)
+    found = {"sum": sum(losses)} | {
+        rule: sum(n * value for n, value in zip(sizes, losses, strict=True) if n) / max(sum(sizes), 1)
+        for rule, sizes in zip(_MEANS, counts, strict=True)
+    }
+    found = {"divided by items": whole} if reads_items and not counted.counts else found
+    if counted.counts and len(own.counts) == len(counted.counts):
+        found["normalized"] = sum(shares) / 2
     return {rule: max(_error(value, whole) - noise, 0.0) for rule, value in found.items()}
 
 
@@ -160,24 +183,32 @@ def _error(found: float, expected: float) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _halved(batch: Batch) -> Batch:
-    """The rows with the most labels, so that twice as many still fit. All, unless each input has rows."""
+def _two_of(batch: Batch) -> tuple[Batch, Batch]:
+    """Of one shape, and as unlike as can be had. Halves, if each input has rows, so that both still fit."""
     rows, labels = count_candidates(batch)[-1], batch.get("labels")
     sized = {name: own for name, own in batch.items() if isinstance(own, list | Tensor)}
-    if rows == 1 or not all(isinstance(own, Tensor) and own.shape[:1] == (rows,) for own in sized.values()):
-        return batch
-    counts = torch.zeros(rows) if labels is None else (labels != IGNORE_INDEX).reshape(rows, -1).sum(1)
-    chosen = counts.topk(rows // 2).indices.tolist()
-    return {**batch, **{name: batch[name][chosen] for name in sized}}
+    if rows > 1 and all(isinstance(own, Tensor) and own.shape[:1] == (rows,) for own in sized.values()):
+        counts = torch.zeros(rows) if labels is None else (labels != IGNORE_INDEX).reshape(rows, -1).sum(1)
+        chosen = counts.topk(rows // 2 * 2).indices.tolist()
+        first, second = ({**batch, **{name: batch[name][chosen[at::2]] for name in sized}} for at in (0, 1))
+        return first, second
+    is_text = "input_ids" in batch and all(isinstance(own, Tensor) and own.ndim < 3 for own in sized.values())
+    return batch, {**batch, "input_ids": batch["input_ids"].roll(1, -1)} if is_text else batch
 
 
-def _with_fewer_labels(batch: Batch) -> Batch:
-    """Only where the batch shows that the model passes over such labels."""
+def _ignores_labels(batch: Batch) -> bool:
+    labels = batch.get("labels")
+    return isinstance(labels, Tensor) and labels.ndim > 1 and bool((labels == IGNORE_INDEX).any())
+
+
+def _with_few_labels(batch: Batch) -> Batch:
+    """And with wrong ones, so that both its count and its loss are far from the other batch's."""
 
     def thinned(labels: Any) -> Any:
-        if not (isinstance(labels, Tensor) and labels.ndim > 1 and (labels == IGNORE_INDEX).any()):
+        if not (isinstance(labels, Tensor) and labels.ndim > 1):
             return labels
-        return labels.masked_fill((labels != IGNORE_INDEX).cumsum(-1) > 2, IGNORE_INDEX)
+        is_kept = (labels != IGNORE_INDEX) & ((labels != IGNORE_INDEX).cumsum(-1) <= 2)
+        return labels.amax(-1, keepdim=True).where(is_kept, IGNORE_INDEX)
 
     return {name: thinned(value) if name.endswith("labels") else value for name, value in batch.items()}
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
+from fsdp_factory._base.compat.torch_autograd import without_users_hooks
 from fsdp_factory._base.compat.trainers import FUSED_HEAD, TRL_BALANCE_MODULE
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
@@ -30,7 +31,7 @@ from fsdp_factory.parallel.forward_context import (
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
 from . import balance
-from .additivity import ITEMS, Additivity, LocalNormalizer
+from .additivity import ITEMS, Additivity
 from .chunked import chunked_cross_entropy
 from .targets import GlobalMeans, check_labels, loss_of, refuse_unread_weights
 
@@ -87,14 +88,15 @@ class Objective:
 
     def _local(self, normalizer: TokenNormalizer, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         model = self._model
-        is_stock = has_stock_causal_loss(model)
+        is_stock, inputs = has_stock_causal_loss(model), by_name(forward, args, kwargs)
+        terms = self.additivity.for_terms(normalizer, inputs)
         with ExitStack() as stack:
             if is_stock:
                 stack.enter_context(
-                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, normalizer))
+                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, terms))
                 )
             if not (is_stock and self._output_layer):
-                stack.enter_context(GlobalMeans(normalizer))
+                stack.enter_context(GlobalMeans(terms))
             balance_module = self._balance_module
             if kwargs.get(FUSED_HEAD):
                 stack.enter_context(overridden(model, "get_output_embeddings", self._full_head))
@@ -103,7 +105,7 @@ class Objective:
                 over_ranks: Forward = functools.partial(
                     balance.global_balance_loss, mesh=self._mesh, counts=self.row_weight > 0
                 )
-                over_ranks = _no_loss if isinstance(normalizer, LocalNormalizer) else over_ranks
+                over_ranks = _no_loss if normalizer.is_trial else over_ranks
                 stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, over_ranks))
             output = forward(*args, **kwargs)
         loss = loss_of(output)
@@ -111,7 +113,6 @@ class Objective:
             return output
         if not balance_module:
             self._refuse_unpooled_balance(output)
-        inputs = by_name(forward, args, kwargs)
         return _with_loss(output, self.additivity.as_part(loss, normalizer, inputs, not self.row_weight))
 
     def _causal_loss(
@@ -189,12 +190,9 @@ class FullHead:
             found = {name: own for name in ("weight", "bias") if (own := getattr(layer, name)) is not None}
             return {name: own.clone() if outlast else own for name, own in found.items()}
 
-        if self._name in self._layout.units:
-            # Only a call of a unit gathers it, and has its gradients reduced.
-            with overridden(layer, "forward", read):
-                tensors = layer()
-        else:
-            tensors = read()
+        # Only a call of the layer gathers it, and has its gradients reduced.
+        with overridden(layer, "forward", read), without_users_hooks(layer):
+            tensors = layer()
         if isinstance(tensors["weight"], DTensor):
             raise PlanError(f"TRL reads {self._name} directly. In fsdp_modules, name nothing around it.")
         return {name: self._full(tensor) for name, tensor in tensors.items()}
