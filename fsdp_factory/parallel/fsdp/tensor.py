@@ -369,14 +369,11 @@ def _on_full_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if like is not None and is_elementwise and all(_is_cuttable(own, like) for own in operands):
         args, kwargs = map_tensors(functools.partial(_sharded_as, like), (args, kwargs))
         return _on_shards(operator, args, kwargs, [like])
-    gathered: dict[int, Tensor] = {}
+    bases = (own.base if isinstance(own, _View) else own for own in operands)
+    gathered = {id(own): _full(own) for own in dict.fromkeys(bases)}
 
     def full(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, _View):
-            return tensor.pick(full(tensor.base))
-        if id(tensor) not in gathered:
-            gathered[id(tensor)] = _full(tensor)
-        return gathered[id(tensor)]
+        return tensor.pick(gathered[id(tensor.base)]) if isinstance(tensor, _View) else gathered[id(tensor)]
 
     full_args, full_kwargs = map_tensors(full, (args, kwargs))
     output, mesh = operator(*full_args, **full_kwargs), ours[0].device_mesh

@@ -114,7 +114,7 @@ class Additivity:
         """Such that the mean over ranks and micro-batches is the loss of them all."""
         has_items = inputs.get(ITEMS) is not None
         rule = self._rules.get(loss_arguments(inputs), "divided by items" if has_items else self._usual)
-        if step := _nonlinear_step(loss):
+        if step := not self._is_known and _nonlinear_step(loss):
             raise self._refusal(f"applies {step} to a sum or mean over its batch")
         if rule is None:
             raise self._refusal("is no sum or mean over rows or labels, as when it compares rows")
@@ -237,19 +237,20 @@ _LINEAR = re.compile(
 
 def _nonlinear_step(loss: Tensor) -> str | None:
     """The name of a step between a sum or mean and the loss that is not linear in it, if there is one."""
-    culprits: list[str] = []
-    seen: dict[Any, bool] = {}
-
-    def follows_a_reduction(node: Any) -> bool:
-        if node is None or not gives_numbers(node):
-            return False
-        if node not in seen:
-            name, inputs = node.name(), [follows_a_reduction(own) for own, _ in node.next_functions]
-            scales = ("Mul" in name and sum(inputs) == 1) or ("Div" in name and not any(inputs[1:]))
-            if any(inputs) and not (scales or _LINEAR.search(name) or _REDUCES.search(name)):
-                culprits.append(name.partition("Backward")[0].lower())
-            seen[node] = any(inputs) or bool(_REDUCES.search(name))
-        return seen[node]
-
-    follows_a_reduction(loss.grad_fn)
+    _follows_a_reduction(loss.grad_fn, {}, culprits := list[str]())
     return next(iter(culprits), None)
+
+
+def _follows_a_reduction(node: Any, seen: dict[Any, bool], culprits: list[str]) -> bool:
+    if node is None or not gives_numbers(node):
+        return False
+    if node not in seen:
+        name, inputs = (
+            node.name(),
+            [_follows_a_reduction(own, seen, culprits) for own, _ in node.next_functions],
+        )
+        scales = ("Mul" in name and sum(inputs) == 1) or ("Div" in name and not any(inputs[1:]))
+        if any(inputs) and not (scales or _LINEAR.search(name) or _REDUCES.search(name)):
+            culprits.append(name.partition("Backward")[0].lower())
+        seen[node] = any(inputs) or bool(_REDUCES.search(name))
+    return seen[node]
