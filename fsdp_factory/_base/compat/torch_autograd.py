@@ -17,8 +17,7 @@ from .torch_internals import parameter_groups
 
 _PACKAGES = ("fsdp_factory", "torch", "transformers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-AMONG_USERS = "sees_what_users_see"
-"""An attribute of those hooks of ours that do."""
+_AMONG_USERS = "sees_what_users_see"
 
 
 def begin_backward(unit: Any, grad: Tensor) -> None:
@@ -123,7 +122,7 @@ def call_within_users_hooks(module: nn.Module, inner: Hook, args: Any, kwargs: A
 
     def is_outer(hook: Hook) -> bool:
         """transformers' hooks record outputs, and keep their order among the users'."""
-        return _package_of(hook) not in _PACKAGES[:2] or hasattr(hook, AMONG_USERS)
+        return _package_of(hook) not in _PACKAGES[:2] or hasattr(hook, _AMONG_USERS)
 
     own, others = module.forward, _tables(module, lambda hook: not is_outer(hook))
 
@@ -137,8 +136,14 @@ def call_within_users_hooks(module: nn.Module, inner: Hook, args: Any, kwargs: A
 
 def forward_hook_tables(module: nn.Module) -> dict[str, Any]:
     """Copies of those attributes that say which hooks a forward runs."""
-    names = ("_forward_pre_hooks", "_forward_hooks")
-    return {name: vars(module)[name].copy() for own in names for name in (own, f"{own}_with_kwargs")}
+    names = (*_HOOKS[:2], "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
+    return {name: vars(module)[name].copy() for name in names}
+
+
+def among_users(hook: Hook) -> Hook:
+    """For a hook of ours that is to see what theirs see."""
+    setattr(marked := functools.partial(hook), _AMONG_USERS, True)
+    return marked
 
 
 def _tables(module: nn.Module, is_kept: Callable[[Hook], bool]) -> dict[str, Any]:

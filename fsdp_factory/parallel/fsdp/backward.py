@@ -17,7 +17,7 @@ from transformers import Cache
 
 from fsdp_factory._base.chain import has_foreign_forward
 from fsdp_factory._base.compat.torch_autograd import (
-    AMONG_USERS,
+    among_users,
     begin_backward,
     has_users_hooks,
     node_number,
@@ -60,8 +60,7 @@ class BackwardEntries:
             unit.register_forward_hook(self._after_unit)
         for part in {*units.values(), *model.children()} - {model}:
             part.register_forward_hook(self._tie_to_stored, prepend=True)
-        self._observer = functools.partial(self._watch_observed)
-        setattr(self._observer, AMONG_USERS, True)
+        self._observer = among_users(self._watch_observed)
 
     def _before_call(self, model: nn.Module, _: Any) -> None:
         self._begun, self._ends, self._is_tied = set(), [], False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base import log
+from fsdp_factory._base.compat.torch_autograd import among_users
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.arguments import Arguments
@@ -81,7 +82,7 @@ def _watching(model: nn.Module, on_output: Callable[[str, Tensor], None]) -> Ite
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if any(True for _ in module.parameters()):  # a rotary embedding's calls may come in any order
-                stack.enter_context(module.register_forward_hook(functools.partial(hook, name)))
+                stack.enter_context(module.register_forward_hook(among_users(functools.partial(hook, name))))
         yield
 
 
