@@ -181,8 +181,11 @@ def swapped_data(model, batch):
     for others in ([torch.full(own.shape, 0.1) for own in kept], [own * 2 for own in kept], kept):
         for parameter, values in zip(model.parameters(), others, strict=True):
             parameter.data = values
+        with torch.inference_mode():
+            model(**batch)
         losses.append(model(**batch).loss)
     losses[-1].backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
     return [loss.item() for loss in losses]
 
 

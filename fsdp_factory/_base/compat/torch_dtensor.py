@@ -87,4 +87,5 @@ def follow_rebinding(unit: nn.Module) -> None:
     """FSDP has a view of each shard's memory."""
     for own in fsdp_parameters(unit):
         if vars(own.sharded_param).pop(REBOUND, False):
-            own.reset_sharded_param()
+            with torch.inference_mode(False):  # it may pad the shard, into one that must be trainable
+                own.reset_sharded_param()
