@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_factory import ModelFactory, ParallelEngine
+from fsdp_factory._base import kept
 from fsdp_factory._base.compat.torch_backports import ALL_GATHER, REDUCE_SCATTER
 
 TOKENS, MICRO_BATCHES = 256, 2
@@ -134,7 +135,8 @@ class CountingWaits(TorchDispatchMode):
         result = operator(*args, **(kwargs := kwargs or {}))
         on_host = {leaf.is_cpu for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)}
         if False in on_host and _waits(operator, args, kwargs, True in on_host):
-            caller = next(file for file in _callers() if not ("/torch/" in file or file == __file__))
+            modes = (__file__, kept.__file__)
+            caller = next(file for file in _callers() if not ("/torch/" in file or file in modes))
             self.count += "stand_in" not in caller  # its kernels compute on the host
         return result
 
@@ -153,3 +155,29 @@ def _waits(operator: Any, args: Any, kwargs: dict[str, Any], has_host_tensor: bo
 
 def _callers() -> Iterator[str]:
     return (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+class CountingKernels(TorchDispatchMode):
+    """Of operators that write something, with the bytes that those other than matmuls read and write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: Counter[str] = Counter()
+        self.other_bytes = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operator(*args, **(kwargs := kwargs or {})), operator.overloadpacket.__name__
+        if not (
+            operator.is_view or "empty" in name or name == "_unsafe_view" or operator.namespace == "profiler"
+        ):
+            self.kernels[name] += 1
+            read, written = (
+                [leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor)]
+                for own in (args, result)
+            )
+            if name in ("gather", "index", "index_select"):
+                read = written
+            elif name == "scatter_":  # it touches only what its index names
+                read, written = read[1:], []
+            self.other_bytes += 0 if name.removesuffix("_").endswith("mm") else sum(read + written)
+        return result

@@ -26,8 +26,12 @@ class TensorPeak(TorchDispatchMode):
                 storage = tensor.untyped_storage()
                 self._storages[id(storage)] = storage
         # FSDP resizes storages, so their sizes are read anew.
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._storages.values()))
+        self.peak = max(self.peak, self.live)
         return output
+
+    @property
+    def live(self):
+        return sum(storage.nbytes() for storage in self._storages.values())
 
 
 def steady_step(model, batches):

@@ -1,10 +1,16 @@
 """Bytes and waits do not depend on the clock, so the benchmark's figures for them are held here."""
 
+from unittest import mock
+
 import psutil
 import pytest
 import torch
 
 from benchmarks import counting
+from fsdp_factory.models.head import DeferredLogits, Projection
+from fsdp_factory.ops.attention import npu
+from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.training.loss import chunked
 from .support.parity import create, text_batches
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
@@ -84,3 +90,75 @@ def test_the_host_waits_for_experts_alone_and_once_a_forward(ranks, checkpoint, 
     for in_a_layer, elsewhere in ranks(2, "npu").run(counting.waits, path, parallel):
         assert in_a_layer == expected
         assert elsewhere > 0, "no wait was seen at all"
+
+
+def _gathered_by(path, parallel):
+    """Bytes that FSDP sends for each of four uses, over those of one pass."""
+    engine, ids = counting.ParallelEngine.of(create(path, parallel)), torch.arange(3, 9)[None]
+
+    def tokens():
+        engine.model.generate(ids, min_new_tokens=20, max_new_tokens=20)
+
+    def calls(edits):
+        with engine.gathered(), torch.no_grad():
+            for _ in range(3):
+                engine.model(ids)
+                if edits:
+                    engine.model.lm_head.weight.data.mul_(2)
+
+    sent = []
+    for use in (lambda: engine.model.eval()(ids), tokens, lambda: calls(False), lambda: calls(True)):
+        with counting.counting_bytes("other") as own:
+            use()
+        sent.append(own["fsdp"])
+    return [own / sent[0] for own in sent[1:]]
+
+
+def test_weights_are_gathered_once_for_many_tokens_or_calls(ranks, checkpoint):
+    assert ranks(2).run(_gathered_by, checkpoint("qwen3"), {}) == [[1, 1, 3]] * 2
+
+
+def test_the_loss_of_llama_3_2_1b():
+    hidden, weight = (
+        torch.empty(rows, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        for rows in (8192, 128256)
+    )
+    logits = DeferredLogits.of(Projection(hidden, weight, None, len(weight), None))
+    with (
+        mock.patch.object(chunked, "_sums_in_fp32", return_value=True),  # as on an H100
+        torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True),
+        counting.CountingKernels() as counter,
+    ):
+        chunked.chunked_cross_entropy(
+            logits,
+            torch.zeros(8192, dtype=torch.long, device="meta"),
+            -100,
+            1024,
+            torch.ones(()),
+            Group(None),
+        ).backward()
+    assert counter.kernels.total() < 200
+    assert counter.other_bytes < 20e9
+
+
+def _attention_calls(path, batch):
+    engine = counting.ParallelEngine.of(
+        create(path, {"param_dtype": "bf16"}, {"use_flash_attn": True}, pack=True)
+    )
+    with mock.patch.object(npu, "forward", side_effect=npu.forward) as kernel:
+        engine.forward_backward([batch])
+    return kernel.call_count / engine.model.config.num_hidden_layers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_packed", "is_padded"), [(True, False), (False, True), (True, True)])
+def test_a_layer_calls_attention_once(ranks, checkpoint, is_packed, is_padded):
+    ids, positions = torch.full((4, 64), 5), torch.arange(64).expand(4, -1) % (16 if is_packed else 64)
+    mask = torch.arange(64) < 64 - is_padded * torch.arange(1, 5)[:, None]
+    batch = {
+        "input_ids": ids,
+        "labels": ids.where(mask, -100),
+        "attention_mask": mask.long(),
+        "position_ids": positions,
+    }
+    assert ranks(1, "npu").run(_attention_calls, checkpoint("llama"), batch) == [1]

@@ -20,6 +20,7 @@ AXES = [{}, {}, {"fsdp_size": 1}, {"tp_size": 2}, {"tp_size": 2, "sequence_paral
 SETTINGS = [
     {"reshard_after_forward": False},
     {"recompute": True},
+    {"recompute": True, "recompute_policy": "selective"},
     {"ignored_modules": ["model.layers.0.mlp"]},
     {"num_to_backward_prefetch": 2},
 ]
@@ -41,6 +42,7 @@ class Twins:
         self._optimizers = [
             torch.optim.SGD(m.parameters(), 0.02, 0.5, weight_decay=0.1) for m in self._models
         ]
+        self._gathered = None
         self._losses, self._saved, self._history = [], None, [seed, path.name, parallel, peft_config]
 
     def _run(self):
@@ -143,6 +145,13 @@ class Twins:
         for losses in self._losses[-1:]:
             for index, model in enumerate(self._models):
                 losses[index] = losses[index] + 1e-2 * sum(own.square().sum() for own in model.parameters())
+
+    def gather_or_reshard(self):
+        if self._gathered:
+            self._gathered.__exit__(None, None, None)
+        self._gathered = None if self._gathered else self._engine.gathered()
+        if self._gathered:
+            self._gathered.__enter__()
 
     def generate(self):
         options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}

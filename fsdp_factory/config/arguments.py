@@ -27,6 +27,7 @@ from .fields import (
     PeftSettings,
     QuantFormat,
     RecipeName,
+    RecomputePolicy,
     Seconds,
     ShardPlacement,
     Size,
@@ -165,6 +166,10 @@ class ParallelArguments(_Section):
     """Drop activations in forward and compute them again in backward."""
     recompute_modules: Annotated[Patterns, Field(min_length=1)] | None = None
     """What `recompute` applies to. Default: the model's blocks."""
+    recompute_policy: RecomputePolicy = "full"
+    """`selective` keeps the results of matmuls and attention, and computes again only what lies between."""
+    activation_offload: bool = False
+    """Hold what recomputation keeps in host memory."""
     tp_size: Size = 1
     """Ranks that split each matmul, and so share a batch."""
     tp_colwise: Patterns | None = None

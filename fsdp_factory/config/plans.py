@@ -13,6 +13,7 @@ from .fields import (
     GatherMode,
     Pattern,
     QuantFormat,
+    RecomputePolicy,
     Seconds,
     ShardPlacement,
     Size,
@@ -93,6 +94,8 @@ class ParallelEngineConfig(_FrozenPlan):
     cp_plan: CPPlanConfig = CPPlanConfig()
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
+    recompute_policy: RecomputePolicy = "full"
+    activation_offload: bool = False
     quantization_plan: QuantizeConfig = QuantizeConfig()
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     compile: bool = False

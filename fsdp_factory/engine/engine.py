@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +137,11 @@ class ParallelEngine:
         if self._parts.stepper.overflowed and not self._run.shards.gradients():
             return torch.tensor(torch.inf, device=self.device)
         return gradients.clip_(self._run.shards, max_norm, self._run.mesh)
+
+    @on_all_ranks("gathered")
+    def gathered(self) -> AbstractContextManager[None]:
+        """Within the `with` block, each weight is gathered once, and again only if a weight changes."""
+        return self._run.sharded.gathered()
 
     @on_all_ranks("full_tensor")
     def full_tensor(self, name: str, grad: bool = False) -> Tensor | None:

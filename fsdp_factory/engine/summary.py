@@ -55,7 +55,7 @@ def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmeti
         ),
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
-        ("recompute", layout.recomputed and _modules(list(layout.recomputed))),
+        ("recompute", layout.recomputed and _recompute(layout, mesh.device)),
         ("compiled", layout.compiled and _modules(list(layout.compiled))),
         *(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)
@@ -84,6 +84,15 @@ def _context(layout: ContextLayout) -> str | None:
     return (
         "KV-cache CP" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
     )
+
+
+def _recompute(layout: Layout, device: torch.device) -> str:
+    offload = "activation_offload changes nothing on the CPU" if device.type == "cpu" else "kept on the host"
+    ways = {
+        "selective": layout.config.recompute_policy == "selective",
+        offload: layout.config.activation_offload,
+    }
+    return "; ".join([_modules(list(layout.recomputed)), *filter(ways.get, ways)])
 
 
 def _tensor(layout: TensorLayout) -> str:

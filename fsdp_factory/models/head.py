@@ -120,6 +120,8 @@ class Head:
     output_layer: str | None = None
     """Set if the logits go from this layer to transformers' causal loss through pointwise steps alone."""
     why_not: str = ""
+    is_transformers_own: bool = False
+    """Whether that is so in a class of transformers, whose loss then has no other term but the routers'."""
 
 
 def examine_head(model: PreTrainedModel) -> Head:
@@ -137,7 +139,11 @@ def examine_head(model: PreTrainedModel) -> Head:
         except Exception:
             continue
     name = next(name for name, module in model.named_modules() if module is layer)
-    return Head(why_not=why_not) if why_not else Head(output_layer=name)
+    return (
+        Head(why_not=why_not)
+        if why_not
+        else Head(name, is_transformers_own=type(model).forward.__module__.startswith("transformers."))
+    )
 
 
 def _trace(model: PreTrainedModel, layer: nn.Linear, width: int) -> str:

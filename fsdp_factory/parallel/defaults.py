@@ -59,6 +59,8 @@ def plan_from_arguments(
         cp_plan=CPPlanConfig(context_parallel_type=parallel.cp_type, is_pack=args.model.pack),
         recompute=parallel.recompute,
         recompute_plan=_frozen(parallel.recompute_modules),
+        recompute_policy=parallel.recompute_policy,
+        activation_offload=parallel.activation_offload,
         quantization_plan=_quantization_plan(args.model),
         chunk_loss_size=args.optimization.chunk_loss_size,
         compile=args.optimization.compile,

@@ -175,6 +175,9 @@ def _dense_placements(
 
 def _recomputed(config: ParallelEngineConfig, model: PreTrainedModel, problems: Problems) -> tuple[str, ...]:
     if not config.recompute:
+        if config.recompute_policy != "full" or config.activation_offload:
+            given = "activation_offload=True" if config.activation_offload else "recompute_policy='selective'"
+            problems.append(f"{given} says how to recompute. Set recompute=True too.")
         return ()
     if not config.recompute_plan:
         problems.append(f"recompute=True, but {type(model).__name__} has no blocks. Give recompute_modules.")

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import operator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 
@@ -16,19 +19,28 @@ from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.hf_models import MODE_SLOTS, checkpoint_function, checkpoint_in_forward
 from fsdp_factory._base.compat.torch_autograd import forward_hook_tables
 from fsdp_factory._base.compat.torch_internals import is_in_backward
+from fsdp_factory._base.kept import COSTLY, ROUTING, KeptResults, Store
 from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.structure import contains
+from fsdp_factory.models.structure import contains, is_experts
 from .context.kv_cache import GatheringCache
 from .forward_context import current_context, entered
 from .layout import Layout
 from .mesh import Mesh
+from .offload import Offloader
 
 
 def apply_recompute(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    config = layout.config
+    offloader = Offloader(mesh.device) if config.activation_offload and mesh.device.type != "cpu" else None
     for name, module in model.named_modules():
-        recomputing = functools.partial(_recomputing, module, mesh.device)
-        if isinstance(module, GradientCheckpointingLayer):
+        is_layer = isinstance(module, GradientCheckpointingLayer)
+        if not (is_layer or name in layout.recomputed):
+            continue
+        routes = any(is_experts(inner) or "expert" in path for path, inner in module.named_modules())
+        kept = COSTLY if config.recompute_policy == "selective" else ROUTING if routes else None
+        recomputing = functools.partial(_recomputing, module, mesh.device, kept, offloader)
+        if is_layer:
             checkpoint_in_forward(module)
             is_ours = any(contains(outer, name) for outer in layout.recomputed)
             chain(module).wrap("hf.checkpointing", _as_transformers_asks, module, is_ours, recomputing)
@@ -57,6 +69,8 @@ def _as_transformers_asks(
 def _recomputing(
     module: nn.Module,
     device: torch.device,
+    operators: re.Pattern[str] | None,
+    offloader: Offloader | None,
     run_twice: Forward,
     forward: Forward,
     /,
@@ -69,15 +83,31 @@ def _recomputing(
         log.warning_once("A call that fills a key-value cache is not recomputed: it would fill it twice.")
         return forward(*args, **kwargs)
     context, modes = current_context(), _Modes(module)
+    store: Store = offloader.new_call() if offloader else _on_device
+    kept = KeptResults(operators, store) if operators else None
+    # Only positional arguments are saved as tensors, and so can be offloaded.
+    names = [name for name, value in kwargs.items() if offloader and getattr(value, "requires_grad", False)]
+    passed = [*map(kwargs.pop, names), *args]
 
-    def run_as_now(_: torch.Tensor, *args: Any) -> Any:
-        if not is_in_backward():
-            return forward(*args, **kwargs)
-        with phase("recompute"), entered(context), modes.restored():
-            return forward(*args, **kwargs)
+    def run_as_now(_: Tensor, *passed: Any) -> Any:
+        with ExitStack() as stack:
+            if is_in_backward():
+                for manager in (phase("recompute"), entered(context), modes.restored()):
+                    stack.enter_context(manager)
+            stack.enter_context(kept.active(is_in_backward()) if kept else nullcontext())
+            return forward(*passed[len(names) :], **kwargs, **dict(zip(names, passed, strict=False)))
 
-    # torch restores a device's generator only if a positional argument is on it, and attention gets none.
-    return run_twice(run_as_now, torch.empty(0, device=device), *args)
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        """All blocks share the masks and the rotary tables."""
+        return (store if tensor.requires_grad else _on_device)(tensor.detach())
+
+    with saved_tensors_hooks(pack, operator.call) if offloader else nullcontext():
+        # torch restores a device's generator only if a positional argument is on it, and attention gets none.
+        return run_twice(run_as_now, torch.empty(0, device=device), *passed)
+
+
+def _on_device(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
 
 
 class _Modes:

@@ -6,6 +6,7 @@ import mmap
 import os
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -77,6 +78,14 @@ def warn_of_slow_dtype(device: torch.device, dtype: torch.dtype) -> None:
             "param_dtype='bf16', but this processor has no bf16 instructions, so matmuls may take "
             "many times as long as in fp32. Use param_dtype='fp32'."
         )
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this rank could still allocate."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    module = torch.get_device_module(device)
+    return module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()
 
 
 _HUGE_PAGE = 2**21

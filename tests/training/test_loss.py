@@ -6,6 +6,7 @@ from torch.distributed.nn.functional import all_gather
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory.training.loss.chunked import _by_one_softmax
 from ..support import custom, zoo
 from ..support.parity import (
     assert_identical,
@@ -263,3 +264,15 @@ def test_positions_of_left_padding_are_not_packing(ranks, checkpoint):
     for batch in batches[0] + batches[1]:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
     assert_parity(ranks(2).run(_step, path, batches), reference_step(zoo.plain(path), batches))
+
+
+@pytest.mark.parametrize("margin", [-200.0, 0.0, 12.0, 16.0])
+def test_a_softmax_in_bf16_loses_neither_a_hopeless_nor_a_sure_token(margin):
+    raw, targets = torch.randn(8, 1000, generator=torch.Generator().manual_seed(0)), torch.arange(8)[:, None]
+    raw = raw.scatter(1, targets, margin).bfloat16()
+    (
+        expected := F.cross_entropy(exact := raw.double().requires_grad_(), targets[:, 0], reduction="sum")
+    ).backward()
+    loss, grad = _by_one_softmax(raw, targets)
+    torch.testing.assert_close(loss.double(), expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(grad.double(), exact.grad, rtol=2**-7, atol=1e-30)

@@ -22,6 +22,14 @@ class DispatchMode(TorchDispatchMode):
         return False  # from torch 2.11, saves importing the compiler, and a wrapper around each call
 
 
+class TransparentMode(TorchDispatchMode):
+    """The compiler goes on compiling under it. Of a graph, it sees the operators that are not fused."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 class StridedWrapper(Tensor):
     """Has the shape and strides of a CPU tensor, and no memory."""
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fsdp_factory._base.kept import kept_whole
+
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
@@ -127,7 +129,7 @@ class _Attention(torch.autograd.Function):
         kernel: Kernel,
         block: Block,
     ) -> Tensor:
-        output, lse = kernel.forward(block)
+        output, lse = kept_whole(lambda: kernel.forward(block))
         if sinks is not None:
             output = (output * (lse - sinks).sigmoid_().unsqueeze(-1)).to(query.dtype)
             lse = lse.logaddexp(sinks.float())

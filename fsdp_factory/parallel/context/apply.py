@@ -42,6 +42,9 @@ class ContextParallel:
         self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
         self._is_for_all_batches = self._backbone is not None
         self._fills_cache = False
+        # A ring, or an all-gather of keys, would have to send the padding too.
+        keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
+        self._may_set_padding_apart = keeps_keys and layout.head.is_transformers_own
         if self._backbone:
             prepare_backbone(model, self._backbone)
         chain(model).wrap("cp.inputs", self._run)
@@ -59,6 +62,7 @@ class ContextParallel:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
+        documents = documents.with_padding_apart() if self._ignores_padding(inputs, documents) else documents
         with updated_context(cp=self._state(documents)):
             output = forward(**without_cache(self._model, inputs))
         name = next(filter(getattr(output, "__dataclass_fields__", ()).__contains__, CACHE_NAMES), None)
@@ -69,6 +73,15 @@ class ContextParallel:
             functools.partial(self._cache_of, given, torch.is_grad_enabled(), self._switches())
         )
         return type(output)(**{**output, name: cache})
+
+    def _ignores_padding(self, inputs: Mapping[str, Any], documents: Documents) -> bool:
+        """Whether the caller takes only the loss, and no label is predicted from a token of padding."""
+        if not (self._may_set_padding_apart and current_context().loss) or documents.is_real.all():
+            return False
+        labels, is_real = inputs.get("labels"), documents.is_real.view(documents.shape)
+        if inputs.get("shift_labels") is not None or getattr(labels, "shape", None) != is_real.shape:
+            return False
+        return not ((inputs["labels"].cpu()[:, 1:] != IGNORE_INDEX) & ~is_real[:, :-1]).any()
 
     def _returns_cache(self, inputs: Mapping[str, Any]) -> bool:
         model, is_wanted = self._model, inputs.get("use_cache")

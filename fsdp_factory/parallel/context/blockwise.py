@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_factory._base.kept import kept_whole
 from fsdp_factory.ops.attention import attend, kernel_for
 from fsdp_factory.ops.attention.block import Block, Kernel, Scoring, gradient_of_sinks
 from ..collectives import Group
@@ -71,6 +72,17 @@ class _RingSchedule:
             key_value = arrival()
         yield len(self.steps) - 1, key_value
 
+    def attend(self, query: Tensor, key_value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, heads, features = query.shape
+        output = query.new_zeros(tokens, heads, key_value.shape[-1] - features, dtype=torch.float32)
+        lse = output.new_full((tokens, heads), -torch.inf)
+        if sinks is not None:
+            lse.copy_(sinks)
+        for index, remote in self.circulate(key_value):
+            for tile, kernel, block in self.blocks(index, query, remote):
+                _merge_(output[tile.queries], lse[tile.queries], *kernel.forward(block))
+        return output.to(query.dtype), lse
+
     def blocks(self, index: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
         (_, heads, features), seeds = query.shape, count(self.seed + index, len(self.steps))
 
@@ -93,15 +105,8 @@ class _BlockwiseAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key_value: Tensor, sinks: Tensor | None, schedule: _RingSchedule
     ) -> Tensor:
-        tokens, heads, features = query.shape
-        output = query.new_zeros(tokens, heads, key_value.shape[-1] - features, dtype=torch.float32)
-        lse = output.new_full((tokens, heads), -torch.inf)
-        if sinks is not None:
-            lse.copy_(sinks)
-        for index, remote in schedule.circulate(key_value):
-            for tile, kernel, block in schedule.blocks(index, query, remote):
-                _merge_(output[tile.queries], lse[tile.queries], *kernel.forward(block))
-        output, ctx.schedule = output.to(query.dtype), schedule
+        output, lse = kept_whole(lambda: schedule.attend(query, key_value, sinks))
+        ctx.schedule = schedule
         ctx.save_for_backward(query, key_value, sinks, output, lse)
         return output
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -39,6 +39,8 @@ class Documents:
     spans: Spans
     first_real: Tensor
     is_packed: bool
+    apart: Spans | None = None
+    """If set, attention goes by these in place of `spans`."""
 
     @classmethod
     def of(cls, shape: tuple[int, int], mask: Tensor | None, positions: Tensor | None) -> Self:
@@ -49,11 +51,9 @@ class Documents:
             _refuse_other_restarts(positions.cpu(), is_real)
         is_packed = bool(is_first.any())
         is_first[:, 0] = True
-        starts, document = is_first.flatten().nonzero().squeeze(1), is_first.flatten().cumsum(0) - 1
-        end = torch.tensor([len(document)])
-        spans = Spans(starts[document], torch.cat([starts[1:], end])[document])
-        real = torch.cat([is_real.flatten().nonzero().squeeze(1), end])
-        first_real = real[torch.searchsorted(real, starts)][document]
+        spans = _spans_from(is_first.flatten())
+        real = F.pad(is_real.flatten().nonzero().squeeze(1), (0, 1), value=is_real.numel())
+        first_real = real[torch.searchsorted(real, spans.start)]
         return cls(shape, is_real.flatten(), spans, first_real, is_packed)
 
     def __len__(self) -> int:
@@ -63,8 +63,20 @@ class Documents:
     def tokens(self) -> Tensor:
         return torch.arange(len(self))
 
+    @property
+    def is_key(self) -> Tensor:
+        return torch.ones_like(self.is_real) if self.apart else self.is_real
+
+    def with_padding_apart(self) -> Self:
+        """Each run of padding as a document, so that one varlen call serves. Its outputs are then others."""
+        is_real, is_first = self.is_real, self.spans.start == self.tokens
+        changes = F.pad(is_real.diff(), (1, 0))
+        if (changes & is_real & (self.first_real != self.tokens)).any():  # a gap within a document
+            return self
+        return replace(self, apart=_spans_from(is_first | changes))
+
     def causal(self, window: int | None = None, chunk: int | None = None) -> Spans:
-        tokens, start = self.tokens, self.spans.start
+        tokens, start = self.tokens, (self.apart or self.spans).start
         if window:
             start = start.maximum(tokens - window + 1)
         if chunk:
@@ -72,14 +84,20 @@ class Documents:
         return Spans(start, tokens + 1)
 
     def bidirectional(self, window: int | None = None) -> Spans:
-        return self.clip(Spans(self.tokens - window, self.tokens + window + 1)) if window else self.spans
+        return self.clip(Spans(self.tokens - window, self.tokens + window + 1) if window else self.spans)
 
     def clip(self, spans: Spans) -> Spans:
-        return Spans(spans.start.maximum(self.spans.start), spans.stop.minimum(self.spans.stop))
+        start, stop = self.apart or self.spans
+        return Spans(spans.start.maximum(start), spans.stop.minimum(stop))
 
     def indices(self) -> Tensor:
         """Each token's index in the row that plain transformers would run it in."""
         return (self.tokens - (self.first_real if self.is_packed else self.spans.start)).clamp(min=0)
+
+
+def _spans_from(is_first: Tensor) -> Spans:
+    starts, document = is_first.nonzero().squeeze(1), is_first.cumsum(0) - 1
+    return Spans(starts[document], F.pad(starts[1:], (0, 1), value=len(is_first))[document])
 
 
 def openings(positions: Tensor, is_real: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
 
     For a single document this comes to the usual zigzag: the first chunk with the last, and so on.
     """
-    keys = documents.causal().among(documents.tokens, documents.tokens[documents.is_real])
+    keys = documents.causal().among(documents.tokens, documents.tokens[documents.is_key])
     work = keys.stop - keys.start
     attempts = []
     for rounds in _PIECES_PER_PEER:
@@ -133,11 +133,11 @@ class CPStrategy(TokenSharding):
         return shard_by_work(self.documents, self.group.size)
 
     def _step(self, spans: Spans, queries: Tensor, candidates: Tensor) -> RingStep:
-        keys = candidates[self.documents.is_real[candidates]]
+        keys = candidates[self.documents.is_key[candidates]]
         return RingStep(len(keys), list(cover_with_bands(spans.among(queries, keys), self._device)))
 
     def _real_among(self, tokens: Tensor) -> Tensor:
-        return self.documents.is_real[tokens].nonzero().squeeze(1).to(self._device)
+        return self.documents.is_key[tokens].nonzero().squeeze(1).to(self._device)
 
 
 class Ring(CPStrategy):

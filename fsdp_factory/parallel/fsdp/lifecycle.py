@@ -1,8 +1,10 @@
 """The life of a sharded model: allocated, prefetching, and kept sound between calls."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, wrap_method
 from fsdp_factory._base.compat.torch_autograd import on_reduction
 from fsdp_factory._base.compat.torch_backports import reset_iter_state
-from fsdp_factory._base.compat.torch_dtensor import follow_rebinding
+from fsdp_factory._base.compat.torch_dtensor import follow_rebinding, local_of
 from fsdp_factory._base.compat.torch_internals import (
     after_backward,
     backward_is_open,
@@ -26,11 +28,15 @@ from fsdp_factory._base.compat.torch_internals import (
     reshard_every_parameter,
     show_gathered,
     tensors_in,
+    writes_to,
 )
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.initialize import drop_parameters
+from fsdp_factory.runtime.device import free_memory
+from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.watchdog import on_all_ranks
+from ..collectives import Group
 from ..layout import Layout
 from ..mesh import Mesh
 from .apply import allocate, shard_units
@@ -52,8 +58,11 @@ class FullySharded:
         self._layout, self._mesh = layout, mesh
         self._awaits_backward = self._is_in_backward = self._accumulates = False
         self._loss_scale: float | None = None
-        self.is_running = False
-        """Whether a call of the model is under way."""
+        self._kept = {"forward": Counter[str](), "backward": Counter[str]()}
+        """For how many reasons each unit stays gathered after that pass."""
+        self._gathered_from: list[tuple[int, int]] | None = None
+        """Within `gathered`, the state of the shards as of the last call."""
+        self._depth = 0
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
         drop_parameters(model)
         shard_units(model, layout, mesh)
@@ -67,12 +76,20 @@ class FullySharded:
             on_reduction(unit, self._reduced.note_used)
         if any(own.split for own in layout.placements.values()):
             SplitParameters(model, layout, self.shards)
+        self._unsharded_bytes = layout.compute_dtype.itemsize * sum(
+            math.prod(own.unsharded_shape(0)) for own in layout.placements.values()
+        )
         BackwardEntries(model, self._units, self._before_backward)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
         model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
         model.register_forward_hook(self._after_forward)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a call of the model is under way."""
+        return self._depth > 0
 
     def reshard(self) -> None:
         self._awaits_backward = False
@@ -93,16 +110,66 @@ class FullySharded:
     def recovering(self) -> Iterator[None]:
         """Around a call of the model, with its hooks."""
         self.settle()
-        if self._awaits_backward:  # the weights may have changed since they were gathered
-            self.reshard()
-        for unit in () if self.is_running else self._units.values():
-            follow_rebinding(unit)
+        if not self.is_running:
+            self._refresh()
         try:
-            with overridden(self, "is_running", True):
+            with overridden(self, "_depth", self._depth + 1):
                 yield
         except BaseException:
             self.recover()
             raise
+
+    def _refresh(self) -> None:
+        """The weights may have changed since they were gathered."""
+        is_fresh = False
+        if self._gathered_from is not None:
+            state = [(id(shard), writes_to(shard)) for shard in map(local_of, self._stored)]
+            is_fresh, self._gathered_from = self.holds_everywhere(state == self._gathered_from), state
+        if is_fresh:
+            self._show_gathered(True)
+        elif self._awaits_backward:
+            self.reshard()
+        for unit in self._units.values():
+            follow_rebinding(unit)
+
+    def holds_everywhere(self, fact: bool) -> bool:
+        """The hosts compare, so none waits for its device."""
+        hosts = Group(host_group(self._mesh.device) if self._mesh.stage.size > 1 else None)
+        return bool(hosts.all_reduce_(torch.tensor(int(fact), device="cpu"), ReduceOp.MIN))
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Each unit stays gathered from its first use, unless a weight changes."""
+        if self._gathered_from is not None:
+            yield
+            return
+        try:
+            with (
+                overridden(self, "_gathered_from", []),
+                self._keeping("forward", self._units),
+                self._keeping("backward", self._units),
+            ):
+                yield
+        finally:
+            self.reshard()
+
+    @contextmanager
+    def _keeping(self, after: str, names: Collection[str]) -> Iterator[None]:
+        def count(step: int) -> None:
+            for name in names:
+                self._kept[after][name] += step
+                unit, reshards = self._units[name], not self._kept[after][name]
+                if after == "backward":
+                    unit.set_reshard_after_backward(reshards, recurse=False)
+                else:
+                    is_planned = self._layout.units[name].reshard_after_forward
+                    unit.set_reshard_after_forward(reshards and is_planned, recurse=False)
+
+        count(1)
+        try:
+            yield
+        finally:
+            count(-1)
 
     def settle(self) -> None:
         """A backward that the user started ends in no code of ours, so a failed one is found only later."""
@@ -123,18 +190,9 @@ class FullySharded:
         """Around a backward whose loss has the engine's scale."""
         return overridden(self, "_loss_scale", scale)
 
-    @contextmanager
-    def backward_follows(self) -> Iterator[None]:
+    def backward_follows(self) -> AbstractContextManager[None]:
         """Keeps gathered the units with which backward starts at once."""
-        kept = first_in_backward(self._units, self._layout.head.output_layer)
-        for name in kept:
-            self._units[name].set_reshard_after_forward(False, recurse=False)
-        try:
-            yield
-        finally:
-            for name in kept:
-                reshards = self._layout.units[name].reshard_after_forward
-                self._units[name].set_reshard_after_forward(reshards, recurse=False)
+        return self._keeping("forward", first_in_backward(self._units, self._layout.head.output_layer))
 
     @contextmanager
     def micro_batch_follows(self, keep_gathered: bool = True) -> Iterator[None]:
@@ -149,9 +207,7 @@ class FullySharded:
                 self._units[ROOT].set_requires_all_reduce(False)
                 stack.callback(self._units[ROOT].set_requires_all_reduce, True)
                 stack.enter_context(overridden(self._replicated, "defers", True))
-            for name in kept:
-                self._units[name].set_reshard_after_backward(False, recurse=False)
-                stack.callback(self._units[name].set_reshard_after_backward, True, recurse=False)
+            stack.enter_context(self._keeping("backward", kept))
             yield
 
     def _set_prefetch(self) -> None:
@@ -186,7 +242,14 @@ class FullySharded:
             stack.close()
             outputs.append(generate(*args, **kwargs))
 
-        with self.recovering(), ExitStack() as stack, torch.no_grad():
+        # Half, since the cache and the activations need room too.
+        fits = self.holds_everywhere(self._unsharded_bytes <= free_memory(self._mesh.device) / 2)
+        with (
+            self.gathered() if fits else nullcontext(),
+            self.recovering(),
+            ExitStack() as stack,
+            torch.no_grad(),
+        ):
             stack.enter_context(overridden(model, "forward", as_forward))
             nn.Module.__call__(model, input_ids=None)  # torch 2.10 fails on a call with no argument
         return outputs[0]
@@ -202,7 +265,10 @@ class FullySharded:
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         """Units may stay gathered for a backward. Until it starts, users see the shards."""
-        if model.training and any(tensor.requires_grad for tensor in tensors_in(output)):
+        if self._gathered_from is not None:
+            if self._depth == 1:  # and not between two tokens
+                self._show_gathered(False)
+        elif model.training and any(tensor.requires_grad for tensor in tensors_in(output)):
             self._show_gathered(False)
         else:
             self.reshard()
@@ -225,6 +291,8 @@ class FullySharded:
     def _after_backward(self) -> None:
         self._replicated.reduce(self._reduced.note_used)
         self._is_in_backward = False
+        if self._gathered_from is not None:
+            self._show_gathered(False)
         if not self._accumulates:
             self._reduced.close(self._loss_scale or 1.0)
 

@@ -21,7 +21,8 @@ class SplitParameters:
     def __init__(self, model: PreTrainedModel, layout: Layout, shards: Shards) -> None:
         self._model, aliases = model, parameter_aliases(model)
         self._is_subclass = not type(model).forward.__module__.startswith("transformers.")
-        for unit in map(model.get_submodule, layout.units.keys() - {ROOT}):  # they may stay gathered
+        self._units = [model.get_submodule(name) for name in layout.units if name != ROOT]
+        for unit in self._units:  # they may stay gathered
             unit.register_forward_pre_hook(functools.partial(_show, True), prepend=True)
             unit.register_forward_hook(functools.partial(_show, False))
         split = (name for name in layout.units[ROOT].parameters if layout.placements[name].split)
@@ -33,13 +34,14 @@ class SplitParameters:
             module = model.get_submodule(owner)
             module.register_forward_pre_hook(functools.partial(self._swap, names, True), prepend=True)
             module.register_forward_hook(functools.partial(self._swap, names, False))
-        if self._stored:
-            chain(model).wrap("tp.stored", self._run)
+        chain(model).wrap("tp.stored", self._run)
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         # transformers' own code reads such a weight only for its dtype, and must get that of the computation.
         if not (self._is_subclass or current_context().hooked):
             return forward(*args, **kwargs)
+        for unit in self._units:
+            _show(False, unit)
         self._hidden = {name: tensor_at(self._model, name) for name in self._stored}
         self._swap(list(self._stored), False)
         try:

@@ -20,6 +20,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, placement_types
 
@@ -239,10 +240,12 @@ def _as_sharded(like: ShardedTensor, grad: Tensor | None) -> Tensor | None:
 
 
 def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if operator is torch.ops.aten.detach.default and type(args[0]) is ShardedTensor:
+        return args[0].with_shard(local_of(args[0]))  # the very same, to share its version
     leaves, kind = (*args, *kwargs.values()), _kind(operator)
     shared = [own for own in leaves if isinstance(own, Tensor)]
     lists = [own for own in leaves if isinstance(own, list) and own and isinstance(own[0], Tensor)]
-    if torch.is_grad_enabled() and operator is not torch.ops.aten.detach.default:
+    if torch.is_grad_enabled():
         _expect_plain_gradient(leaves_in(leaves) if lists else shared)
     # The operands of each result: one set, or for a foreach operator one for each index of its lists.
     operands = [[*own, *shared] for own in zip(*lists, strict=False)] or [shared]
@@ -320,6 +323,7 @@ def _on_shards(operator: Any, args: Any, kwargs: dict[str, Any], like: list[Shar
     if operator.__name__.startswith(_UNSCALE):  # a GradScaler must skip the step on all ranks
         all_reduce_over(first.device_mesh, args[1], dist.ReduceOp.MAX)
     if written:
+        increment_version(list(map(local_of, written)))  # by which gathered copies are known to be stale
         return None if output is None else written[0]
     if isinstance(output, list):
         return [own.with_shard(local) for own, local in zip(like, output, strict=True)]
@@ -349,7 +353,7 @@ def _view(source: Any, pick: Callable[[Tensor], Any]) -> Any:
 
     def view(like: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         if (like.shape, like.stride(), like.dtype) == (full.shape, full.stride(), full.dtype):
-            return base.with_shard(local_of(base).detach())
+            return base.with_shard(local_of(base))
         filler = torch.empty((), dtype=like.dtype, device=base.device).expand(like.shape)
         own = _replicated(filler, base.device_mesh, _View, like.stride())
         own.base, own.pick = base, lambda tensor: pick(before(tensor))
@@ -380,7 +384,7 @@ def _on_full_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in (own.base if isinstance(own, _View) else own for own in written):
         if type(tensor) is ShardedTensor:
             values = broadcast_over(mesh, full(tensor)) if is_own or is_random else full(tensor)
-            local_of(tensor).detach().copy_(_cut(tensor, values))
+            increment_version(local_of(tensor).copy_(_cut(tensor, values)))
         elif type(tensor) is DTensor:  # someone's own, such as an optimizer's state from a file
             tensor.copy_(DTensor.from_local(full(tensor), mesh).redistribute(mesh, tensor.placements))
     if written:

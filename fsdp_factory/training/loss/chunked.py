@@ -1,5 +1,6 @@
 """Cross-entropy that never holds more than one chunk of logits, or of their gradient."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.distributed import ReduceOp
 
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.head import DeferredLogits, Step, replay
+from fsdp_factory.ops import ascend
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.tensor.apply import localize
 
@@ -35,7 +37,10 @@ def chunked_cross_entropy(
     projection = logits.projection
     counted = (targets != ignore_index).nonzero().squeeze(1)
     hidden = projection.hidden.flatten(0, -2).index_select(0, counted)
-    softmax = _Softmax(logits.steps, expected_gradient, group, projection.vocabulary_size)
+    is_fused = hidden.dtype != torch.float16 and group.size == 1 and not logits.steps
+    softmax = _Softmax(
+        logits.steps, None if is_fused else expected_gradient, group, projection.vocabulary_size
+    )
     return _ChunkedCrossEntropy.apply(
         hidden, projection.weight, projection.bias, targets[counted], softmax, chunk_size
     )
@@ -44,14 +49,17 @@ def chunked_cross_entropy(
 @dataclass(frozen=True)
 class _Softmax:
     steps: Sequence[Step]
-    scale: Tensor
+    scale: Tensor | None
+    """None for plain logits in a dtype with the range of fp32, for which torch's softmax serves."""
     group: Group
     vocabulary_size: int
 
     def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
+        if self.scale is None:
+            return _by_one_softmax(raw, targets.unsqueeze(1))
         # Each slice would cost ranks two collectives, and their logits are a fraction already.
-        if self.group.size > 1 or (raw.dtype == torch.float32 and not self.steps):
+        if self.group.size > 1:
             return self._at_once(raw, targets)
         losses = []
         for logits, own in zip(raw.chunk(_SLICES), targets.chunk(_SLICES), strict=True):
@@ -72,6 +80,7 @@ class _Softmax:
 
     def _in_place(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Turns the logits into their gradient."""
+        assert self.scale is not None
         group, targets = self.group, targets.unsqueeze(1)
         index, is_own = localize(targets, group, self.vocabulary_size)
         logits.sub_(group.all_reduce_(logits.amax(1, keepdim=True), ReduceOp.MAX))
@@ -79,6 +88,18 @@ class _Softmax:
         partition, chosen = group.all_reduce(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
         grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
         return (partition.log() - chosen).sum(), grad
+
+
+def _by_one_softmax(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """It computes in fp32, but gives probabilities in the logits' dtype, so no copy in fp32 is made."""
+    peak, likeliest = raw.max(1, keepdim=True)
+    margin = peak.float() - raw.gather(1, targets)
+    grad = raw.softmax(1) if ascend.has(raw) else torch.softmax(raw, 1, out=raw)
+    largest = grad.gather(1, likeliest).float()
+    # A rounded probability near 1 would lose the little that it lacks, which the others still add up to.
+    lacking = -grad.scatter_(1, targets, 0).sum(1, keepdim=True, dtype=torch.float32)
+    log_probabilities = torch.where(lacking > -0.5, lacking.log1p(), largest.log() - margin)
+    return -log_probabilities.sum(), grad.scatter_(1, targets, lacking.to(grad.dtype))
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -105,7 +126,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             chunk_loss, grad = softmax.loss_and_gradient(F.linear(hidden[rows], weight, bias), targets[rows])
             loss += chunk_loss
             if grad_hidden is not None:
-                grad_hidden[rows] = grad @ weight
+                torch.mm(grad, weight, out=grad_hidden[rows])
             if needs_weight and is_one_chunk:
                 grad_weight = grad.T @ hidden
             elif grad_weight is not None:
@@ -114,7 +135,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del grad  # before the next chunk's logits exist
         # Every rank's loss depends on this slice, and they all send back the same gradient.
-        ctx.gradients, ctx.factor = (grad_hidden, grad_weight, grad_bias), softmax.group.size / softmax.scale
+        ctx.gradients = grad_hidden, grad_weight, grad_bias
+        ctx.factor = 1 if softmax.scale is None else softmax.group.size / softmax.scale
         return loss
 
     @staticmethod
@@ -127,5 +149,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif _sums_in_fp32(total.device, left.dtype):
+        torch.addmm(total, left, right, total.dtype, out=total)
     else:
         total += left @ right
+
+
+@functools.cache
+def _sums_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a matmul can add to an fp32 total. It depends on the GPU, and on the release of torch."""
+    if device.type != "cuda":
+        return False
+    total, ones = torch.ones(8, 8, device=device), torch.ones(8, 8, dtype=dtype, device=device)
+    try:
+        return bool((torch.addmm(total, ones, ones, total.dtype, out=total) == 9).all())
+    except RuntimeError:
+        return False

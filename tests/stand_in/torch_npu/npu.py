@@ -82,6 +82,13 @@ def max_memory_allocated(device=None):
     return 0
 
 
+def mem_get_info(device=None):
+    return (get_device_properties().total_memory,) * 2
+
+
+memory_allocated = memory_reserved = max_memory_allocated
+
+
 def get_rng_state(device="npu"):
     return torch.ops.stand_in.rng_state()
 
