@@ -5,7 +5,7 @@ import re
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor
 from .compat.torch_dispatch import TransparentMode
 from .compat.torch_dtensor import arguments_of
 from .compat.torch_internals import map_tensors, tensors_in
+from .scoped import overridden
 
 T = TypeVar("T")
 
@@ -69,6 +70,17 @@ def kept_whole(compute: Callable[[], T]) -> T:
     """For an attention of many operators, whose result is much smaller than theirs together."""
     kept = _active.get()
     return kept.once(kept_whole, compute) if kept and kept.operators is COSTLY else compute()
+
+
+@contextmanager
+def not_kept() -> Iterator[None]:
+    """Around what only a first call does, such as a trial."""
+    kept, token = _active.get(), _active.set(None)
+    try:
+        with overridden(kept, "is_paused", True) if kept else nullcontext():
+            yield
+    finally:
+        _active.reset(token)
 
 
 class _Keeping(TransparentMode):

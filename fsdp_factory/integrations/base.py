@@ -81,14 +81,10 @@ class DataRanksAccelerator(Accelerator):
             return super().reduce(tensor, reduction, scale)
 
         def reduce_one(own: Tensor) -> Tensor:
-            weight = (
-                1
-                if self.row_weight is None
-                else self.row_weight
-                if reduction == "mean"
-                else self.row_weight > 0
-            )
-            total = self._group.all_reduce_(own.detach() * weight)
+            total = own.detach().clone()
+            if (weight := self.row_weight) is not None:
+                total = total * (weight if reduction == "mean" else weight > 0)
+            total = self._group.all_reduce_(total)
             return total / self._group.size if reduction == "mean" else total
 
         return recursively_apply(reduce_one, tensor, error_on_other_type=True)

@@ -20,6 +20,7 @@ from ..support.parity import (
     reference_step,
     text_batches,
 )
+from ..support.switches import ALL_ON
 
 FULL = {"recompute": True}
 SELECTIVE = FULL | {"recompute_policy": "selective"}
@@ -52,6 +53,12 @@ def test_it_can_be_compiled(ranks, checkpoint, family):
     path, batches = checkpoint(family), packed_batches(2, 2)
     steps = ranks(2).run(lean_step, path, batches, SELECTIVE, optimization={"compile": True})
     assert_parity(steps, reference_by_document(zoo.plain(path), batches))
+
+
+def test_a_kernels_first_trial_is_not_taken_for_its_result(ranks, checkpoint):
+    path, batches = checkpoint("gpt_oss"), text_batches(2)
+    steps = ranks(2).run(lean_step, path, batches, SELECTIVE, optimization=ALL_ON)
+    assert_parity(steps, reference_step(zoo.plain(path), batches))
 
 
 def _with_dropout(path, parallel):

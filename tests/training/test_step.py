@@ -15,7 +15,6 @@ from ..support.parity import (
     finish_step,
     full_tensors,
     lean_step,
-    plain_step,
     reference_step,
     text_batches,
 )
@@ -54,8 +53,17 @@ def test_a_second_call_adds_to_the_gradients(ranks, checkpoint, dtype):
         assert_identical(twice, {name: 2 * grad for name, grad in once.items()})
 
 
+def scaled_step(path, batches, parallel):
+    """In fp16, a backward of one's own must be scaled."""
+    engine = ParallelEngine.of(create(path, parallel))
+    (1024 * (loss := engine.model(**batches[engine.dp_rank][0]).loss)).backward()
+    for parameter in engine.model.parameters():
+        parameter.grad /= 1024
+    return finish_step(engine, loss)
+
+
 @pytest.mark.grid
-@pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 2), (plain_step, 1)])
+@pytest.mark.parametrize(("step", "micro_batches"), [(lean_step, 2), (scaled_step, 1)])
 @pytest.mark.parametrize("family", ["llama", "phi"])
 @pytest.mark.parametrize(
     ("param", "reduce", "coarsest"),

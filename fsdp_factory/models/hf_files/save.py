@@ -106,9 +106,7 @@ class Source(NamedTuple):
     @classmethod
     def if_finer(cls, folder: str, keymap: KeyMap, held: Iterable[Tensor]) -> "Source | None":
         coarse = next((own.dtype for own in held if own.dtype in (torch.bfloat16, torch.float16)), None)
-        is_finer = {torch.float32, torch.bfloat16, torch.float16}.intersection(keymap.dtypes.values()) - {
-            coarse
-        }
+        is_finer = set(DTYPES.values()).intersection(keymap.dtypes.values()) - {coarse}
         return cls(folder, coarse) if folder and coarse and is_finer else None
 
     def open(self) -> dict[str, Tensor]:
@@ -127,13 +125,10 @@ class Source(NamedTuple):
             return tensor
         if not tensor.to(self.held_as).to(tensor.dtype).equal(tensor):  # it is trained, or merged
             return tensor
-        common = tuple(
-            slice(min(sizes)) for sizes in zip(tensor.shape, stored.shape, strict=True)
-        )  # if resized
+        common = tuple(map(slice, map(min, tensor.shape, stored.shape)))  # a vocabulary may be resized
         tensor, source = tensor.to("cpu", copy=True), stored[common].to(tensor.dtype)
-        tensor[common] = source.where(
-            source.to(self.held_as).to(tensor.dtype) == tensor[common], tensor[common]
-        )
+        is_unchanged = source.to(self.held_as).to(tensor.dtype) == tensor[common]
+        tensor[common] = source.where(is_unchanged, tensor[common])
         return tensor
 
 
