@@ -18,7 +18,7 @@ from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
 from fsdp_factory._base.scoped import overridden
 from .copies import restored
-from .structure import inner_models
+from .structure import has_transformers_forward, inner_models
 
 Step = Callable[[Tensor], Tensor]
 
@@ -139,11 +139,9 @@ def examine_head(model: PreTrainedModel) -> Head:
         except Exception:
             continue
     name = next(name for name, module in model.named_modules() if module is layer)
-    return (
-        Head(why_not=why_not)
-        if why_not
-        else Head(name, is_transformers_own=type(model).forward.__module__.startswith("transformers."))
-    )
+    if why_not:
+        return Head(why_not=why_not)
+    return Head(name, is_transformers_own=has_transformers_forward(model))
 
 
 def _trace(model: PreTrainedModel, layer: nn.Linear, width: int) -> str:

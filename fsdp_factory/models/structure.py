@@ -48,6 +48,10 @@ def is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
+def has_transformers_forward(model: nn.Module) -> bool:
+    return type(model).forward.__module__.startswith("transformers.")
+
+
 def contains(outer: str, inner: str) -> bool:
     return not outer or inner == outer or inner.startswith(outer + ".")
 

@@ -107,7 +107,7 @@ class HookedModules:
                 return strategy.as_shard(tensor) if strategy else tensor
             # What comes back this way reaches the tensor that the user has seen in full.
             group = mesh.tp if strategy and not strategy.is_full(tensor) else mesh.batch
-            tensor = _with_averaged_gradient(group, tensor.view_as(tensor))
+            tensor = with_averaged_gradient(group, tensor.view_as(tensor))
             return strategy.as_shard(tensor) if strategy else tensor
 
         def between_hooks(*args: Any, **kwargs: Any) -> Any:
@@ -121,7 +121,7 @@ class HookedModules:
 
         for tensor in () if strategy else tensors_in((args, kwargs)):  # other modules may use it too
             if type(tensor) is Tensor and tensor.grad_fn:
-                _with_averaged_gradient(mesh.batch, tensor)
+                with_averaged_gradient(mesh.batch, tensor)
         args, kwargs = map_tensors(joined, (args, kwargs))
         output = call_within_users_hooks(module, between_hooks, args, kwargs)
         if isinstance(output, ModelOutput) and not strategy:  # its hidden states must stay the very tensors
@@ -143,7 +143,7 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
-def _with_averaged_gradient(group: Group, tensor: Tensor) -> Tensor:
+def with_averaged_gradient(group: Group, tensor: Tensor) -> Tensor:
     """Of a tensor that the group has alike, each rank finds a part. The sum over them does not change."""
     if group.size > 1:
         tensor.register_hook(lambda grad: None if grad is None else group.all_reduce(grad) / group.size)

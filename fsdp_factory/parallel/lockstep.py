@@ -16,10 +16,9 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, chain, wrap_method
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.ranks import require_agreement, together
 from .collectives import Group
-from .hooks import HookedModules
+from .hooks import HookedModules, with_averaged_gradient
 from .layout import Layout
 from .mesh import Mesh
 from .rng import broadcast_rng_state
@@ -40,7 +39,7 @@ class Calls:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
-        self._hosts = Group(host_group(mesh.device) if mesh.stage.size > 1 else None)
+        self._hosts = mesh.hosts
         self._model, self._shares_batches = model, mesh.batch.size > 1
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
@@ -107,8 +106,7 @@ def _with_full_input_gradients(group: Group, forward: Forward, /, *args: Any, **
     def averaged(tensor: Tensor) -> Tensor:
         """Each rank finds its own part of an input's gradient, and the caller expects all of it."""
         if tensor.requires_grad and torch.is_grad_enabled():
-            tensor = tensor.view_as(tensor)
-            tensor.register_hook(lambda grad: group.all_reduce(grad) / group.size)
+            return with_averaged_gradient(group, tensor.view_as(tensor))
         return tensor
 
     args, kwargs = map_tensors(averaged, (args, kwargs))

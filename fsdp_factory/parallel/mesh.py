@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_factory.config.sizes import Grid, Sizes
-from fsdp_factory.runtime.process_groups import group_of
+from fsdp_factory.runtime.process_groups import group_of, host_group
 from .collectives import Group
 
 
@@ -35,6 +35,11 @@ class Mesh:
             self.of(grid)
         self.world, self.stage = self.group("pp", "dp", "cp", "tp"), self.group("dp", "cp", "tp")
         self.batch, self.cp, self.tp = self.group("cp", "tp"), self.group("cp"), self.group("tp")
+
+    @functools.cached_property
+    def hosts(self) -> Group:
+        """For CPU tensors, so that no rank waits for its device. All must ask together the first time."""
+        return Group(host_group(self.device) if self.stage.size > 1 else None)
 
     def group(self, *axes: str) -> Group:
         """Along adjacent axes of the data view. All ranks must ask together the first time."""

@@ -18,7 +18,6 @@ from fsdp_factory.parallel.context.deferred_cache import fill_caches
 from fsdp_factory.parallel.forward_context import TokenNormalizer, current_context
 from fsdp_factory.parallel.lockstep import Calls
 from fsdp_factory.parallel.recompute import without_cache
-from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.ranks import together
 from . import gradients
 from .checkpoint.record import Run
@@ -99,8 +98,9 @@ class Stepper:
     def _admit(self, micro_batches: Iterable[Batch]) -> tuple[list[Batch], Tensor]:
         """Checks the batches on all ranks before any starts a pass. Returns the global candidate counts."""
         mesh = self._mesh
-        # Among the hosts, so that no rank waits for its device.
-        with together(torch.device("cpu"), host_group(mesh.device)) if mesh.world.size > 1 else nullcontext():
+        with (
+            together(torch.device("cpu"), mesh.hosts.process_group) if mesh.hosts.size > 1 else nullcontext()
+        ):
             if not torch.is_grad_enabled():
                 raise PlanError(
                     "forward_backward was called under no_grad. To evaluate, use model(**batch).loss."

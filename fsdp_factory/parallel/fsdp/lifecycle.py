@@ -34,9 +34,7 @@ from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.initialize import drop_parameters
 from fsdp_factory.runtime.device import free_memory
-from fsdp_factory.runtime.process_groups import host_group
 from fsdp_factory.runtime.watchdog import on_all_ranks
-from ..collectives import Group
 from ..layout import Layout
 from ..mesh import Mesh
 from .apply import allocate, shard_units
@@ -124,7 +122,7 @@ class FullySharded:
         is_fresh = False
         if self._gathered_from is not None:
             state = [(id(shard), writes_to(shard)) for shard in map(local_of, self._stored)]
-            is_fresh, self._gathered_from = self.holds_everywhere(state == self._gathered_from), state
+            is_fresh, self._gathered_from = self._holds_everywhere(state == self._gathered_from), state
         if is_fresh:
             self._show_gathered(True)
         elif self._awaits_backward:
@@ -132,10 +130,8 @@ class FullySharded:
         for unit in self._units.values():
             follow_rebinding(unit)
 
-    def holds_everywhere(self, fact: bool) -> bool:
-        """The hosts compare, so none waits for its device."""
-        hosts = Group(host_group(self._mesh.device) if self._mesh.stage.size > 1 else None)
-        return bool(hosts.all_reduce_(torch.tensor(int(fact), device="cpu"), ReduceOp.MIN))
+    def _holds_everywhere(self, fact: bool) -> bool:
+        return bool(self._mesh.hosts.all_reduce_(torch.tensor(int(fact), device="cpu"), ReduceOp.MIN))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -243,7 +239,7 @@ class FullySharded:
             outputs.append(generate(*args, **kwargs))
 
         # Half, since the cache and the activations need room too.
-        fits = self.holds_everywhere(self._unsharded_bytes <= free_memory(self._mesh.device) / 2)
+        fits = self._holds_everywhere(self._unsharded_bytes <= free_memory(self._mesh.device) / 2)
         with (
             self.gathered() if fits else nullcontext(),
             self.recovering(),

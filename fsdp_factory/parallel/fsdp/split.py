@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward, put, show_gathered
-from fsdp_factory.models.structure import parameter_aliases, tensor_at
+from fsdp_factory.models.structure import has_transformers_forward, parameter_aliases, tensor_at
 from ..forward_context import current_context
 from ..layout import Layout
 from .shards import Shards
@@ -20,7 +20,7 @@ class SplitParameters:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, shards: Shards) -> None:
         self._model, aliases = model, parameter_aliases(model)
-        self._is_subclass = not type(model).forward.__module__.startswith("transformers.")
+        self._is_subclass = not has_transformers_forward(model)
         self._units = [model.get_submodule(name) for name in layout.units if name != ROOT]
         for unit in self._units:  # they may stay gathered
             unit.register_forward_pre_hook(functools.partial(_show, True), prepend=True)

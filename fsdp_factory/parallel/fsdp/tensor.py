@@ -229,11 +229,11 @@ def _expect_plain_gradient(tensors: Sequence[Any]) -> None:
     for tensor in tensors:
         is_leaf = type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf
         if is_leaf and _EXPECTS not in vars(tensor):
-            hook_first(tensor, functools.partial(_as_sharded, tensor.with_shard(local_of(tensor))))
+            hook_first(tensor, functools.partial(_sharded_gradient, tensor.with_shard(local_of(tensor))))
             vars(tensor)[_EXPECTS] = True
 
 
-def _as_sharded(like: ShardedTensor, grad: Tensor | None) -> Tensor | None:
+def _sharded_gradient(like: ShardedTensor, grad: Tensor | None) -> Tensor | None:
     if grad is None or type(grad) is ShardedTensor:
         return None
     return like.with_shard(_cut(like, _full(grad) if isinstance(grad, DTensor) else _mean(grad, like)))

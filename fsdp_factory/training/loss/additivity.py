@@ -56,9 +56,8 @@ class Additivity:
         self._model, self._mesh, self._pools_balance = model, mesh, pools_balance
         self._usual = _MEANS[usual_count]
         self._is_fp32 = layout.compute_dtype == torch.float32 and layout.fp8.scheme is None
-        forward = type(model).forward
         self._is_known = layout.head.is_transformers_own
-        self._takes_labels = "labels" in inspect.signature(forward).parameters
+        self._takes_labels = "labels" in inspect.signature(type(model).forward).parameters
         self._rules: dict[tuple[str, ...], str | None] = {}
         """By a call's arguments for the loss, which of `RULES` holds. None if none does."""
         self._provisional: set[tuple[str, ...]] = set()
