@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdp_factory._base.chain import Forward, by_name, chain, existing_chain, naming_conflicts
 from fsdp_factory._base.compat.hf_models import under_own_name
@@ -36,6 +36,7 @@ from fsdp_factory.parallel.context.deferred_cache import fill_caches
 from fsdp_factory.parallel.forward_context import updated_context
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.runtime.transfer import to_device
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training.step import Stepper
 
@@ -75,6 +76,10 @@ class _Root:
         if not self.sharded.is_running:  # as it is within `generate`
             inputs = by_name(self._chain.installed or self._model.forward, args, kwargs)
             self._stepper.before_call(inputs, self._is_for_a_part)
+
+    def moved(self, value: object) -> object:
+        """FSDP would move an input too, but wait for it."""
+        return to_device(value, self.sharded.device) if isinstance(value, Tensor) else value
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
@@ -155,6 +160,7 @@ def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         root.before_call(args, kwargs)
+        args, kwargs = tuple(map(root.moved, args)), {name: root.moved(own) for name, own in kwargs.items()}
         with root.sharded.recovering(), naming_conflicts(model), root.around_call():
             return root.own_call(model, *args, **kwargs)
 

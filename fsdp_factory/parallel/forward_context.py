@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory.runtime.transfer import to_device
 from .mesh import Mesh
 
 
@@ -40,12 +41,12 @@ class TokenNormalizer:
 
     def weight(self, count: Tensor | int) -> Tensor:
         """What to multiply the next term by, given that it is a sum over `count` targets."""
-        count = torch.as_tensor(count, device=self._mesh.device).detach().float()
-        count = torch.zeros_like(count) if self._is_padding else count
+        count = (count if isinstance(count, Tensor) else torch.tensor(count, device="cpu")).detach().float()
+        count, device = torch.zeros_like(count) if self._is_padding else count, self._mesh.device
         if self._total_of_term:
-            total = self._total_of_term(len(self.counts))
+            total = to_device(self._total_of_term(len(self.counts)), device)
         else:
-            total = self._mesh.sum_over_data_ranks(count)
+            total = self._mesh.sum_over_data_ranks(to_device(count, device))
         self.counts.append(count)
         # With no target anywhere the sum is 0, and so is the loss.
         return self.parts / torch.where(total > 0, total, 1.0)

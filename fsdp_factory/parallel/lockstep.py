@@ -17,6 +17,7 @@ from fsdp_factory._base.chain import Forward, chain, wrap_method
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.runtime.ranks import require_agreement, together
+from fsdp_factory.runtime.transfer import to_host
 from .collectives import Group
 from .hooks import HookedModules, with_averaged_gradient
 from .layout import Layout
@@ -25,7 +26,7 @@ from .rng import broadcast_rng_state
 from .rotary import RotaryLength
 
 CHECKED_CALLS = 8
-"""A wrong sampler shows at once, and each check makes the host wait for the device."""
+"""A wrong sampler shows at once, and a check may make the host wait for the device."""
 _FOR_A_LOSS = re.compile("label|_positions$|return_loss|num_items_in_batch|output_router_logits")
 
 
@@ -118,7 +119,7 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
 
     def checked(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         mode = (model.training, torch.is_grad_enabled())  # evaluation has a sampler of its own
-        # Training under context parallelism waits for the device at each call anyway.
+        # Under context parallelism, other lengths would hang the ranks.
         if calls[mode] < CHECKED_CALLS or (mesh.sizes.cp > 1 and torch.is_grad_enabled()):
             check(args, kwargs)
             calls[mode] += 1
@@ -128,10 +129,9 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
         digest = 0
         for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
             digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
-        digests = group.all_gather(torch.tensor([digest], device=mesh.device), 0)
-        with together(mesh.device):
-            if (digests != digest).any():
-                first = mesh.dp_rank * group.size
+        for dp_rank, digests in enumerate(mesh.of_each_batch(digest)):
+            if len(set(digests)) > 1:
+                first = dp_rank * group.size
                 raise PlanError(
                     f"ranks {first} to {first + group.size - 1} work as one (tp_size={mesh.sizes.tp}, "
                     f"cp_size={mesh.sizes.cp}) but got different batches. Choose rows by engine.dp_rank and "
@@ -143,7 +143,7 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
 
 
 def _bytes(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
+    return to_host(tensor).detach().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
 
 
 _SKIPS_BLOCKS_WITHOUT_IMAGES = ("cross_attention_layers",)
@@ -197,8 +197,8 @@ def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: A
 
 def _meet(mesh: Mesh, is_calling: bool = False, has_failed: bool = False) -> bool:
     """Whether a call follows."""
-    counts = torch.tensor([is_calling, has_failed], dtype=torch.int32, device=mesh.device)
-    calling, failed = mesh.stage.all_reduce_(counts).tolist()
+    counts = torch.tensor([is_calling, has_failed], dtype=torch.int32, device="cpu")
+    calling, failed = mesh.hosts.all_reduce_(counts).tolist()
     return calling > 0 and failed == 0
 
 

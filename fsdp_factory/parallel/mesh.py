@@ -41,6 +41,12 @@ class Mesh:
         """For CPU tensors, so that no rank waits for its device. All must ask together the first time."""
         return Group(host_group(self.device) if self.stage.size > 1 else None)
 
+    def of_each_batch(self, value: int) -> list[list[int]]:
+        """Every rank's value, by data rank. It goes by way of the hosts."""
+        values = torch.zeros(self.stage.size, dtype=torch.long, device="cpu")
+        values[self.stage.rank] = value
+        return self.hosts.all_reduce_(values).view(self.dp_size, -1).tolist()
+
     def group(self, *axes: str) -> Group:
         """Along adjacent axes of the data view. All ranks must ask together the first time."""
         names, sizes = zip(*self.sizes.data_axes.items(), strict=True)

@@ -20,9 +20,7 @@ def seed_each_forward(model: PreTrainedModel, _: object, mesh: Mesh) -> None:
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not (model.training or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        group, seed = mesh.batch, draw_seed()
-        if group.size > 1:
-            seed = int(group.all_reduce(torch.tensor(seed * (group.rank == 0), device=mesh.device)))
+        seed = mesh.of_each_batch(draw_seed())[mesh.dp_rank][0] if mesh.batch.size > 1 else draw_seed()
         with seeded(seed + mesh.dp_rank, mesh.device):
             return forward(*args, **kwargs)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from fsdp_factory._base.chain import Forward, by_name, chain
+from fsdp_factory.runtime.transfer import to_host
 from .context.backbone import embed_up_to, is_rotary
 from .context.documents import POSITIONS, restarts
 from .forward_context import current_context
@@ -36,9 +37,9 @@ class RotaryLength:
         if tokens is not inputs.get(POSITIONS):
             cached = (own.get_seq_length() for own in inputs.values() if isinstance(own, Cache))
             return int(next(cached, 0)) + tokens.shape[1] - 1
-        positions, mask = torch.atleast_2d(tokens).cpu(), inputs.get("attention_mask")
+        positions, mask = torch.atleast_2d(to_host(tokens)), inputs.get("attention_mask")
         has_mask = isinstance(mask, Tensor) and mask.shape == positions.shape[-2:]
-        is_real = mask.bool().cpu() if has_mask else torch.ones(positions.shape[-2:], dtype=torch.bool)  # type: ignore[union-attr]
+        is_real = to_host(mask).bool() if has_mask else torch.ones(positions.shape[-2:], dtype=torch.bool)  # type: ignore[arg-type]
         return _BY_DOCUMENT if self._packs or restarts(positions, is_real).any() else int(positions.max())
 
     def follow(self, last_of_all_ranks: int) -> None:

@@ -19,6 +19,7 @@ from fsdp_factory.parallel.forward_context import TokenNormalizer, current_conte
 from fsdp_factory.parallel.lockstep import Calls
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.ranks import together
+from fsdp_factory.runtime.transfer import with_host_copies
 from . import gradients
 from .checkpoint.record import Run
 from .loss.additivity import ITEMS
@@ -64,7 +65,7 @@ class Stepper:
             gradients.add_back(self._shards, earlier)
             raise
         if self._odd_factor != 1:
-            multiply_all_(self._shards.gradients(), torch.tensor(self._odd_factor))
+            multiply_all_(self._shards.gradients(), self._odd_factor)
         self.unscale()
         if not self.overflowed:
             gradients.add_back(self._shards, earlier)
@@ -110,13 +111,13 @@ class Stepper:
                 raise PlanError(
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
                 )
-            batches = [{name: own for name, own in batch.items() if name != ITEMS} for batch in batches]
+            batches = with_host_copies([{k: v for k, v in batch.items() if k != ITEMS} for batch in batches])
             batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
         digest, has_hooks = self._calls.of_step()
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches), digest]
-        totals = torch.tensor([*facts, *(n * n for n in facts), has_hooks, *counts], device=mesh.device)
-        mesh.stage.all_reduce_(totals)
+        totals = torch.tensor([*facts, *(n * n for n in facts), has_hooks, *counts], device="cpu")
+        mesh.hosts.all_reduce_(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
         are_equal = totals[:3].square() == totals[3:6] * mesh.stage.size
         same_number, same_labelled, *is_plain = torch.cat([are_equal, totals[6:7] == 0]).tolist()
@@ -143,7 +144,9 @@ class Stepper:
         def predicted(term: int) -> Tensor:
             return candidates[self._candidate_of_term.get(term, self._objective.usual_count)]
 
-        loss, counts = self._run(batches, predicted)
+        loss, own_counts = self._run(batches, predicted)
+        counts = torch.tensor([[float(count) for count in own] for own in own_counts], device="cpu").sum(0)
+        counts = self._mesh.hosts.all_reduce_(counts) / self._mesh.batch.size
         if all(_same(predicted(term), count) for term, count in enumerate(counts)):
             return loss
         for term, count in enumerate(counts):
@@ -159,10 +162,10 @@ class Stepper:
 
     def _run(
         self, batches: list[Batch], total_of_term: Callable[[int], Tensor] | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the global loss, and the global number of targets in each of its terms."""
+    ) -> tuple[Tensor, list[list[Tensor]]]:
+        """Returns the global loss, and for each batch the number of targets in each of its terms."""
         scale = self.loss_scale / (len(batches) * self._odd_factor)
-        records = []
+        losses, counts = [], []
         for turn, batch in enumerate(batches, 1):
             normalizer = TokenNormalizer(self._mesh, total_of_term, len(batches))
             accumulating = self._sharded.micro_batch_follows() if turn < len(batches) else nullcontext()
@@ -174,9 +177,9 @@ class Stepper:
                     )
                 with phase("backward"):
                     (loss * scale).backward()
-            records.append(torch.stack([loss.detach().float() / normalizer.parts, *normalizer.counts]))
-        totals = self._mesh.sum_over_data_ranks(torch.stack(records).sum(0))
-        return totals[0], totals[1:]
+            losses.append(loss.detach().float() / normalizer.parts)
+            counts.append(normalizer.counts)
+        return self._mesh.sum_over_data_ranks(torch.stack(losses).sum()), counts
 
     @property
     def loss_scale(self) -> float:
@@ -186,7 +189,7 @@ class Stepper:
         """If the gradients overflowed, every rank drops them."""
         if self._scaler is None:
             return
-        multiply_all_(self._shards.gradients(), torch.tensor(1 / self._scaler.scale))
+        multiply_all_(self._shards.gradients(), 1 / self._scaler.scale)
         self.overflowed = not gradients.global_norm(self._shards, self._mesh).isfinite()
         if self.overflowed:
             gradients.take(self._shards)

@@ -73,10 +73,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     Variable._execution_engine.queue_callback(callback)
 
 
-def multiply_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+def multiply_all_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     for device in {tensor.device for tensor in tensors}:
         # Given a tensor, an NPU launches once for each of them, which costs more than this one wait.
-        own: Any = factor.item() if device.type == "npu" else factor.to(device)
+        own: Any = factor.to(device) if isinstance(factor, Tensor) and device.type != "npu" else float(factor)
         torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], own)
 
 

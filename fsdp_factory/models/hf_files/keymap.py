@@ -212,4 +212,5 @@ def _read_parts(destination: Destination, assembly: Assembly, stored: Mapping[st
             if (common := overlap(box, part.box)) is not None:
                 target = held[relative(common, box)]
                 source = stored[part.key][part.narrow(relative(common, part.box))]
-                target.copy_(source.reshape(target.shape))
+                # Moved before it is cast, or the host would widen it in one thread, and send twice as much.
+                target.copy_(source.reshape(target.shape).to(target.device))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fsdp_factory._base.kept import kept_whole
+from fsdp_factory.runtime.transfer import to_device
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -36,7 +37,7 @@ class Band:
 
     @cached_property
     def bounds(self) -> Tensor:
-        return torch.tensor([0, *self.ends], dtype=torch.int32, device=self.device)
+        return to_device(torch.tensor([0, *self.ends], dtype=torch.int32, device="cpu"), self.device)
 
     @cached_property
     def longest(self) -> int:

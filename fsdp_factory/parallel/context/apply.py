@@ -19,6 +19,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.runtime.ranks import together
+from fsdp_factory.runtime.transfer import to_device, to_host
 from ..forward_context import current_context, updated_context
 from ..layout import Layout
 from ..mesh import Mesh
@@ -81,7 +82,7 @@ class ContextParallel:
         labels, is_real = inputs.get("labels"), documents.is_real.view(documents.shape)
         if inputs.get("shift_labels") is not None or getattr(labels, "shape", None) != is_real.shape:
             return False
-        return not ((inputs["labels"].cpu()[:, 1:] != IGNORE_INDEX) & ~is_real[:, :-1]).any()
+        return not ((to_host(inputs["labels"])[:, 1:] != IGNORE_INDEX) & ~is_real[:, :-1]).any()
 
     def _returns_cache(self, inputs: Mapping[str, Any]) -> bool:
         model, is_wanted = self._model, inputs.get("use_cache")
@@ -187,10 +188,10 @@ class ContextParallel:
             or not self._model.can_generate()
         ):
             return inputs
-        is_first = openings(positions.cpu(), documents.is_real.view(documents.shape))
+        is_first = openings(to_host(positions), documents.is_real.view(documents.shape))
         for name, is_blank in (("labels", is_first), ("shift_labels", F.pad(is_first[:, 1:], (0, 1)))):
             if isinstance(labels := inputs.get(name), Tensor) and labels.shape == is_blank.shape:
-                inputs[name] = labels.masked_fill(is_blank.to(labels.device), IGNORE_INDEX)
+                inputs[name] = to_device(to_host(labels).masked_fill(is_blank, IGNORE_INDEX), labels.device)
         return inputs
 
 
@@ -200,8 +201,8 @@ def _refuse_other_marks(inputs: Mapping[str, Any], shape: tuple[int, int], mask:
     ends, numbers = others.get("cu_seq_lens_q"), others.get("seq_idx")
     marks = {
         "cu_seq_lens_q": isinstance(ends, Tensor) and len(ends) - 1 > shape[0],
-        "seq_idx": isinstance(numbers, Tensor) and numbers.diff().any(),
-        MASK: mask is not None and mask.max() > 1,
+        "seq_idx": isinstance(numbers, Tensor) and to_host(numbers).diff().any(),
+        MASK: mask is not None and to_host(mask).max() > 1,
     }
     if name := next((name for name, is_there in marks.items() if is_there), None):
         raise PlanError(
@@ -224,8 +225,8 @@ def _fits(shape: tuple[int, int], positions: Tensor) -> bool:
 def _is_packed(shape: tuple[int, int], mask: Tensor | None, positions: Any) -> bool:
     if not isinstance(positions, Tensor) or shape[1] < 2:
         return False
-    positions = torch.atleast_2d(positions)
+    positions = torch.atleast_2d(to_host(positions))
     if not _fits(shape, positions):
         return False
-    is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask[:, -shape[1] :].bool().cpu()
-    return is_real.shape == shape and bool(restarts(positions.cpu(), is_real).any())
+    is_real = torch.ones(shape, dtype=torch.bool) if mask is None else to_host(mask)[:, -shape[1] :].bool()
+    return is_real.shape == shape and bool(restarts(positions, is_real).any())

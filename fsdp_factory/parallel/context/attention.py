@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import sdpa_mask
 
 from fsdp_factory._base import log
+from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory.ops.attention.block import Scoring
@@ -80,8 +82,16 @@ def extents(is_seen: Tensor) -> Tensor:
 
 
 def _looks_ahead(mask_function: MaskFunction, rows: int, length: int, device: torch.device) -> bool:
+    device = device if _may_hold_tensors(mask_function) else torch.device("cpu")  # which spares a wait
     row, tokens = torch.arange(rows, device=device)[:, None], torch.arange(length, device=device)[None]
     return bool(mask_function(row, 0, tokens[:, :-1], tokens[:, 1:]).any())
+
+
+def _may_hold_tensors(value: object) -> bool:
+    """transformers makes its mask functions of closures."""
+    if not isinstance(value, FunctionType):
+        return not isinstance(value, int | None)
+    return any(map(_may_hold_tensors, leaves_in([cell.cell_contents for cell in value.__closure__ or ()])))
 
 
 def _read_spans(

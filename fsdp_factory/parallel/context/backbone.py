@@ -13,6 +13,7 @@ from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import leaves_in, map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, contains
+from fsdp_factory.runtime.transfer import to_device
 from ..forward_context import current_context, updated_context
 from ..rng import draw_seed, seeded
 from .attention import SpanMask, register_attention
@@ -74,7 +75,9 @@ def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
 def _as_varlen(state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
     strategy = state.strategy
     if (positions := inputs.pop(POSITIONS, None)) is None:
-        positions = default_positions(strategy.documents, state.backbone.positions_skip_padding).to(device)
+        positions = to_device(
+            default_positions(strategy.documents, state.backbone.positions_skip_padding), device
+        )
     declared = inspect.signature(forward).parameters
     marks = _marked_tokens(strategy, inputs)
     inputs = {

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.ops.attention.block import Band
+from fsdp_factory.runtime.transfer import to_device, to_host
 
 POSITIONS = "position_ids"
 
@@ -44,11 +45,11 @@ class Documents:
 
     @classmethod
     def of(cls, shape: tuple[int, int], mask: Tensor | None, positions: Tensor | None) -> Self:
-        is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+        is_real = torch.ones(shape, dtype=torch.bool) if mask is None else to_host(mask).bool()
         is_first = torch.zeros(shape, dtype=torch.bool)
         if positions is not None:
-            is_first = restarts(positions.cpu(), is_real)
-            _refuse_other_restarts(positions.cpu(), is_real)
+            is_first = restarts(positions := to_host(positions), is_real)
+            _refuse_other_restarts(positions, is_real)
         is_packed = bool(is_first.any())
         is_first[:, 0] = True
         spans = _spans_from(is_first.flatten())
@@ -206,7 +207,7 @@ def _cover_run(spans: Spans, device: torch.device, offset: int) -> Iterator[Tile
         yield Tile(queries, everyones)
         yield from cover(Spans(start.clamp(min=everyones.stop), stop), device, offset)
     elif count <= MASKED_QUERIES:
-        yield Tile(queries, anyones, spans=Spans(*((bound - anyones.start).to(device) for bound in spans)))
+        yield Tile(queries, anyones, spans=Spans(*to_device(torch.stack(spans) - anyones.start, device)))
     else:
         half = count // 2
         yield from _cover_run(Spans(start[:half], stop[:half]), device, offset)

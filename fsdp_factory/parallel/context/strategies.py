@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fsdp_factory.runtime.transfer import to_device
 from ..collectives import Group, padded
 from .blockwise import Operands, RingStep, attend_blockwise
 from .documents import Documents, Spans, cover_with_bands
@@ -24,7 +25,9 @@ class TokenSharding(ABC):
         """Where this rank's tokens lie in the flattened sequence."""
 
     def shard(self, flat: Tensor) -> Tensor:
-        return flat if self.group.size == 1 else flat.index_select(0, self.own.to(flat.device))
+        if self.group.size == 1:
+            return flat
+        return flat.index_select(0, self.own if flat.is_cpu else self._own_on_device)
 
     def join(self, shard: Tensor) -> Tensor:
         return shard if self.group.size == 1 else self._gather(shard).index_select(0, self._slots)
@@ -36,12 +39,16 @@ class TokenSharding(ABC):
         return self.group.all_gather(padded(shard, 0, max(map(len, self._shards))), 0)
 
     @cached_property
+    def _own_on_device(self) -> Tensor:
+        return to_device(self.own, self._device)
+
+    @cached_property
     def _slots(self) -> Tensor:
         """Where each token of the flattened sequence lies among the gathered shares."""
         slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self._shards))
         for rank, shard in enumerate(self._shards):
             slots[shard] = torch.arange(len(shard)) + rank * longest
-        return slots.to(self._device)
+        return to_device(slots, self._device)
 
 
 def _by_token(
@@ -137,7 +144,7 @@ class CPStrategy(TokenSharding):
         return RingStep(len(keys), list(cover_with_bands(spans.among(queries, keys), self._device)))
 
     def _real_among(self, tokens: Tensor) -> Tensor:
-        return self.documents.is_key[tokens].nonzero().squeeze(1).to(self._device)
+        return to_device(self.documents.is_key[tokens].nonzero().squeeze(1), self._device)
 
 
 class Ring(CPStrategy):

@@ -53,7 +53,7 @@ class FullySharded:
     """Shards a model, and allocates the shards without filling them."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-        self._layout, self._mesh = layout, mesh
+        self._layout, self._mesh, self.device = layout, mesh, mesh.device
         self._awaits_backward = self._is_in_backward = self._accumulates = False
         self._loss_scale: float | None = None
         self._kept = {"forward": Counter[str](), "backward": Counter[str]()}

@@ -15,6 +15,7 @@ from fsdp_factory.models.head import DeferredLogits, Step, replay
 from fsdp_factory.ops import ascend
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.tensor.apply import localize
+from fsdp_factory.runtime.transfer import to_device
 
 _SLICES = 8
 """Of a chunk, for the softmax, whose fp32 copies would otherwise be larger than the chunk itself."""
@@ -29,20 +30,21 @@ def chunked_cross_entropy(
     expected_gradient: Tensor,
     group: Group,
 ) -> Tensor:
-    """The sum over all targets. With a TP `group` this is loss parallel: ranks exchange sums, never logits.
+    """The sum over the host's `targets`. With a TP `group` it is loss parallel: ranks exchange only sums.
 
     The gradient is computed along with the loss, which spares backward a second matmul with the output
     layer. `expected_gradient` is about what backward will send; in fp16 it keeps the numbers in range.
     """
     projection = logits.projection
     counted = (targets != ignore_index).nonzero().squeeze(1)
+    counted, targets = to_device(torch.stack([counted, targets[counted]]), projection.hidden.device)
     hidden = projection.hidden.flatten(0, -2).index_select(0, counted)
     is_fused = hidden.dtype != torch.float16 and group.size == 1 and not logits.steps
     softmax = _Softmax(
         logits.steps, None if is_fused else expected_gradient, group, projection.vocabulary_size
     )
     return _ChunkedCrossEntropy.apply(
-        hidden, projection.weight, projection.bias, targets[counted], softmax, chunk_size
+        hidden, projection.weight, projection.bias, targets, softmax, chunk_size
     )
 
 

@@ -30,6 +30,7 @@ from fsdp_factory.parallel.forward_context import (
 )
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.runtime.transfer import to_device, to_host
 from . import balance
 from .additivity import ITEMS, Additivity
 from .chunked import chunked_cross_entropy
@@ -74,7 +75,7 @@ class Objective:
         if (items := kwargs.get(ITEMS)) is not None:
             # A trainer multiplies by the number of ranks itself. A head that divides by the count on its
             # own arrives at the same convention as the normalized terms when it is given an even share.
-            total = torch.as_tensor(items, device=self._mesh.device).float().reshape(()) / weight
+            total = to_device(torch.as_tensor(items), self._mesh.device).float().reshape(()) / weight
             normalizer = TokenNormalizer(self._mesh, lambda _: total)
             output = self._local(normalizer, forward, args, kwargs | {ITEMS: total / ranks})
             loss = loss_of(output)
@@ -127,8 +128,10 @@ class Objective:
         **_: Any,
     ) -> Tensor:
         """Stands in for transformers' `ForCausalLMLoss`."""
-        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-        targets = targets.to(logits.device).reshape(-1)
+        targets = to_host(labels if shift_labels is None else shift_labels)
+        if shift_labels is None:
+            targets = F.pad(targets[..., 1:], (0, 1), value=ignore_index)
+        targets = targets.reshape(-1)
         weight = normalizer.weight((targets != ignore_index).sum())
         group = Group(None)
         if (state := current_context().cp) and not state.gathers_output:
@@ -147,7 +150,7 @@ class Objective:
                 logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_group
             )
         else:
-            flat = logits.float().reshape(-1, vocab_size)
+            flat, targets = logits.float().reshape(-1, vocab_size), to_device(targets, logits.device)
             total = F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
         return weight * group.all_reduce(total)
 

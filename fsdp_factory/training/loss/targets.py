@@ -16,6 +16,7 @@ from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.forward_context import TokenNormalizer
+from fsdp_factory.runtime.transfer import to_host
 
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
 _OVER_ELEMENTS = (
@@ -80,13 +81,14 @@ def count_candidates(batch: Mapping[str, Any]) -> list[int]:
     labels = given if given is not None else batch.get("labels")
     if not isinstance(labels, Tensor):
         return [rows] * 3
-    counted = labels != IGNORE_INDEX
+    counted = to_host(labels) != IGNORE_INDEX
     shifted = counted[..., 1:] if given is None and labels.ndim > 1 else counted
     return [int(shifted.sum()), int(counted.sum()), rows]
 
 
 def check_labels(batch: Mapping[str, Any], vocabulary_size: int) -> None:
     if isinstance(labels := batch.get("labels"), Tensor):
+        labels = to_host(labels)
         stray = labels[(labels != IGNORE_INDEX) & ((labels < 0) | (labels >= vocabulary_size))]
         if len(stray):
             raise PlanError(
