@@ -26,11 +26,13 @@ ORDER = (
     "compile.skip",
     *("reentry", "context", "hooks", "modalities"),  # on the root
     *("batch.check", "batch.input_grads", "rng"),  # on the root
-    *("tp.stored", "tp.check", "sp.decide", "cp.inputs", "hooks.outputs", "loss", "later"),  # on the root
-    *("recompute", "hf.checkpointing", "cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
+    *("tp.stored", "tp.check", "sp.decide", "cp.inputs"),  # on the root
+    *("chunk_batch.decide", "hooks.outputs", "loss", "later"),  # on the root
+    *("chunk_batch", "ep.shared", "recompute", "hf.checkpointing"),
+    *("cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
     FOREIGN,
-    *("compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
+    *("ep.layer", "compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
 )
 """Of the wrappers, outermost first. Each gets the next as an argument."""
 
@@ -116,18 +118,24 @@ class Chain:
         self._was_reached = True
         return self._inner(*args, **kwargs)
 
+    def _of_class(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Looked up at each call, as without a chain, so that a later patch of the class counts."""
+        return type(self._module).forward(self._module, *args, **kwargs)
+
     def _install(self) -> None:
         def signed(forward: Forward) -> Forward:  # wrappers and trainers read its parameters
             return functools.wraps(self._signature)(functools.partial(forward))
 
-        place, self._inner = ORDER.index(FOREIGN), self.implementation
+        place, self._inner = ORDER.index(FOREIGN), self._implementation or self._of_class
         for name in filter(self._wrappers.__contains__, reversed(ORDER[place:])):
             self._inner = functools.partial(self._wrappers[name], self._inner)
         forward = self.foreign or (self.enter if self.essential else self._inner)
         for name in filter(self._wrappers.__contains__, reversed(ORDER[:place])):
             forward = functools.partial(self._wrappers[name], signed(forward))
         if self._wrappers or self._implementation or self.foreign:
-            self.installed = vars(self._module)["forward"] = signed(forward)
+            # The compiler shares a method's graphs among modules, and gives each partial its own.
+            is_method = forward is self._implementation and isinstance(forward, MethodType)
+            self.installed = vars(self._module)["forward"] = forward if is_method else signed(forward)
 
     def _require_reached(self, *_: object) -> None:
         if not self._was_reached and (forward := vars(self._module).get("forward")) is self._watched:

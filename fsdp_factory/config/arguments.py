@@ -121,7 +121,7 @@ class ModelArguments(_Section):
     quant_ignored_modules: Patterns | None = None
     """Modules in which none is. Default: `*lm_head`, `*gate` and `*router`."""
     quant_converters: Names | None = None
-    """The kinds of layer to convert. Default: the recipe's, for linear layers and experts."""
+    """The kinds of layer to convert. Default: the recipe's, for linear layers and, off CUDA, experts."""
     enable_fsdp_low_precision_all_gather: bool = True
     """Gather converted weights in FP8."""
     fsdp_low_precision_all_gather_mode: GatherMode = "on-demand"
@@ -170,6 +170,10 @@ class ParallelArguments(_Section):
     """`selective` keeps the results of matmuls and attention, and computes again only what lies between."""
     activation_offload: bool = False
     """Hold what recomputation keeps in host memory."""
+    enable_chunk_batch: bool = False
+    """Each block works through slices of a batch's rows, which share its gather and are recomputed apart."""
+    chunk_mbs: Size = 1
+    """Rows in such a slice."""
     tp_size: Size = 1
     """Ranks that split each matmul, and so share a batch."""
     tp_colwise: Patterns | None = None
@@ -204,19 +208,19 @@ class OptimizationArguments(_Section):
     section = "optimization"
     foreign = mindspeed.OPTIMIZATION
 
-    chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
-    """Tokens whose logits exist at one time in `forward_backward`."""
+    chunk_loss_size: Size | None = None
+    """Tokens whose logits exist at one time in `forward_backward`. Default: 4096 on CUDA, else 1024."""
     compile: bool = False
     """Compile each block with `torch.compile`, for training. One set of graphs serves all lengths."""
-    use_fused_rmsnorm: bool = False
-    """Compute RMS norms with one kernel."""
-    use_fused_rotary_pos_emb: bool = False
+    use_fused_rmsnorm: bool | None = None
+    """Compute RMS norms with one kernel. Default, as for the next four: on for an accelerator."""
+    use_fused_rotary_pos_emb: bool | None = None
     """Apply rotary position embeddings with a fused kernel."""
-    use_fused_swiglu: bool = False
+    use_fused_swiglu: bool | None = None
     """Fuse the SiLU gate of MLPs and experts."""
-    use_flash_attn: bool = False
+    use_flash_attn: bool | None = None
     """Use fused attention that skips what causality, a window, padding or packing hides."""
-    moe_grouped_gemm: bool = False
+    moe_grouped_gemm: bool | None = None
     """Use grouped GEMMs and fused token permutation for experts that `ep_size` does not shard."""
     optimization_level: Annotated[int, Field(ge=0, le=HIGHEST_LEVEL), NOT_A_SWITCH] = HIGHEST_LEVEL
     """0 to 2. Features of a higher level stay off, so 0 turns off the five kernel switches above."""

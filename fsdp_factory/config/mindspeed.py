@@ -35,10 +35,9 @@ MODEL = ForeignFields(
     {"resize_vocab": _FALSE},
 )
 PARALLEL = ForeignFields(
-    """hook_modules chunk_mbs chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
+    """hook_modules chunk_mbs_batch_dim chunk_mbs_modules chunk_mbs_arg_indexs
     chunk_mbs_kwarg_names""".split(),  # noqa: SIM905
     {
-        "enable_chunk_batch": _FALSE,
         "fsdp_implementation": ("native",),
         "data_parallel_mode": ("fsdp2",),
     },

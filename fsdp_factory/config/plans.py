@@ -60,6 +60,8 @@ class EPPlanConfig(_FrozenPlan):
 class CPPlanConfig(_FrozenPlan):
     context_parallel_type: ContextType | None = None
     is_pack: bool = False
+    is_varlen: bool = False
+    """Whether rows that are neither packed nor split also take varlen attention, where that is faster."""
 
 
 class QuantizeConfig(_FrozenPlan):
@@ -96,9 +98,13 @@ class ParallelEngineConfig(_FrozenPlan):
     recompute_plan: tuple[Pattern, ...] | None = None
     recompute_policy: RecomputePolicy = "full"
     activation_offload: bool = False
+    chunk_mbs: Size | None = None
+    """Rows that a block works through at a time. None is all."""
     quantization_plan: QuantizeConfig = QuantizeConfig()
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     compile: bool = False
     timeout: Seconds | None = None
     features: tuple[str, ...] = ()
     """The names of the features that change the model, such as `use_flash_attn`."""
+    default_features: tuple[str, ...] = ()
+    """Those of them that nobody asked for, and that may find nothing to change."""

@@ -27,6 +27,7 @@ from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
 from fsdp_factory.parallel.adapters import apply_expert_factors
 from fsdp_factory.parallel.batch_norm import apply_batch_norm
+from fsdp_factory.parallel.chunk_batch import apply_chunk_batch
 from fsdp_factory.parallel.compile import apply_compile, check_compiler, hide_passes
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.expert.dispatch import ExpertUsage, apply_expert_parallel
@@ -68,7 +69,7 @@ PASSES = (
     # What the model computes. A pass's place in a module's forward is in the chain's `ORDER`, not here.
     Pass("context", open_context),
     Pass("loss", Objective),
-    Pass("kernels", lambda model, layout, _: apply_kernels(model, layout.config.features), is_bare=True),
+    Pass("kernels", lambda model, layout, _: apply_kernels(model, layout.config), is_bare=True),
     Pass("fp8", apply_fp8, is_bare=True, is_planned=False),
     Pass("lora.experts", apply_expert_factors),
     Pass("compile", apply_compile, is_bare=True, is_planned=False),
@@ -78,6 +79,9 @@ PASSES = (
     Pass("cp", ContextParallel),
     Pass("batch_norm", apply_batch_norm),
     Pass("recompute", apply_recompute, is_bare=True),
+    Pass(
+        "chunk_batch", lambda model, layout, mesh: apply_chunk_batch(model, layout.chunks, mesh), is_bare=True
+    ),
     # What keeps the ranks in step.
     Pass("rng", seed_each_forward, is_planned=False),
     Pass("call", Calls, is_planned=False),

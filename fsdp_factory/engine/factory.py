@@ -1,5 +1,6 @@
 """From arguments to a sharded model that is ready to train."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,15 +14,15 @@ from fsdp_factory.config.arguments import DEFAULT_FRAMEWORK, Arguments, ModelArg
 from fsdp_factory.config.files import load_arguments
 from fsdp_factory.features import plugins
 from fsdp_factory.features.adaptor import FeatureAdaptor
-from fsdp_factory.features.models import switched_on, with_features
+from fsdp_factory.features.fusion.checks import is_right_on
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton, obtain_weights
-from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.ranks import downloading, join_ranks, together
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from .agreement import require_same_arguments, require_same_versions
+from .defaults import plan_for
 from .engine import ParallelEngine
 from .ipython.hooks import make_room
 
@@ -44,7 +45,7 @@ class ModelFactory:
         with together(device):
             _check_framework(args.optimization.ai_framework)
             model = build_skeleton(args.model, source)
-            plan = with_features(plan_from_arguments(model, args, switched_on(args.optimization)))
+            plan = plan_for(model, args, device.type, functools.partial(is_right_on, device))
             if args.model.init_model_with_meta_device:
                 outer = adapt(model, args.model)
             else:  # so that a bad plan is refused before the weights are downloaded

@@ -48,6 +48,7 @@ def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmeti
         ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
+        ("varlen", context.is_varlen and mesh.device.type != "cpu" and "padded text needs no dense mask"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
         (
             "trainable",
@@ -56,6 +57,7 @@ def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmeti
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
         ("recompute", layout.recomputed and _recompute(layout, mesh.device)),
+        ("slices", layout.chunks.blocks and f"blocks take {layout.chunks.rows} row(s) at a time"),
         ("compiled", layout.compiled and _modules(list(layout.compiled))),
         *(
             ("feature", f"{name}: {_modules(list(changed))}" if changed else name)

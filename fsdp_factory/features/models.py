@@ -48,13 +48,15 @@ def apply_features(model: Any, names: Collection[str]) -> Changed:
     return changed
 
 
-def apply_kernels(model: Any, names: Collection[str]) -> Changed:
+def apply_kernels(model: Any, config: ParallelEngineConfig) -> Changed:
     """A kernel goes by what a module computes, so it comes after the features that may change that."""
-    selection = _Selection.of(names)
-    return _apply(model, selection.split()[1], selection.args)
+    selection = _Selection.of(config.features)
+    return _apply(model, selection.split()[1], selection.args, config.default_features)
 
 
-def _apply(model: Any, features: Sequence[Feature], args: Namespace) -> Changed:
+def _apply(
+    model: Any, features: Sequence[Feature], args: Namespace, unasked: Collection[str] = ()
+) -> Changed:
     changed = Changed()
     for feature in features:
         with ExitStack() as stack:
@@ -66,6 +68,8 @@ def _apply(model: Any, features: Sequence[Feature], args: Namespace) -> Changed:
                 f"{feature.name}'s patch_model returned a {type(modules).__name__}. "
                 "Change the model in place, and return None or a list of module names."
             )
+        if feature.name in unasked and not modules:
+            continue
         if modules is not None and not modules:
             log.warning(
                 f"{feature.name} changes nothing: no part of {type(model).__name__} computes what it does."

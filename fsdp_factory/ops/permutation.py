@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import ascend
@@ -15,13 +16,8 @@ class Permutation(Protocol):
 
 def reference(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Permutation]:
     """`chosen` is [tokens, choices]."""
-    experts = chosen.flatten()
-    order = (experts.float() if ascend.has(experts) else experts).argsort(
-        stable=True
-    )  # it sorts only floats fast
-    rising = torch.arange(len(order), dtype=torch.int32, device=order.device)
-    places = torch.empty_like(rising).scatter_(0, order, rising)
-    return _Permute.apply(tokens, order, places, chosen.shape[1]), _ByOrder(order, places)
+    order = Order(chosen)
+    return order.spread(tokens), order
 
 
 def fused(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Permutation]:
@@ -35,31 +31,73 @@ def fused(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Permutation]:
     return rows, _AscendPermutation(places)
 
 
-class _Permute(torch.autograd.Function):
-    """Gathers in both passes. Autograd would add atomically, so that no two runs on a GPU agreed."""
+class Order:
+    """A row for each of the tokens' choices, sorted by what they chose.
 
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-        ctx.copies = copies
-        ctx.save_for_backward(inverse)
-        return rows.index_select(0, order // copies if copies > 1 else order)
+    With `count`, only so many choices are real. The others hold `absent`, which is larger than any real one.
+    All passes gather. Autograd would add atomically, so that no two runs on a GPU agreed.
+    """
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grad.index_select(0, *ctx.saved_tensors)
-        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None, None
+    def __init__(self, chosen: Tensor, count: int | None = None, absent: int = 0) -> None:
+        self._choice_of_row = _argsort(chosen.flatten())[:count]
+        self.token_of_row = self._choice_of_row // chosen.shape[1]
+        self._rows_by_token, (self._tokens, self._choices) = _argsort(self._choice_of_row), chosen.shape
+        if count is None:
+            self._starts = torch.arange(len(chosen), device=chosen.device) * self._choices
+        else:
+            self._starts = (real := (chosen != absent).sum(1)).cumsum(0) - real
 
-
-class _ByOrder:
-    def __init__(self, order: Tensor, places: Tensor) -> None:
-        self._order, self._places = order, places
+    def spread(self, tokens: Tensor) -> Tensor:
+        return _Spread.apply(tokens, self)
 
     def restore(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        rows = _Permute.apply(rows, self._places, self._order, 1)
-        if weights is None:
-            return rows
-        # A plain sum in a fixed order: with atomic adds, a recomputed layer could route otherwise.
-        return (rows.view(*weights.shape, rows.shape[1]) * weights.unsqueeze(2)).sum(1).to(rows.dtype)
+        by_row = None if weights is None else weights.flatten().gather(0, self._choice_of_row)
+        return _Sum.apply(rows, by_row, self)
+
+    def sum(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Of each token's rows, in one kernel that writes nothing else."""
+        if not rows.numel():
+            return rows.new_zeros(self._tokens, rows.shape[1])
+        if ascend.has(rows):  # where no choice is absent
+            weighted = rows if weights is None else rows * weights[:, None]
+            by_token = weighted.index_select(0, self._rows_by_token).unflatten(0, (-1, self._choices))
+            return by_token.sum(1).to(rows.dtype)
+        weights = None if weights is None else weights.detach()[self._rows_by_token].to(rows.dtype)
+        return F.embedding_bag(
+            self._rows_by_token, rows.detach(), self._starts, mode="sum", per_sample_weights=weights
+        )
+
+
+def _argsort(values: Tensor) -> Tensor:
+    is_exact = len(values) <= 2**24
+    return (values.float() if ascend.has(values) and is_exact else values).argsort(
+        stable=True
+    )  # faster there
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, order: Order) -> Tensor:
+        ctx.order = order
+        return tokens.index_select(0, order.token_of_row)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.order.sum(grad), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, order: Order) -> Tensor:
+        ctx.order = order
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights)
+        return order.sum(rows, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (rows, weights), grad = ctx.saved_tensors, grad.index_select(0, ctx.order.token_of_row)
+        grad_weights = None if rows is None else (grad * rows).sum(1, dtype=weights.dtype)
+        return grad if weights is None else grad.mul_(weights[:, None]), grad_weights, None
 
 
 class _AscendPermutation:

@@ -1,6 +1,8 @@
 """Collectives on plain tensors. The backward of each is its exact adjoint; `mesh.py` says why."""
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from fsdp_factory._base.phases import phase
 from .placement import Split
 
 LinearMap = Callable[[Tensor], Tensor]
+Arrival = Callable[[], Tensor]
+"""Waits for a transfer, and returns what it brought."""
 _CACHED = 2**16
 """Entries that are summed at a time, so that their casts stay in the processor's cache."""
 
@@ -73,14 +77,21 @@ class Group:
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends `sent[i]` rows to rank i, and returns `received[i]` from each. Backward swaps the two."""
-        return self._apply(
-            rows, lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
-        )
+        return self.start_all_to_all(rows, sent, received)()
 
-    def ring_send_recv(self, rows: Tensor, count: int) -> Callable[[], Tensor]:
+    def start_all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Arrival:
+        """What is computed before the arrival is awaited overlaps with the transfer, in backward too."""
+        if self.size == 1:
+            return lambda: rows
+        transfer = _Transfer(
+            lambda t: self._all_to_all(t, sent, received), lambda t: self._all_to_all(t, received, sent)
+        )
+        return functools.partial(_Wait.apply, _Start.apply(rows, transfer), transfer)
+
+    def ring_send_recv(self, rows: Tensor, count: int) -> Arrival:
         """Starts sending to the next rank in a ring, and receiving `count` rows from the one before.
 
-        Returns what waits for them. There is no gradient.
+        There is no gradient.
         """
         if self.size == 1:
             return lambda: rows
@@ -129,12 +140,18 @@ class Group:
         return own
 
     @phase("all-to-all")
-    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Arrival:
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(
-            result, rows.contiguous(), list(received), list(sent), group=self.process_group
+        work = dist.all_to_all_single(
+            result, rows.contiguous(), list(received), list(sent), group=self.process_group, async_op=True
         )
-        return result
+
+        @phase("all-to-all")
+        def arrival() -> Tensor:
+            work.wait()
+            return result
+
+        return arrival
 
 
 def reduce_scatter(own: Tensor, unsharded: Tensor, group: dist.ProcessGroup | None) -> None:
@@ -166,3 +183,40 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.adjoint(grad), None, None
+
+
+@dataclass
+class _Transfer:
+    forward: Callable[[Tensor], Arrival]
+    adjoint: Callable[[Tensor], Arrival]
+    arrival: Arrival | None = None
+
+    def wait(self) -> Tensor:
+        arrival, self.arrival = self.arrival, None
+        assert arrival is not None
+        return arrival()
+
+
+class _Start(torch.autograd.Function):
+    """An empty tensor ties it to its `_Wait`. In backward the two swap their roles."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer, transfer.arrival = transfer, transfer.forward(tensor)
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.wait(), None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.arrival = ctx.transfer.adjoint(grad)
+        return grad.new_empty(0), None

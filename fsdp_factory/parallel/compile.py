@@ -1,8 +1,8 @@
 """Compiling a model block by block.
 
-The compiler sees the model's own code and nothing else. What a pass has added inside a block, such as a
-collective, a reseeding or a dispatch of tokens, runs as it is between the graphs. So no pass needs to know of
-the compiler, and blocks that are alike share their graphs.
+The compiler sees the model's own code, float8 linear layers, and one rank's varlen attention as an operator.
+Whatever else a pass has added inside a block, such as a collective, a reseeding or a dispatch of tokens, runs
+as it is between the graphs. Blocks that are alike share their graphs.
 """
 
 import functools
@@ -14,13 +14,14 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from fsdp_factory._base import log
-from fsdp_factory._base.chain import Forward, chain
+from fsdp_factory._base.chain import Forward, chain, existing_chain
+from fsdp_factory._base.compat.hf_models import gate_of_class, has_own_gate, set_experts_gate
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torch_backports import compile_with
 from fsdp_factory._base.compat.torch_compiler import map_hooks, tracing_settings
 from fsdp_factory._base.compat.torch_internals import leaves_in
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.structure import is_experts
+from fsdp_factory.models.structure import is_experts, output_dim
 from .forward_context import current_context
 from .layout import Layout
 
@@ -51,22 +52,50 @@ def apply_compile(model: PreTrainedModel, layout: Layout, _: object) -> None:
     """Runs before the passes that wrap a block, while a changed forward is still someone else's."""
     if not layout.compiled:
         return
-    compiled = _compile(_call)
+    # Blocks of another kind could meet the guards of a graph that ends before they differ.
+    by_kind = functools.cache(lambda *kinds: _compile(_call))
+
+    def compiled(module: nn.Module) -> Forward:
+        return by_kind(*map(type, module.modules()))
+
     # Sequence parallelism wraps a block's sublayers, which would hide their own code too.
     sublayers = (name for span in layout.tensor.spans for name in span.sublayers)
     for name in (*layout.compiled, *sublayers):
+        if name not in layout.compiled and _routes(model.get_submodule(name)):
+            continue
         if not _is_changed(module := model.get_submodule(name)):
-            chain(module).wrap("compile", _in_training, module, compiled)
+            chain(module).wrap("compile", _in_training, module, compiled(module))
         elif name in layout.compiled:
             log.warning_once(f"A {type(module).__name__} whose forward was replaced stays uncompiled.")
+    for experts in filter(is_experts, _inside(model, layout.compiled)):
+        if experts.has_gate and not has_own_gate(experts):
+            set_experts_gate(experts, functools.partial(_gate, experts, compiled(experts)))
 
 
 def hide_passes(model: PreTrainedModel, layout: Layout, _: object) -> None:
     """Runs after the last pass."""
     for module in _inside(model, layout.compiled):
         map_hooks(module, lambda hook: functools.wraps(hook)(functools.partial(_as_it_is, hook)))
-        if _is_changed(module) or is_experts(module):  # the experts' shapes depend on the routing
+        is_traced = layout.fp8.is_traced and _is_fp8_linear(module)
+        if (_is_changed(module) and not is_traced) or _routes(module):
             chain(module).wrap("compile.skip", _as_it_is)
+
+
+def _routes(module: nn.Module) -> bool:
+    """Experts, whose shapes depend on the routing, and their layer, which would add two small graphs."""
+    return is_experts(module) or any(map(is_experts, module.children()))
+
+
+def _is_fp8_linear(module: nn.Module) -> bool:
+    own = existing_chain(module)
+    return own is not None and str(own) == "fp8" and output_dim(module) is not None
+
+
+def _gate(experts: nn.Module, compiled: Forward, projected: torch.Tensor) -> torch.Tensor:
+    if not torch.is_grad_enabled() or len(projected) < 2:  # so few rows would get graphs of their own
+        return gate_of_class(experts, projected)
+    with tracing_settings(RECOMPILE_LIMIT):
+        return compiled(gate_of_class, experts, projected)
 
 
 def _compile(function: Forward) -> Forward:

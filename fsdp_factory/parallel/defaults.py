@@ -20,9 +20,7 @@ from .dry_run.run import DryRun, Modalities, find_modalities
 from .selection import as_patterns
 
 
-def plan_from_arguments(
-    model: PreTrainedModel, args: Arguments, features: Iterable[str] = ()
-) -> ParallelEngineConfig:
+def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngineConfig:
     parallel = args.parallel
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
@@ -61,11 +59,10 @@ def plan_from_arguments(
         recompute_plan=_frozen(parallel.recompute_modules),
         recompute_policy=parallel.recompute_policy,
         activation_offload=parallel.activation_offload,
+        chunk_mbs=parallel.chunk_mbs if parallel.enable_chunk_batch else None,
         quantization_plan=_quantization_plan(args.model),
-        chunk_loss_size=args.optimization.chunk_loss_size,
         compile=args.optimization.compile,
         timeout=parallel.timeout,
-        features=tuple(features),
     )
 
 

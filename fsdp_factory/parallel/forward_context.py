@@ -83,6 +83,8 @@ class ForwardContext:
     """By open TP region or SP span, what restores the RNG state that the TP ranks share."""
     hooked: frozenset[nn.Module] = frozenset()
     """The modules whose users' hooks get full tensors in place of split ones."""
+    slices: int = 1
+    """Into how many each block cuts its rows."""
     is_of_a_call: bool = False
 
 

@@ -16,6 +16,7 @@ from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import ancestors, enclosing, find_blocks, parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
 from .adapters import check_adapters, expert_factor_placements, factor_splits, unsplittable
+from .chunk_batch import ChunkLayout, resolve_chunk_layout
 from .context.resolve import ContextLayout, resolve_context_layout
 from .defaults import with_defaults
 from .dry_run.run import DryRun, Modalities, find_modalities
@@ -41,6 +42,7 @@ class Layout:
     tensor: TensorLayout
     experts: ExpertLayout
     context: ContextLayout
+    chunks: ChunkLayout
     fp8: FP8Layout
     modalities: Modalities
     units: dict[str, Unit]
@@ -103,12 +105,16 @@ def resolve_layout(
         exact = kept_in_fp32(model, DTYPES[config.fsdp_plan.param_dtype or "fp32"])
         full, experts = (*_replicated(model, ignored), *exact), ExpertLayout(config.ep_plan)
         with problems.collect():
-            experts = resolve_expert_layout(config, model, world_size, full, modalities.optional, device_type)
+            experts = resolve_expert_layout(
+                config, model, world_size, full, modalities.optional, device_type, dry_run
+            )
         reserved |= {*full, *experts.common, *experts.placements}
         with problems.collect():
             tensor = resolve_tensor_layout(config, world_size, reserved, dry_run)
         with problems.collect():
             context = resolve_context_layout(config, model, dry_run)
+        with problems.collect():
+            chunks = resolve_chunk_layout(config, dry_run, modalities.optional)
     problems.raise_if_any()
 
     others = map(renamed.__getitem__, (*experts.common, *exact))
@@ -117,7 +123,7 @@ def resolve_layout(
     distributed = {renamed[name]: own for name, own in experts.placements.items()}
     distributed |= expert_factor_placements(model, experts)
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
-    fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer)
+    fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer, compiled, device_type)
     found = {
         "data_parallel_size": sizes.dense.replicas,
         "fully_shard_parallel_size": sizes.dense.shards,
@@ -136,6 +142,7 @@ def resolve_layout(
         tensor=tensor,
         experts=experts,
         context=context,
+        chunks=chunks,
         fp8=fp8,
         modalities=modalities,
         units=form_units(model, _with_experts(chosen, experts), set(replicated), sizes.dense, experts.grids),

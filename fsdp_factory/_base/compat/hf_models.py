@@ -100,6 +100,14 @@ def normalize_experts(experts: Any, rows: torch.Tensor, expert_of_row: torch.Ten
     return experts._apply_post_expert_norm(rows, expert_of_row)
 
 
+def gate_of_class(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    return type(experts)._apply_gate(experts, projected)
+
+
+def has_own_gate(experts: Any) -> bool:
+    return "_apply_gate" in vars(experts)
+
+
 def set_experts_gate(experts: Any, gate: Callable[[torch.Tensor], torch.Tensor]) -> None:
     experts._apply_gate = gate
 

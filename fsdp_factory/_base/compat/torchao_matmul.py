@@ -5,11 +5,11 @@ from torch import Tensor
 
 
 def float8_matmul(
-    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, dtype: torch.dtype
+    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, dtype: torch.dtype, is_fast: bool
 ) -> Tensor:
     from torchao.float8.float8_ops import addmm_float8_unwrapped
 
-    return addmm_float8_unwrapped(left, left_scales, right, right_scales, dtype)
+    return addmm_float8_unwrapped(left, left_scales, right, right_scales, dtype, use_fast_accum=is_fast)
 
 
 def mx_matmul(left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:

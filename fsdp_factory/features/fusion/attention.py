@@ -18,7 +18,7 @@ from fsdp_factory.ops.attention import attend, plain
 from fsdp_factory.ops.attention.block import Block, Scoring
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.context.attention import SpanMask, as_varlen, further_operand, scale_of
-from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_at_once, attend_blockwise
+from fsdp_factory.parallel.context.blockwise import Operands, RingStep, attend_blockwise, one_launch
 from .masks import MaskReader, Schedule, unmasked
 from .rebinding import Call, intercept_attention
 from .trials import alike, noise
@@ -120,7 +120,9 @@ def _attend(call: Call, schedule: Schedule) -> Tensor:
     if schedule.keys is not None:
         key, value = (tensor.index_select(0, schedule.keys) for tensor in (key, value))
     with torch.autocast(query.device.type, enabled=False):
-        if (output := attend_at_once(query, key, value, sinks, scoring, schedule.tiles)) is None:
+        if launch := one_launch(query, key, value, scoring, schedule.tiles):
+            output = attend(*launch, sinks)
+        else:
             operands = Operands(query, torch.cat([key, value], -1), sinks, scoring)
             output = attend_blockwise(operands, [RingStep(len(key), schedule.tiles)], Group(None))
     output = output.unflatten(0, (len(call.query), -1)).contiguous()

@@ -1,6 +1,7 @@
 """MLPs and experts: fused SwiGLU, and grouped GEMMs for experts without EP."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import permutations
 from typing import Any
@@ -9,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base.chain import Forward, chain, has_foreign_implementation
-from fsdp_factory._base.compat.hf_models import activate_experts, set_experts_gate
+from fsdp_factory._base.compat.hf_models import activate_experts, gate_of_class, set_experts_gate
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.structure import is_experts, output_dim, widths
 from fsdp_factory.ops import swiglu
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.expert.compute import apply_split_experts, matrices
-from .trials import computes, has_own_forward, tokens
+from .trials import as_tried, computes, has_own_forward, tokens
 
 
 def fuse_experts(model: nn.Module) -> list[str]:
@@ -33,20 +34,32 @@ def fuse_swiglu(model: nn.Module) -> list[str]:
     fused = []
     for name, module in model.named_modules():
         if is_experts(module) and _gates_with_silu(module):
-            set_experts_gate(module, swiglu.fused)
+            set_experts_gate(module, functools.partial(_gate, module, as_tried(module)))
         elif layers := _as_mlp(module):
-            chain(module).wrap("kernel.swiglu", _forward, module, layers)
+            chain(module).wrap("kernel.swiglu", _forward, module, layers, as_tried(module, layers))
         else:
             continue
         fused.append(name)
     return fused
 
 
-def _forward(mlp: nn.Module, layers: Layers, own: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs:
+def _forward(
+    mlp: nn.Module,
+    layers: Layers,
+    is_as_tried: Callable[[], bool],
+    own: Forward,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if len(args) != 1 or kwargs or not is_as_tried():
         return own(*args, **kwargs)
     *first, last = (getattr(mlp, name) for name in layers)  # by name, so that adapters take part
     return last(swiglu.fused(*(layer(*args) for layer in first)))
+
+
+def _gate(experts: nn.Module, is_as_tried: Callable[[], bool], projected: Tensor) -> Tensor:
+    return swiglu.fused(projected) if is_as_tried() else gate_of_class(experts, projected)
 
 
 def _gates_with_silu(experts: Any) -> bool:

@@ -1,5 +1,6 @@
 """RMS norms, whatever they are called and wherever they keep their epsilon."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory.ops import rms_norm
-from .trials import computes, has_own_forward, noise, tokens
+from .trials import as_tried, computes, has_own_forward, noise, tokens
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,20 @@ def fuse_norms(model: nn.Module) -> list[str]:
     found = {name: norm for name, module in model.named_modules() if (norm := _as_norm(module))}
     for name, norm in found.items():
         module = model.get_submodule(name)
-        chain(module).wrap("kernel.norm", _forward, module, norm)
+        chain(module).wrap("kernel.norm", _forward, module, norm, as_tried(module))
     return list(found)
 
 
-def _forward(module: nn.Module, norm: _Norm, own: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs:  # such as a gate
+def _forward(
+    module: nn.Module,
+    norm: _Norm,
+    is_as_tried: Callable[[], bool],
+    own: Forward,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if len(args) != 1 or kwargs or not is_as_tried():  # a second input may be a gate
         return own(*args, **kwargs)
     inputs, weight = args[0], getattr(module, norm.weight) if norm.weight else None
     if weight is not None and (weight.dtype, weight.shape) != (inputs.dtype, inputs.shape[-1:]):

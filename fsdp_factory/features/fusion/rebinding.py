@@ -44,11 +44,13 @@ def rebind(module: nn.Module, name: str, wrap: Callable[[Any], Any]) -> bool:
             if is_taken or not (copy := _copied(function, scope)):
                 continue  # someone else's method, or a decorator that hides what it wraps
             scopes[attribute] = scope
+            method = MethodType(_unless_patched(attribute, function, copy), module)
             if attribute == "forward":
-                chain(module).replace("kernel.globals", MethodType(copy, module))
+                chain(module).replace("kernel.globals", method)
             else:
-                vars(module)[attribute] = MethodType(copy, module)
-        scopes[attribute][name], is_reached = wrap(scopes[attribute][name]), True
+                vars(module)[attribute] = method
+        scopes[attribute].wrap(name, wrap)
+        is_reached = True
     if is_reached:
         vars(module)[_OWN_GLOBALS] = scopes
     return is_reached
@@ -61,13 +63,33 @@ class _Scope(dict[str, Any]):
         super().__init__(
             __builtins__=builtins, __name__=real["__name__"], __package__=real.get("__package__")
         )
-        self._real = real
+        self._real, self._wraps = real, dict[str, list[Callable[[Any], Any]]]()
+        self._wrapped: dict[str, tuple[Any, Any]] = {}
+        """The real value as it last was, and what the wraps made of it."""
+
+    def wrap(self, name: str, wrap: Callable[[Any], Any]) -> None:
+        self._wraps.setdefault(name, []).append(wrap)
+        self._wrapped.pop(name, None)
 
     def __missing__(self, name: str) -> Any:
-        return self._real[name]
+        real = self._real[name]
+        if name not in self._wraps:
+            return real
+        if name not in self._wrapped or self._wrapped[name][0] is not real:
+            self._wrapped[name] = real, functools.reduce(lambda own, wrap: wrap(own), self._wraps[name], real)
+        return self._wrapped[name][1]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # as the functions that it belongs to are not copied
+
+
+def _unless_patched(attribute: str, function: FunctionType, copy: FunctionType) -> Forward:
+    @functools.wraps(copy)
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(type(module), attribute)
+        return (copy if current is function else current)(module, *args, **kwargs)
+
+    return method
 
 
 def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType, FunctionType]]:

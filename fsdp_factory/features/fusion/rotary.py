@@ -77,6 +77,8 @@ class _FusedRotary:
         self._trials: dict[object, tuple[_Form, list[torch.dtype]] | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not set(_TABLES).issubset(self._names):  # someone's later patch
+            return self._own(*args, **kwargs)
         given = dict(zip(self._names, args, strict=False)) | kwargs
         if (kind := tuple((name, _kind(value)) for name, value in given.items())) not in self._trials:
             with torch.autocast("cpu", enabled=False):

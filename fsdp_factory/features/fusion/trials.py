@@ -1,11 +1,12 @@
 """Finding out what a piece of a model computes, by running it on the host."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from fsdp_factory._base.compat.torch_autograd import has_users_hooks
 from fsdp_factory._base.scoped import overridden
 
 Function = Callable[..., Tensor]
@@ -51,6 +52,19 @@ def computes(module: nn.Module, own: Function, reference: Function, inputs: Sequ
 def has_own_forward(module: nn.Module) -> bool:
     """Somebody has replaced it on this one module, and it is theirs to keep."""
     return "forward" in vars(module)
+
+
+def as_tried(module: nn.Module, called: Iterable[str] = ()) -> Callable[[], bool]:
+    """Whether the module still is what a trial saw. A kernel skips all children but the `called`."""
+    forward = type(module).forward
+    skipped = {name: child for name, child in module.named_children() if name not in called}
+    return lambda: (
+        type(module).forward is forward
+        and all(
+            getattr(module, name) is child and not (has_own_forward(child) or has_users_hooks(child))
+            for name, child in skipped.items()
+        )
+    )
 
 
 def _with_gradients(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:

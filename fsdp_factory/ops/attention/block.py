@@ -113,6 +113,20 @@ def attend(kernel: Kernel, block: Block, sinks: Tensor | None = None) -> Tensor:
     return _Attention.apply(block.query, block.key, block.value, sinks, kernel, block)
 
 
+def forward_with_sinks(kernel: Kernel, block: Block, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    output, lse = kernel.forward(block)
+    if sinks is None:
+        return output, lse
+    return (output * (lse - sinks).sigmoid_().unsqueeze(-1)).to(output.dtype), lse.logaddexp(sinks.float())
+
+
+def backward_with_sinks(
+    kernel: Kernel, block: Block, sinks: Tensor | None, output: Tensor, lse: Tensor, grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    results = (output, lse, grad.contiguous())
+    return *kernel.backward(block, *results), gradient_of_sinks(sinks, *results)
+
+
 def gradient_of_sinks(sinks: Tensor | None, output: Tensor, lse: Tensor, grad: Tensor) -> Tensor | None:
     if sinks is None:
         return None
@@ -130,10 +144,7 @@ class _Attention(torch.autograd.Function):
         kernel: Kernel,
         block: Block,
     ) -> Tensor:
-        output, lse = kept_whole(lambda: kernel.forward(block))
-        if sinks is not None:
-            output = (output * (lse - sinks).sigmoid_().unsqueeze(-1)).to(query.dtype)
-            lse = lse.logaddexp(sinks.float())
+        output, lse = kept_whole(lambda: forward_with_sinks(kernel, block, sinks))
         # Recomputation can free only what is saved as a tensor.
         nothing = torch.empty(0)
         ctx.kernel, ctx.block = kernel, replace(block, query=nothing, key=nothing, value=nothing)
@@ -145,5 +156,4 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, lse = ctx.saved_tensors
         block = replace(ctx.block, query=query, key=key, value=value)
-        results = (output, lse, grad.contiguous())
-        return *ctx.kernel.backward(block, *results), gradient_of_sinks(sinks, *results), None, None
+        return *backward_with_sinks(ctx.kernel, block, sinks, output, lse, grad), None, None

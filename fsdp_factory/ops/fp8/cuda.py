@@ -30,16 +30,23 @@ def limits(scheme: Scheme, device: torch.device) -> dict[str, bool]:
 class OnCuda(Arithmetic):
     name = "with torchao's kernels"
 
-    def __init__(self, scheme: Scheme) -> None:
+    def __init__(self, scheme: Scheme, is_fast: bool = False) -> None:
         if importlib.util.find_spec("torchao") is None:
             raise PlanError("this GPU's FP8 kernels need torchao. Install fsdp-factory[torchao].")
         require_names("torchao")
         super().__init__(scheme)
+        self._is_fast = is_fast
+        # As in torchao, forward sums with fewer bits, and backward in fp32.
+        self.in_forward = self if is_fast else OnCuda(scheme, is_fast=True)
 
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         first, second = left.typed(), right.typed().T
         if self.scheme.is_mx:
             return mx_matmul(first, left.scales_by_row(), second, right.scales_by_row()).to(dtype)
         if left.scaling.tile[0] is right.scaling.tile[0] is None:
-            return float8_matmul(first, left.scales.view(()), second, right.scales.view(()), dtype)
-        return float8_matmul(first, left.scales_by_row(), second, right.scales_by_row().T, dtype)
+            return float8_matmul(
+                first, left.scales.view(()), second, right.scales.view(()), dtype, self._is_fast
+            )
+        return float8_matmul(
+            first, left.scales_by_row(), second, right.scales_by_row().T, dtype, self._is_fast
+        )

@@ -55,7 +55,7 @@ class Float8:
         return (codes.masked_fill(values.isnan(), _NAN) + _SIGN * (bits < 0)).to(torch.uint8)
 
     def decode(self, data: Tensor) -> Tensor:
-        if data.is_cuda:
+        if data.is_cuda or torch.compiler.is_compiling():
             return data.view(self.dtype).float()
         return look_up(_values(self.dtype, data.device), data)  # several times faster than the host's cast
 

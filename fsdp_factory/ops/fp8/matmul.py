@@ -87,7 +87,7 @@ class _FP8Matmul(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.settings = input_dim, arithmetic, groups
-        return arithmetic.by_weight(
+        return arithmetic.in_forward.by_weight(
             rows, arithmetic.scheme.inputs, _summed_over(input_dim, weight, arithmetic), groups
         )
 

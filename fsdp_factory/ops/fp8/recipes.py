@@ -113,6 +113,7 @@ class Arithmetic:
 
     def __init__(self, scheme: Scheme) -> None:
         self.scheme = scheme
+        self.in_forward: Arithmetic = self
 
     def quantize(self, matrices: Tensor, scaling: Scaling) -> Quantized:
         return scaling.quantize(matrices)
@@ -144,7 +145,9 @@ class Arithmetic:
             return torch.stack([self.over_rows(*own, scalings, None) for own in parts])
         if not len(left):
             return left.new_zeros(left.shape[1], right.shape[1])
-        if missing := -len(left) % self.scheme.alignment:
+        count, step = left.shape[0], self.scheme.alignment
+        missing = (count + step - 1) // step * step - count
+        if torch.compiler.is_compiling() or missing:  # one graph serves all lengths
             left, right = (F.pad(rows, (0, 0, 0, missing)) for rows in (left, right))
         first, second = (
             self.quantize(rows, own.mT).mT for rows, own in zip((left, right), scalings, strict=True)

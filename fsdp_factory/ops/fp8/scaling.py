@@ -59,8 +59,11 @@ class Scaling:
 
     def _tiles(self, matrices: Tensor) -> Tensor:
         """A view as [..., tiles down, rows, tiles across, columns]."""
-        rows, columns = (size or full for size, full in zip(self.tile, matrices.shape[-2:], strict=True))
-        return matrices.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
+        rows, columns = (
+            (full // size, size) if size else (1, full)
+            for size, full in zip(self.tile, matrices.shape[-2:], strict=True)
+        )
+        return matrices.unflatten(-1, columns).unflatten(-3, rows)
 
 
 @dataclass(frozen=True)

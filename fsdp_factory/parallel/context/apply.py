@@ -31,6 +31,7 @@ from .documents import POSITIONS, Documents, openings, restarts
 from .kv_cache import CACHE_NAMES, KVCacheSharding
 from .state import Backbone, CPState
 from .strategies import strategy_for
+from .unpadding import Unpadding
 
 MASK = "attention_mask"
 
@@ -42,7 +43,7 @@ class ContextParallel:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
         self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
         self._is_for_all_batches = self._backbone is not None
-        self._fills_cache = False
+        self._fills_cache, self._unpadding = False, Unpadding(model, layout, mesh)
         # A ring, or an all-gather of keys, would have to send the padding too.
         keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
         self._may_set_padding_apart = keeps_keys and layout.head.is_transformers_own
@@ -57,7 +58,7 @@ class ContextParallel:
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(forward, args, kwargs)
-        if (documents := self._documents(inputs)) is None:
+        if (documents := self._documents(inputs) or self._unpadded(inputs)) is None:
             return forward(*args, **kwargs)
         given, inputs = inputs, self._with_true_labels(inputs, documents)
         inputs.pop("use_cache", None)
@@ -74,6 +75,26 @@ class ContextParallel:
             functools.partial(self._cache_of, given, torch.is_grad_enabled(), self._switches())
         )
         return type(output)(**{**output, name: cache})
+
+    def _unpadded(self, inputs: Mapping[str, Any]) -> Documents | None:
+        """Of a batch that needs no varlen attention, if it gains from that and the model allows it."""
+        if self._is_for_all_batches or inputs.get("use_cache") or not self._unpadding.suits(inputs):
+            return None
+        tokens, positions = inputs["input_ids"], inputs.get(POSITIONS)
+        shape = (len(tokens), tokens.shape[1])
+        # Positions that do not count up could mean documents to transformers.
+        if positions is not None and not (_fits(shape, positions) and (to_host(positions).diff() == 1).all()):
+            return None
+        documents = Documents.of(shape, inputs.get(MASK), None)
+        is_apart = self._ignores_padding(inputs, documents) and documents.with_padding_apart().apart
+        try:
+            return (
+                documents
+                if (is_apart or documents.is_real.all()) and not self._checked().counting_sites
+                else None
+            )
+        except PlanError:
+            return None
 
     def _ignores_padding(self, inputs: Mapping[str, Any], documents: Documents) -> bool:
         """Whether the caller takes only the loss, and no label is predicted from a token of padding."""
@@ -165,8 +186,9 @@ class ContextParallel:
         if self._backbone:
             return self._backbone
         try:
-            assert self._dry_run is not None
-            self._backbone = check_varlen(self._dry_run)
+            dry_run = self._dry_run
+            assert dry_run is not None
+            self._backbone = dry_run.recall("varlen", lambda: check_varlen(dry_run))
         except PlanError as error:
             raise self._cannot_pack(str(error)) from error
         prepare_backbone(self._model, self._backbone)

@@ -18,6 +18,7 @@ from fsdp_factory.ops.attention.block import Scoring
 from ..forward_context import current_context
 from .blockwise import Operands, RingStep
 from .documents import POSITIONS, Documents, Spans
+from .in_graph import varlen_attention
 from .state import IMPLEMENTATION, CPState
 
 MaskFunction = Callable[..., Tensor]
@@ -29,7 +30,10 @@ class SpanMask:
     """Stands in for a mask. No dataclass, since FSDP copies those."""
 
     def __init__(self, state: CPState, spans: Spans) -> None:
-        self.state, self._spans = state, spans
+        self.state, self._spans, self.caps_scores = state, spans, state.backbone.caps_scores
+        is_whole = state.sharding.group.size == 1 and state.sharding.documents.is_key.all()
+        self.table = torch.stack(spans) if is_whole else None
+        """The spans, if they alone describe this rank's attention."""
 
     def __getitem__(self, index: Any) -> "SpanMask":
         """A model may slice its mask to the tokens whose logits are kept, which by default are all."""
@@ -120,7 +124,7 @@ def _read_spans(
 
 
 def register_attention() -> None:
-    AttentionInterface.register(IMPLEMENTATION, _never_compiled)
+    AttentionInterface.register(IMPLEMENTATION, _attend_or_trace)
     AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 
 
@@ -150,14 +154,38 @@ def attend(
             "Without use_flash_attn=True, packed and split sequences use slow, unfused attention."
         )
     query, key, value = as_varlen(query, key, value)
-    softcap = softcap if attention_mask.state.backbone.caps_scores else None
+    softcap = softcap if attention_mask.caps_scores else None
     scoring = Scoring(scale_of(query, scaling), softcap, dropout, on_ascend)
     operands = Operands(query, torch.cat([key, value], -1), s_aux, scoring)
     with torch.autocast(query.device.type, enabled=False):
         return strategy.attend(operands, attention_mask.steps)[None], None
 
 
-_never_compiled = torch.compiler.disable(attend)  # its tiles differ from batch to batch
+_never_compiled = torch.compiler.disable(attend)
+
+
+def _attend_or_trace(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    is_plain = not (args or options.get("dropout") or further_operand(options))
+    if not (
+        torch.compiler.is_compiling() and is_plain and getattr(attention_mask, "table", None) is not None
+    ):
+        return _never_compiled(module, query, key, value, attention_mask, *args, **options)
+    scoring = (
+        scale_of(query, options.get("scaling")),
+        options.get("softcap") if attention_mask.caps_scores else None,
+    )
+    output, _ = varlen_attention(
+        *as_varlen(query, key, value), options.get("s_aux"), attention_mask.table, *scoring
+    )
+    return output[None], None
 
 
 def further_operand(options: Mapping[str, Any]) -> str | None:

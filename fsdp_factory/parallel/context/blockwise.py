@@ -35,30 +35,29 @@ class Operands:
     scoring: Scoring
 
 
-def attend_at_once(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring, tiles: Sequence[Tile]
-) -> Tensor | None:
+def one_launch(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, tiles: Sequence[Tile]
+) -> tuple[Kernel, Block] | None:
     """If one launch does it all, which leaves nothing to merge in fp32."""
     everything = [(slice(0, len(query)), slice(0, len(key)))]
     if [(tile.queries, tile.keys) for tile in tiles] != everything or scoring.dropout or not query.numel():
         return None
     block = Block(query, key, value, scoring, tiles[0].is_causal, tiles[0].mask(), band=tiles[0].band)
-    return attend(kernel, block, sinks) if (kernel := kernel_for(block)) else None
+    return (kernel, block) if (kernel := kernel_for(block)) else None
 
 
 def attend_blockwise(operands: Operands, steps: Sequence[RingStep], ring: Group) -> Tensor:
     if len(steps) == 1:
         key, value = operands.key_value.tensor_split([operands.query.shape[-1]], -1)
-        output = attend_at_once(operands.query, key, value, operands.sinks, operands.scoring, steps[0].tiles)
-        if output is not None:
-            return output
+        if launch := one_launch(operands.query, key, value, operands.scoring, steps[0].tiles):
+            return attend(*launch, operands.sinks)
     seed = draw_seed() if operands.scoring.dropout else 0
-    schedule = _RingSchedule(steps, ring, operands.scoring, seed)
+    schedule = RingSchedule(steps, ring, operands.scoring, seed)
     return _BlockwiseAttention.apply(operands.query, operands.key_value, operands.sinks, schedule)
 
 
 @dataclass(frozen=True)
-class _RingSchedule:
+class RingSchedule:
     steps: Sequence[RingStep]
     ring: Group
     scoring: Scoring
@@ -83,6 +82,35 @@ class _RingSchedule:
                 _merge_(output[tile.queries], lse[tile.queries], *kernel.forward(block))
         return output.to(query.dtype), lse
 
+    def gradients(
+        self,
+        query: Tensor,
+        key_value: Tensor,
+        sinks: Tensor | None,
+        output: Tensor,
+        lse: Tensor,
+        grad: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        grad, features = grad.contiguous(), query.shape[-1]
+        grad_query, arrival = torch.zeros_like(query, dtype=torch.float32), None
+        for index, remote in self.circulate(key_value):
+            grad_remote = torch.zeros_like(remote, dtype=torch.float32)
+            for tile, kernel, block in self.blocks(index, query, remote):
+                rows = tile.queries
+                parts = kernel.backward(block, output[rows], lse[rows], grad[rows])
+                totals = (grad_query[rows], *grad_remote[tile.keys].tensor_split([features], -1))
+                for total, part in zip(totals, parts, strict=True):
+                    total += part
+            # The keys' gradient follows them one turn behind, and the last turn brings it home.
+            if arrival:
+                grad_remote += arrival()
+            arrival = self.ring.ring_send_recv(
+                grad_remote, self.steps[(index + 1) % len(self.steps)].key_count
+            )
+        grad_sinks = gradient_of_sinks(sinks, output, lse, grad)
+        assert arrival is not None
+        return grad_query.to(query.dtype), arrival().to(key_value.dtype), grad_sinks
+
     def blocks(self, index: int, query: Tensor, key_value: Tensor) -> Iterator[tuple[Tile, Kernel, Block]]:
         (_, heads, features), seeds = query.shape, count(self.seed + index, len(self.steps))
 
@@ -103,7 +131,7 @@ class _BlockwiseAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key_value: Tensor, sinks: Tensor | None, schedule: _RingSchedule
+        ctx: Any, query: Tensor, key_value: Tensor, sinks: Tensor | None, schedule: RingSchedule
     ) -> Tensor:
         output, lse = kept_whole(lambda: schedule.attend(query, key_value, sinks))
         ctx.schedule = schedule
@@ -112,26 +140,7 @@ class _BlockwiseAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key_value, sinks, output, lse = ctx.saved_tensors
-        schedule, grad, features = ctx.schedule, grad.contiguous(), query.shape[-1]
-        grad_query, arrival = torch.zeros_like(query, dtype=torch.float32), None
-        for index, remote in schedule.circulate(key_value):
-            grad_remote = torch.zeros_like(remote, dtype=torch.float32)
-            for tile, kernel, block in schedule.blocks(index, query, remote):
-                rows = tile.queries
-                parts = kernel.backward(block, output[rows], lse[rows], grad[rows])
-                totals = (grad_query[rows], *grad_remote[tile.keys].tensor_split([features], -1))
-                for total, part in zip(totals, parts, strict=True):
-                    total += part
-            # The keys' gradient follows them one turn behind, and the last turn brings it home.
-            if arrival:
-                grad_remote += arrival()
-            arrival = schedule.ring.ring_send_recv(
-                grad_remote, schedule.steps[(index + 1) % len(schedule.steps)].key_count
-            )
-        grad_sinks = gradient_of_sinks(sinks, output, lse, grad)
-        assert arrival is not None
-        return grad_query.to(query.dtype), arrival().to(key_value.dtype), grad_sinks, None
+        return *ctx.schedule.gradients(*ctx.saved_tensors, grad), None
 
 
 def _merge_(output: Tensor, lse: Tensor, new_output: Tensor, new_lse: Tensor) -> None:

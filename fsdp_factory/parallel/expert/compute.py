@@ -38,10 +38,15 @@ class Routing:
         return rows
 
     def combine(self, experts: Any, rows: Tensor, weights: Tensor) -> Tensor:
-        if has_post_expert_norm(experts):
-            numbers = torch.arange(len(self.counts), device=rows.device)
-            rows = normalize_experts(experts, rows, for_each_row(numbers, self.counts, rows))
-        return self._permutation.restore(rows, weights)
+        return self._permutation.restore(normalized(experts, rows, self.counts), weights)
+
+
+def normalized(experts: Any, rows: Tensor, counts: Tensor, first: int = 0) -> Tensor:
+    """The results of the experts from `first` on, after their norm if they have one."""
+    if not has_post_expert_norm(experts):
+        return rows
+    numbers = torch.arange(first, first + len(counts), device=rows.device)
+    return normalize_experts(experts, rows, for_each_row(numbers, counts, rows))
 
 
 def count_tokens(chosen: Tensor, expert_count: int) -> Tensor:

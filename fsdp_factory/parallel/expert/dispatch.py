@@ -1,6 +1,7 @@
 """EP's dispatch and combine: an all-to-all takes each token to the ranks that hold its experts, and back."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fsdp_factory.models.custom_experts import CustomExperts, Route
 from fsdp_factory.models.structure import FP8_MATMULS, is_experts, projection_names
 from fsdp_factory.ops import ascend, mc2
 from fsdp_factory.ops.grouped import GroupSizes
+from fsdp_factory.ops.permutation import Order
 from ..collectives import Group
 from ..forward_context import current_context
 from ..layout import Layout
@@ -26,16 +28,24 @@ from .compute import (
     count_tokens,
     for_each_row,
     matrices,
+    normalized,
     routing_arguments,
     run_experts,
 )
+from .shared import SharedExperts
 
 
 def apply_expert_parallel(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     for name, grid in layout.experts.grids.items():
         experts, group = model.get_submodule(name), mesh.model_parallel_group(grid)
         custom, kind = layout.experts.customs.get(name), layout.experts.plan.dispatcher
-        dispatcher: Route = Dispatcher(experts, custom, group, is_fused=kind != "eager")
+        meanwhile: Callable[[], object] = tuple
+        # Only a call of a unit gathers it, and TP's regions keep an order of their own.
+        if (shared := layout.experts.shared.get(name)) and shared not in layout.units and mesh.tp.size == 1:
+            meanwhile = SharedExperts(*map(model.get_submodule, (name.rpartition(".")[0], shared))).run_early
+        # Ascend's permutation ops take equally many choices for each token.
+        cls = Dispatcher if kind == "eager" or mesh.device.type == "npu" else DeduplicatingDispatcher
+        dispatcher: Route = cls(experts, custom, group, kind != "eager", meanwhile)
         if kind == "mc2" and not custom and can_overlap(experts, group, layout.compute_dtype):
             dispatcher = OverlappedDispatcher(experts, group, fallback=dispatcher)
         forward: Forward = functools.partial(_forward, dispatcher, mesh.tp)
@@ -58,10 +68,18 @@ class Dispatcher:
     """From [tokens, hidden], with [tokens, top_k] experts and weights, to [tokens, hidden].
 
     All-to-alls over the EP group carry the counts, the tokens and the results. Backward has the last two.
+    `meanwhile` runs while the tokens travel.
     """
 
-    def __init__(self, experts: Any, custom: CustomExperts | None, group: Group, is_fused: bool) -> None:
-        self._experts, self._group, self._is_fused = experts, group, is_fused
+    def __init__(
+        self,
+        experts: Any,
+        custom: CustomExperts | None,
+        group: Group,
+        is_fused: bool,
+        meanwhile: Callable[[], object] = tuple,
+    ) -> None:
+        self._experts, self._group, self._is_fused, self._meanwhile = experts, group, is_fused, meanwhile
         self._expert_count = custom.count if custom else len(experts.down_proj)
         self._run_custom = custom and functools.partial(custom.run, experts, chain(experts).implementation)
 
@@ -70,24 +88,57 @@ class Dispatcher:
         outgoing = routing.counts.view(group.size, -1)
         incoming = group.all_to_all(outgoing, [1] * group.size, [1] * group.size)  # [source rank, own expert]
         counts = incoming.sum(0)
-        # The only time that the host waits for the device.
-        numbers = torch.cat([outgoing.sum(1), incoming.sum(1), counts]).tolist()
-        sent = numbers[: group.size]
-        received = numbers[group.size : 2 * group.size]
-        sizes = numbers[2 * group.size :]
+        sent, received, sizes = self._on_host(outgoing.sum(1), incoming.sum(1), counts)
 
-        rows = group.all_to_all(routing.spread(hidden), sent, received)
+        rows = self._dispatch(routing.spread(hidden), sent, received)
         # Rows arrive by source rank, and each expert needs its own side by side.
         expert_of_run = torch.arange(len(counts), device=rows.device).repeat(group.size)
         rows, by_expert = routing.permute(
             rows, for_each_row(expert_of_run, incoming.flatten(), rows)[:, None]
         )
-        if self._run_custom:
-            rows = self._run_custom(rows, sizes)
-        else:
-            rows = run_experts(self._experts, rows, GroupSizes(counts, sizes), self._is_fused)
-        rows = group.all_to_all(by_expert.restore(rows), received, sent)
+        rows = group.all_to_all(by_expert.restore(self._run(rows, counts, sizes)), received, sent)
         return routing.combine(self._experts, rows, weights).to(hidden.dtype)
+
+    def _on_host(self, *counts: Tensor) -> tuple[list[int], list[int], list[int]]:
+        """The only time that the host waits for the device."""
+        numbers, size = torch.cat(counts).tolist(), self._group.size
+        return numbers[:size], numbers[size : 2 * size], numbers[2 * size :]
+
+    def _dispatch(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrival = self._group.start_all_to_all(rows, sent, received)
+        self._meanwhile()
+        return arrival()
+
+    def _run(self, rows: Tensor, counts: Tensor, sizes: list[int]) -> Tensor:
+        if self._run_custom:
+            return self._run_custom(rows, sizes)
+        return run_experts(self._experts, rows, GroupSizes(counts, sizes), self._is_fused)
+
+
+class DeduplicatingDispatcher(Dispatcher):
+    """A token goes once to a rank, with its choices and weights, and its experts' sum there returns."""
+
+    def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        group, held, chosen = self._group, self._expert_count // self._group.size, chosen.long()
+        ranks = chosen.new_full((len(chosen), group.size), group.size).scatter_(
+            1, chosen // held, chosen // held
+        )
+        tokens = (ranks != group.size).sum(0)
+        outgoing = torch.cat([count_tokens(chosen, self._expert_count).view(-1, held), tokens[:, None]], 1)
+        incoming = group.all_to_all(outgoing, [1] * group.size, [1] * group.size)
+        counts = incoming[:, :-1].sum(0)
+        sent, received, sizes = self._on_host(tokens, incoming[:, -1], counts)
+
+        by_rank = Order(ranks, sum(sent), absent=group.size)
+        routing = by_rank.spread(torch.cat([chosen.float(), weights.float()], 1))
+        chosen, weights = group.all_to_all(routing, sent, received).chunk(2, 1)
+        own = chosen.long() - group.rank * held
+        by_expert = Order(own.where((own >= 0) & (own < held), held), sum(sizes), absent=held)
+        rows = self._run(
+            by_expert.spread(self._dispatch(by_rank.spread(hidden), sent, received)), counts, sizes
+        )
+        rows = by_expert.restore(normalized(self._experts, rows, counts, group.rank * held), weights)
+        return by_rank.restore(group.all_to_all(rows, received, sent)).to(hidden.dtype)
 
 
 def can_overlap(experts: Any, group: Group, dtype: torch.dtype) -> bool:

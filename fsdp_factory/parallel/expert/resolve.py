@@ -13,8 +13,10 @@ from fsdp_factory.config.plans import EPPlanConfig, ParallelEngineConfig
 from fsdp_factory.config.sizes import Grid, divisors, expert_grid, listed
 from fsdp_factory.models.custom_experts import CustomExperts, count_experts, find_custom_experts
 from fsdp_factory.models.structure import enclosing, stacked_names
+from ..dry_run.run import DryRun
 from ..placement import Placement, Split
 from ..selection import as_patterns, select_callable
+from .shared import find_shared_experts
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class ExpertLayout:
     """Their other parameters, such as a norm after the experts, which every rank needs."""
     customs: dict[str, CustomExperts] = field(default_factory=dict)
     """The modules that bypass the experts interface."""
+    shared: dict[str, str] = field(default_factory=dict)
+    """By module of experts, the shared ones that can run beside its dispatch."""
 
 
 def resolve_expert_layout(
@@ -37,6 +41,7 @@ def resolve_expert_layout(
     ignored: Collection[str],
     optional: Collection[str],
     device_type: str,
+    dry_run: DryRun,
 ) -> ExpertLayout:
     """`optional` names the blocks that only some ranks may run."""
     plan, problems = config.ep_plan, Problems()
@@ -85,9 +90,9 @@ def resolve_expert_layout(
         shard_placement_fn=plan.shard_placement_fn,
     )
     common = tuple(name for name in inside if name not in placements)
-    return ExpertLayout(
-        resolved, grids, placements, common, {n: customs[n] for n in distributed if n in customs}
-    )
+    shared = dry_run.recall("shared experts", lambda: find_shared_experts(dry_run, distributed))
+    customs = {name: customs[name] for name in distributed if name in customs}
+    return ExpertLayout(resolved, grids, placements, common, customs, shared)
 
 
 def _stacked(experts: nn.Module, is_custom: bool) -> list[str]:

@@ -59,10 +59,11 @@ def apply_fp8(model: nn.Module, layout: Layout, mesh: Mesh) -> Arithmetic | None
             f"{recipe} is emulated, which rounds alike but is slower than high precision. "
             f"Its kernels need {need}."
         )
-    else:
+    elif not fp8.is_traced:
+        can_fuse = device.type == "cuda" and not fp8.scheme.is_mx
         log.warning_once(
             f"{recipe} quantizes in steps of their own, which can cost more than its matmuls save. "
-            "Time a step with and without it."
+            + ("compile=True fuses them." if can_fuse else "Time a step with and without it.")
         )
     return arithmetic
 

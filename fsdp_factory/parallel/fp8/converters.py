@@ -1,8 +1,8 @@
 """Converters by name. Each knows one kind of module, and makes it multiply in low precision."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class _LinearConverter(QuantConverter):
         return {} if (dim := output_dim(module)) is None else {"weight": -1 - dim}
 
     def convert(self, module: Any, multiply: Callable[..., Tensor]) -> None:
-        chain(module).replace("fp8", functools.partial(_with_bias, module))
+        chain(module).replace("fp8", MethodType(_with_bias, module))
 
 
 class _ExpertsConverter(QuantConverter):

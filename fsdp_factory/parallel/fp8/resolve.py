@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -16,7 +16,7 @@ from fsdp_factory._base.errors import PlanError, Problems, abridge
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.config.plans import QuantizeConfig
 from fsdp_factory.models.adapters.wrappers import adapted_names, bare, find_wrappers, is_auxiliary
-from fsdp_factory.models.structure import ancestors, find_blocks, parameter_aliases
+from fsdp_factory.models.structure import ancestors, enclosing, find_blocks, is_experts, parameter_aliases
 from fsdp_factory.ops.fp8.recipes import Scheme
 from ..placement import Placement
 from ..selection import as_patterns, no_match, select
@@ -44,6 +44,8 @@ class FP8Layout:
     gathered: dict[str, int] = field(default_factory=dict)
     """Those of the weights that travel in FP8, each with its dimension of inputs."""
     warnings: tuple[str, ...] = ()
+    is_traced: bool = False
+    """Whether the compiler sees its linear layers. Ascend's ops and MX's blocks run between graphs."""
 
 
 def resolve_fp8(
@@ -51,12 +53,14 @@ def resolve_fp8(
     model: PreTrainedModel,
     placements: Mapping[str, Placement],
     output_layer: str | None,
+    compiled: Collection[str],
+    device_type: str,
 ) -> FP8Layout:
     if plan.recipe_name is None:
         return FP8Layout(plan)
     scheme, renamed, adapted = Scheme.of(plan), adapted_names(model), read_by_adapters(model)
     with bare(model):
-        plan = _completed(plan, model, scheme)
+        plan = _completed(plan, model, scheme, device_type)
         own_placements = {name: placements[own] for name, own in renamed.items() if own in placements}
         converted, left = _choose(plan, model, scheme, own_placements, output_layer)
         dims = {
@@ -71,19 +75,26 @@ def resolve_fp8(
             f"The model or an adapter also reads {_listed(read)} directly. Those uses, and the gather, "
             "stay in high precision."
         )
-    travelling = dims.keys() - read if plan.enable_fsdp_low_precision_all_gather else ()
+    travelling: Collection[str] = dims.keys() - read if plan.enable_fsdp_low_precision_all_gather else ()
+    # A graph takes plain weights, and quantizes them in kernels that the compiler has fused.
+    is_traced = bool(compiled) and device_type != "npu" and not scheme.is_mx
+    travelling = [name for name in travelling if not (is_traced and enclosing(name, compiled))]
     gathered = {renamed[name]: dims[name] for name in travelling if own_placements[name].grid.shards > 1}
     if gathered:
         require_names("gather")
     return FP8Layout(
-        plan, scheme, converted, tuple(map(renamed.__getitem__, dims)), gathered, tuple(warnings)
+        plan, scheme, converted, tuple(map(renamed.__getitem__, dims)), gathered, tuple(warnings), is_traced
     )
 
 
-def _completed(plan: QuantizeConfig, model: PreTrainedModel, scheme: Scheme) -> QuantizeConfig:
+def _completed(
+    plan: QuantizeConfig, model: PreTrainedModel, scheme: Scheme, device_type: str
+) -> QuantizeConfig:
     applied = plan.apply_modules or as_patterns(model, find_blocks(model)) or ("*",)
     ignored = USUALLY_IGNORED if plan.ignored_modules is None else plan.ignored_modules
-    names = plan.quant_converters or usual_converters(scheme.is_mx)
+    linear, experts = usual_converters(scheme.is_mx)
+    # There, experts in FP8 run one by one, which takes several times as long as a grouped GEMM in bf16.
+    names = plan.quant_converters or ((linear,) if device_type == "cuda" else (linear, experts))
     problems = Problems(f"quant_apply_modules: {no_match(model, p)}" for p in applied if not select(model, p))
     for name in names:
         with problems.collect():
@@ -111,7 +122,9 @@ def _choose(
             continue
         offers = (Conversion(converter, converter.weights(module)) for converter in converters)
         if (conversion := next((offer for offer in offers if offer.input_dims), None)) is None:
-            if _has_matrices(module, scheme.alignment):
+            if is_experts(module):
+                left[f"quant_converters lacks {usual_converters(scheme.is_mx)[1]}"].append(name)
+            elif _has_matrices(module, scheme.alignment):
                 left[f"no converter takes a {type(module).__name__}"].append(name)
             continue
         weights = _weights_of(name, module, conversion)

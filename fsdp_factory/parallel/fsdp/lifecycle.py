@@ -43,7 +43,7 @@ from .reduced import ReducedGradients
 from .replicated import ReplicatedParameters
 from .shards import Shards
 from .split import SplitParameters
-from .units import ROOT, first_in_backward, prefetch_lists
+from .units import ROOT, first_in_backward, plan_prefetch
 
 _LEAST_LOSS_SCALE = 8
 """The gradient of an unscaled mean adds up to 1 at the loss, and to at most 2 at the logits."""
@@ -207,22 +207,12 @@ class FullySharded:
             yield
 
     def _set_prefetch(self) -> None:
-        plan = self._layout.config.fsdp_plan
-        for names in prefetch_lists(self._units):
-            units = [self._units[name] for name in names]
-            for index, unit in enumerate(units):
-                if ahead := units[index + 1 :][: plan.num_to_forward_prefetch]:
-                    unit.register_forward_pre_hook(
-                        functools.partial(_prefetch_in_forward, ahead), prepend=True
-                    )
-                # FSDP's default is one ahead, in the order observed. Only a list that is not empty replaces
-                # it, and a unit that names itself gathers nothing more.
-                if plan.num_to_backward_prefetch == 0:
-                    unit.set_modules_to_backward_prefetch([unit])
-                elif plan.num_to_backward_prefetch > 1:
-                    unit.set_modules_to_backward_prefetch(
-                        units[:index][::-1][: plan.num_to_backward_prefetch]
-                    )
+        layout = self._layout
+        forward, backward = plan_prefetch(self._units, layout.experts.grids, layout.config.fsdp_plan)
+        for name, unit in self._units.items():
+            if ahead := [self._units[own] for own in forward[name]]:
+                unit.register_forward_pre_hook(functools.partial(_prefetch_in_forward, ahead), prepend=True)
+            unit.set_modules_to_backward_prefetch([self._units[own] for own in backward.get(name, ())])
 
     @on_all_ranks("generate")
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:

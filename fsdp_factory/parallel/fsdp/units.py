@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.patterns import generalize
-from fsdp_factory.config.plans import ShardOptions
+from fsdp_factory.config.plans import FSDPPlanConfig, ShardOptions
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.structure import contains, enclosing, parameter_aliases
 
@@ -52,12 +52,29 @@ def form_units(
     }
 
 
-def prefetch_lists(units: Iterable[str]) -> list[list[str]]:
-    """Units that run in a known order: those of one list of blocks. Any other order shows only in a run."""
+def plan_prefetch(
+    units: Collection[str], experts: Collection[str], plan: FSDPPlanConfig
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """What each unit gathers ahead in forward, and in backward. Where it has no entry, FSDP's default holds.
+
+    Only the units of one list of blocks run in a known order. Any other order shows only in a run.
+    """
     lists: dict[str, list[str]] = {}
     for name in units:
         lists.setdefault(generalize([name])[0], []).append(name)
-    return list(lists.values())
+    ahead, back = plan.num_to_forward_prefetch, plan.num_to_backward_prefetch
+    forward = {name: own[at + 1 :][:ahead] for own in lists.values() for at, name in enumerate(own)}
+    before = {name: own[:at][::-1][:back] for own in lists.values() for at, name in enumerate(own)}
+    # That default is one ahead, in the order observed. A unit that names itself gathers nothing more.
+    backward = {name: own or [name] for name, own in before.items() if not back or (back > 1 and own)}
+    # Experts come first in their block's backward, so by default it would wait for their gather.
+    for name in experts:
+        block = enclosing(name.rpartition(".")[0], units)
+        if before[name]:
+            backward[name] = before[block] + before[name]
+        if ahead and not any(name in own for own in forward.values()):
+            forward[block].insert(0, name)
+    return forward, backward
 
 
 def first_in_backward(units: Iterable[str], output_layer: str | None) -> list[str]:

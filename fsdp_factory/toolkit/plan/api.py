@@ -19,14 +19,14 @@ from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError, Problems
 from fsdp_factory.config.arguments import Arguments, ModelArguments
-from fsdp_factory.features.models import apply_features, switched_on, with_features
+from fsdp_factory.engine.defaults import plan_for
+from fsdp_factory.features.models import apply_features, switched_on
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.adapters.wrappers import bare, inner_model
 from fsdp_factory.models.census import take_census
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.reduced_depth import ReducedDepth, reduce_depth
-from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.runtime.device import device_type
 from ..doctor.probing import probe
 from ..doctor.report import ClusterReport
@@ -226,7 +226,7 @@ def _study(
     reduced: ReducedDepth, args: Arguments, hardware: Hardware, batch: Mapping[str, Any], micro_batches: int
 ) -> Study:
     with bare(reduced.model):
-        config = with_features(plan_from_arguments(reduced.model, args, switched_on(args.optimization)))
+        config = plan_for(reduced.model, args, hardware.device_type)
     return Study(reduced, config, hardware, batch, micro_batches)
 
 

@@ -62,12 +62,14 @@ class FakeGroup(Group):
             memory_format=torch.contiguous_format
         )
 
-    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
         self._send(rows.nbytes)
         rows = rows.contiguous()
         if rows.is_floating_point() or not sent[0]:
-            return rows.new_empty(sum(received), *rows.shape[1:])
-        return rows[torch.arange(sum(received)) % sent[0]]
+            result = rows.new_empty(sum(received), *rows.shape[1:])
+        else:
+            result = rows[torch.arange(sum(received)) % sent[0]]
+        return lambda: (rows, result)[1]  # what is sent lives until then
 
 
 class FakeMesh(Mesh):
@@ -80,6 +82,9 @@ class FakeMesh(Mesh):
 
     def model_parallel_group(self, grid: Grid) -> Group:
         return self.tp if grid is self.sizes.dense else FakeGroup(grid.degree, "ep", self._tracker)
+
+    def of_each_batch(self, value: int) -> list[list[int]]:
+        return [[value]]
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         return tensor.detach() * self.dp_size

@@ -272,7 +272,12 @@ def _made_up(operator: Operator, args: Any, result: OpResult) -> Tensor:
     if dtype == torch.long and operator.overloadpacket in _CHOICES:
         position = 2 if operator.overloadpacket is _aten.topk else 1
         dim = args[position] if len(args) > position and isinstance(args[position], int) else -1
-        return tensor.copy_((torch.arange(math.prod(shape)) % args[0].shape[dim]).view(shape))
+        count, choices = args[0].shape[dim], shape[-1] if position == 2 else 1
+        # One token's lie far apart, and so on as many ranks as they could.
+        places = torch.arange(math.prod(shape) // choices)[:, None] + torch.arange(choices) * (
+            count // choices
+        )
+        return tensor.copy_((places % count).view(shape))
     return tensor.fill_(dtype.is_floating_point)
 
 

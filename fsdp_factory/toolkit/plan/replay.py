@@ -21,7 +21,7 @@ from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import enclosing
 from fsdp_factory.parallel.fsdp.apply import sent_dtype, stored_dtype
-from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, prefetch_lists
+from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, plan_prefetch
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.runtime.device import DTYPES
@@ -158,7 +158,7 @@ class Replay:
 
     def __init__(self, events: Sequence[Event], reduced: ReducedDepth, layout: Layout) -> None:
         self.kinds, self.gathers, self.reductions = [*layout.units, REPLICATED], Counter(), Counter()
-        self._layout, self._plan = layout, layout.config.fsdp_plan
+        self._layout = layout
         self._kind = {name: reduced.kept_name(name) for _, name in events} | {n: n for n in self.kinds}
         self._row = {kind: row for row, kind in enumerate(self.kinds)}
         self._trains = {
@@ -167,7 +167,8 @@ class Replay:
             if any(reduced.model.get_parameter(name).requires_grad for name in unit.parameters)
         }
         called = dict.fromkeys(name for moment, name in events if moment is Moment.FORWARD)
-        self._list_of = {name: names for names in prefetch_lists(called) for name in names}
+        experts = [name for name in called if self._kind[name] in layout.experts.grids]
+        self._ahead, self._behind = plan_prefetch(called, experts, layout.config.fsdp_plan)
         self._kept = first_in_backward(called, layout.head.output_layer)
         self._now = np.zeros((len(self.kinds), len(Buffer)), dtype=np.float64)
         self._instants: list[tuple[np.ndarray, int, bool]] = []
@@ -187,8 +188,7 @@ class Replay:
         match moment:
             case Moment.FORWARD:
                 self._unshard(unit, in_forward=True)
-                neighbours = self._list_of[unit]
-                for ahead in neighbours[neighbours.index(unit) + 1 :][: self._plan.num_to_forward_prefetch]:
+                for ahead in self._ahead[unit]:
                     self._start_gather(ahead)
             case Moment.RECOMPUTE:
                 self._unshard(unit, in_forward=True)
@@ -200,7 +200,7 @@ class Replay:
                     self._keep_received(None)
             case Moment.BACKWARD:
                 self._unshard(unit, in_forward=False)
-                for ahead in self._ahead_in_backward(unit):
+                for ahead in self._behind.get(unit, self._finished[: self._finished.index(unit)][-1:]):
                     self._start_gather(ahead)
             case Moment.BACKWARD_ENDS:
                 self._reshard(unit)
@@ -208,12 +208,6 @@ class Replay:
                     self._keep_reduce_input(unit)
             case Moment.GRADIENTS_COPIED if self._kind[unit] in self._trains:
                 self._reduce(unit)
-
-    def _ahead_in_backward(self, unit: str) -> list[str]:
-        count, neighbours = self._plan.num_to_backward_prefetch, self._list_of[unit]
-        if count > 1 and (before := neighbours[: neighbours.index(unit)]):
-            return before[::-1][:count]
-        return self._finished[: self._finished.index(unit)][-1:] if count else []
 
     def _start_gather(self, unit: str) -> None:
         if unit not in self._arriving and unit not in self._unsharded:

@@ -19,13 +19,12 @@ from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError, Problems, did_you_mean
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import Grid, Sizes, divisors
-from fsdp_factory.features.models import switched_on, with_features
+from fsdp_factory.engine.defaults import plan_for
 from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.copies import weightless_copy
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
-from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.parallel.selection import select
 from fsdp_factory.runtime.backends import BACKENDS
@@ -181,7 +180,7 @@ def undisturbed() -> Iterator[None]:
 
 def _resolve(real: PreTrainedModel, args: Arguments, world: int, device: str) -> Sizes:
     """At the real sizes of both, since the small model and layout could pass where those do not."""
-    plan = with_features(plan_from_arguments(real, args, switched_on(args.optimization)))
+    plan = plan_for(real, args, device)
     if isinstance(args.model.peft_config, str) or args.model.init_model_with_meta_device:
         real = inner_model(adapt(real, args.model))
     if not any(parameter.requires_grad for parameter in real.parameters()):

@@ -1,0 +1,69 @@
+"""Which batches that are neither packed nor split gain from one varlen call in place of a dense mask.
+
+A mask rules out flash attention, repeats the key heads, and has cuDNN build a plan for each new length.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fsdp_factory._base.chain import has_foreign_forward
+from fsdp_factory._base.compat.hf_models import attention_of
+from fsdp_factory._base.compat.torch_autograd import has_users_hooks
+from fsdp_factory.ops.attention import Band, Block, Scoring, kernel_for
+from fsdp_factory.runtime.transfer import to_host
+from ..forward_context import current_context
+from ..layout import Layout
+from ..mesh import Mesh
+
+_TEXT = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "num_items_in_batch"}
+_DROPOUT = re.compile("att.*drop")
+
+
+class Unpadding:
+    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+        self._model, self._config, self._mesh = model, model.config.get_text_config(), mesh
+        self._is_on = (
+            layout.context.plan.is_varlen
+            and not layout.chunks.blocks
+            and layout.head.is_transformers_own
+            and _takes_bands(mesh.device, layout.compute_dtype)
+        )
+
+    def suits(self, inputs: Mapping[str, Any]) -> bool:
+        """Only text of which the caller takes just the loss. Nothing else is known to stay the same."""
+        given, tokens = {name for name, own in inputs.items() if own is not None}, inputs.get("input_ids")
+        if not (self._is_on and current_context().loss and given <= _TEXT):
+            return False
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2 or not tokens.numel():
+            return False
+        return self._gains(tokens, inputs.get("attention_mask")) and not self._is_watched()
+
+    def _gains(self, tokens: Tensor, mask: Tensor | None) -> bool:
+        config, attention = self._config, attention_of(self._config)
+        drops = any(rate for name, rate in vars(config).items() if _DROPOUT.search(name))
+        caps = attention == "eager" and getattr(config, "attn_logit_softcapping", None)
+        if drops or caps or config.output_attentions or attention not in ("sdpa", "eager"):
+            return False
+        if mask is not None and (mask.shape != tokens.shape or to_host(mask).max() > 1):
+            return False
+        # Without a mask, SDPA has CUDA's fastest kernel.
+        has_window = (getattr(config, "sliding_window", None) or torch.inf) < tokens.shape[1]
+        is_padded = mask is not None and not to_host(mask).all()
+        return is_padded or has_window or attention == "eager" or self._mesh.device.type == "npu"
+
+    def _is_watched(self) -> bool:
+        if self._mesh.batch.size > 1:  # these ranks must decide alike
+            return bool(current_context().hooked)
+        inner = (module for module in self._model.modules() if module is not self._model)
+        return any(has_users_hooks(module) or has_foreign_forward(module) for module in inner)
+
+
+def _takes_bands(device: torch.device, dtype: torch.dtype) -> bool:
+    heads = torch.empty(2, 1, 64, dtype=dtype, device=device)
+    block = Block(heads, heads, heads, Scoring(1.0, on_ascend=True), True, band=Band([1, 2], None, device))
+    return kernel_for(block) is not None
