@@ -52,8 +52,8 @@ def bytes_sent(path: str, axis: str) -> tuple[float, float]:
     elsewhere: list[int] = []
 
     def note(experts: Any, args: Any) -> None:
-        """Of tokens' choices, those of an expert on the other rank."""
-        elsewhere.append(int((args[1] // len(experts.down_proj) != dist.get_rank()).sum()))
+        """The tokens that chose an expert on the other rank."""
+        elsewhere.append(int((args[1] // len(experts.down_proj) != dist.get_rank()).any(1).sum()))
 
     for layer in engine.model.model.layers if axis == "ep" else ():
         layer.mlp.experts.register_forward_pre_hook(note)
@@ -78,7 +78,7 @@ def least_bytes(engine: Any, axis: str, routed_away: int) -> float:
     if axis == "cp":  # in both passes, half of its half of the queries, keys, values and outputs
         keys = config.num_key_value_heads / config.num_attention_heads
         return MICRO_BATCHES * layers * 2 * (2 + 2 * keys) * hidden / 4
-    # A copy of a token goes to each such expert and comes back, in both passes. True for the ranks' mean.
+    # Such a token goes there once and comes back, in both passes. True for the ranks' mean.
     return 4 * routed_away * config.hidden_size * width
 
 

@@ -108,6 +108,31 @@ def test_packed_documents(ranks, checkpoint, family):
     assert_parity(steps, reference_by_document(zoo.plain(checkpoint(family)), batches))
 
 
+def _graphs_over_20_lengths(path, model_args):
+    torch.compiler.reset()
+    engine, made = compiled(path, **model_args), []
+    for length in range(9, 49, 2):
+        ids, before = torch.randint(3, zoo.VOCAB, (2, length)), graphs()
+        positions = {"position_ids": torch.arange(length).repeat(2, 1) % 6}
+        engine.forward_backward([{"input_ids": ids, "labels": ids} | positions])
+        made.append(graphs() - before)
+    return made[0], sum(made[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "model_args", "expected"),
+    [
+        ("llama", {"intermediate_size": 64, "num_key_value_heads": 4}, {"quant_recipe_name": "float8"}, 1),
+        ("mixtral", {"output_router_logits": False}, {}, 3),
+    ],
+    ids=["packed and in float8", "experts"],
+)
+def test_graphs_in_a_block(ranks, checkpoint, family, changes, model_args, expected):
+    path = checkpoint(family, **changes)
+    assert ranks(1).run(_graphs_over_20_lengths, path, model_args) == [(expected, 0)]
+
+
 def _with_and_without(path, batches, parallel, **model_args):
     steps, before = [], graphs()
     for engine in (
@@ -127,8 +152,9 @@ def _with_and_without(path, batches, parallel, **model_args):
             {"peft_config": {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}},
         ),
         ({"recompute": True}, {"quant_recipe_name": "mxfp8"}),
+        ({"recompute": True}, {"quant_recipe_name": "float8-rowwise"}),
     ],
-    ids=["lora", "FP8"],
+    ids=["lora", "mxfp8", "float8"],
 )
 def test_it_changes_nothing_for(ranks, checkpoint, parallel, model_args):
     path, batches = checkpoint("llama", intermediate_size=64, num_key_value_heads=4), text_batches(2)

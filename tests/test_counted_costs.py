@@ -89,7 +89,44 @@ def test_the_host_waits_for_experts_alone_and_once_a_forward(ranks, checkpoint, 
     path = checkpoint(family, **{"output_router_logits": False} if family == "mixtral" else {})
     for in_a_layer, elsewhere in ranks(2, "npu").run(counting.waits, path, parallel):
         assert in_a_layer == expected
-        assert elsewhere > 0, "no wait was seen at all"
+        assert 0 < elsewhere <= 2
+
+
+def _waits_of_a_step(path, parallel, optimization, kind, micro_batches):
+    engine = counting.ParallelEngine.of(create(path, parallel | {"param_dtype": "bf16"}, optimization))
+    ids, batch = torch.full((2, 32), 5), {}
+    if "padded" in kind:
+        batch["attention_mask"] = (torch.arange(32) < torch.tensor([[32], [20]])).long()
+    if "packed" in kind:
+        batch["position_ids"] = torch.arange(32).repeat(2, 1) % 12
+    batch |= {"input_ids": ids, "labels": ids.where(batch.get("attention_mask", ids) > 0, -100)}
+    if "moved" in kind:
+        batch = {name: own.to(engine.device) for name, own in batch.items()}
+    engine.forward_backward([batch])
+    with counting.CountingWaits() as counter:
+        engine.forward_backward([batch] * micro_batches)
+        engine.clip_grad_norm_(1.0)
+    return counter.count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parallel", "optimization", "kind", "micro_batches", "expected"),
+    [
+        ({}, {}, "padded", 3, 1),
+        ({}, {}, "packed padded", 3, 1),
+        ({}, {}, "packed moved", 3, 1),
+        ({"cp_size": 2, "cp_type": "ring"}, {}, "packed padded", 3, 1),
+        ({"tp_size": 2}, {"use_flash_attn": False}, "", 1, 2),  # transformers looks for documents
+    ],
+    ids=str,
+)
+def test_waits_in_a_step(ranks, checkpoint, parallel, optimization, kind, micro_batches, expected):
+    """One is the NPU's alone, for the factor by which it clips."""
+    counts = ranks(2, "npu").run(
+        _waits_of_a_step, checkpoint("llama"), parallel, optimization, kind, micro_batches
+    )
+    assert counts == [expected] * 2
 
 
 def _gathered_by(path, parallel):
@@ -118,7 +155,8 @@ def test_weights_are_gathered_once_for_many_tokens_or_calls(ranks, checkpoint):
     assert ranks(2).run(_gathered_by, checkpoint("qwen3"), {}) == [[1, 1, 3]] * 2
 
 
-def test_the_loss_of_llama_3_2_1b():
+@pytest.mark.parametrize(("chunk", "most_kernels"), [(1024, 199), (4096, 60)])
+def test_the_loss_of_llama_3_2_1b(chunk, most_kernels):
     hidden, weight = (
         torch.empty(rows, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)
         for rows in (8192, 128256)
@@ -126,25 +164,22 @@ def test_the_loss_of_llama_3_2_1b():
     logits = DeferredLogits.of(Projection(hidden, weight, None, len(weight), None))
     with (
         mock.patch.object(chunked, "_sums_in_fp32", return_value=True),  # as on an H100
-        torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True),
         counting.CountingKernels() as counter,
     ):
         chunked.chunked_cross_entropy(
             logits,
-            torch.zeros(8192, dtype=torch.long, device="meta"),
+            torch.zeros(8192, dtype=torch.long),
             -100,
-            1024,
+            chunk,
             torch.ones(()),
             Group(None),
         ).backward()
-    assert counter.kernels.total() < 200
+    assert counter.kernels.total() <= most_kernels
     assert counter.other_bytes < 20e9
 
 
 def _attention_calls(path, batch):
-    engine = counting.ParallelEngine.of(
-        create(path, {"param_dtype": "bf16"}, {"use_flash_attn": True}, pack=True)
-    )
+    engine = counting.ParallelEngine.of(create(path, {"param_dtype": "bf16"}))
     with mock.patch.object(npu, "forward", side_effect=npu.forward) as kernel:
         engine.forward_backward([batch])
     return kernel.call_count / engine.model.config.num_hidden_layers

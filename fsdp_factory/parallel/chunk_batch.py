@@ -19,6 +19,7 @@ from fsdp_factory._base.compat.hf_models import attention_of
 from fsdp_factory._base.compat.torch_autograd import has_users_hooks
 from fsdp_factory._base.compat.torch_internals import leaves_in, map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.copies import restored
 from fsdp_factory.models.structure import configs_in, find_blocks
@@ -121,13 +122,15 @@ def _check(dry_run: DryRun, blocks: Collection[str]) -> frozenset[Argument]:
     shared = set[Argument]()
 
     def note(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        for name, own in (*enumerate(args), *kwargs.items()):
+        for name, own in (dict[Argument, Any](enumerate(args)) | kwargs).items():
             if any(tensor.shape[:1] not in ((1,), (BATCH,)) for tensor in tensors_in(own)):
                 shared.add(name)
 
     try:
         proxy = dry_run.proxy
         with restored(proxy.model), ExitStack() as stack:
+            for config in configs_in(proxy.model):
+                stack.enter_context(overridden(config, _RECORDED[0], False))
             for block in map(proxy.model.get_submodule, blocks):
                 stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
                 chain(block).wrap("chunk_batch", _in_slices, shared)

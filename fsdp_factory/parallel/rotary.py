@@ -38,8 +38,9 @@ class RotaryLength:
             cached = (own.get_seq_length() for own in inputs.values() if isinstance(own, Cache))
             return int(next(cached, 0)) + tokens.shape[1] - 1
         positions, mask = torch.atleast_2d(to_host(tokens)), inputs.get("attention_mask")
-        has_mask = isinstance(mask, Tensor) and mask.shape == positions.shape[-2:]
-        is_real = to_host(mask).bool() if has_mask else torch.ones(positions.shape[-2:], dtype=torch.bool)  # type: ignore[arg-type]
+        is_real = torch.ones(positions.shape[-2:], dtype=torch.bool)
+        if isinstance(mask, Tensor) and mask.shape == is_real.shape:
+            is_real = to_host(mask).bool()
         return _BY_DOCUMENT if self._packs or restarts(positions, is_real).any() else int(positions.max())
 
     def follow(self, last_of_all_ranks: int) -> None:

@@ -29,7 +29,7 @@ def to_host(tensor: Tensor) -> Tensor:
     return copy if copy is not None and writes == writes_to(tensor) else tensor.cpu()
 
 
-def with_host_copies(batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def with_host_copies(batches: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """The same batches. Integers that are on the device already are read back, with one wait for all."""
     read = {
         own: _remember(own.clone(), own.to("cpu", non_blocking=True))

@@ -66,12 +66,8 @@ class SharedExperts:
 
     def _run_shared(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         early, self._early = self._early, None
-        if (
-            early
-            and len(args) == 1
-            and not kwargs
-            and args[0] is self._hidden
-            and early[0] == writes_to(args[0])
-        ):
-            return early[1]
+        if early and not kwargs and [own is self._hidden for own in args] == [True]:
+            writes, result = early
+            if writes == writes_to(args[0]):
+                return result
         return forward(*args, **kwargs)

@@ -56,29 +56,29 @@ class _Softmax:
     group: Group
     vocabulary_size: int
 
-    def loss_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """One chunk's loss, and `scale` times its gradient at the output layer. May overwrite `raw`."""
+    def likelihood_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A chunk's log-likelihood, and `scale` times its loss's gradient at `raw`, which it may overwrite."""
         if self.scale is None:
             return _by_one_softmax(raw, targets.unsqueeze(1))
         # Each slice would cost ranks two collectives, and their logits are a fraction already.
         if self.group.size > 1:
             return self._at_once(raw, targets)
-        losses = []
+        likelihoods = []
         for logits, own in zip(raw.chunk(_SLICES), targets.chunk(_SLICES), strict=True):
-            loss, grad = self._at_once(logits.detach(), own)
+            likelihood, grad = self._at_once(logits.detach(), own)
             logits.copy_(grad)
-            losses.append(loss)
-        return torch.stack(losses).sum(), raw
+            likelihoods.append(likelihood)
+        return torch.stack(likelihoods).sum(), raw
 
     def _at_once(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if not self.steps:
-            loss, grad = self._in_place(raw.float(), targets)
-            return loss, grad.to(raw.dtype)
+            likelihood, grad = self._in_place(raw.float(), targets)
+            return likelihood, grad.to(raw.dtype)
         with torch.enable_grad():
             logits = replay(self.steps, raw.requires_grad_())
         # A copy, since the last step's backward may need its own result.
-        loss, grad = self._in_place(logits.detach().to(torch.float32, copy=True), targets)
-        return loss, torch.autograd.grad(logits, raw, grad.to(logits.dtype))[0]
+        likelihood, grad = self._in_place(logits.detach().to(torch.float32, copy=True), targets)
+        return likelihood, torch.autograd.grad(logits, raw, grad.to(logits.dtype))[0]
 
     def _in_place(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Turns the logits into their gradient."""
@@ -89,7 +89,7 @@ class _Softmax:
         chosen = logits.gather(1, index).where(is_own, 0)
         partition, chosen = group.all_reduce(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
         grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
-        return (partition.log() - chosen).sum(), grad
+        return (chosen - partition.log()).sum(), grad
 
 
 def _by_one_softmax(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +101,7 @@ def _by_one_softmax(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     # A rounded probability near 1 would lose the little that it lacks, which the others still add up to.
     lacking = -grad.scatter_(1, targets, 0).sum(1, keepdim=True, dtype=torch.float32)
     log_probabilities = torch.where(lacking > -0.5, lacking.log1p(), largest.log() - margin)
-    return -log_probabilities.sum(), grad.scatter_(1, targets, lacking.to(grad.dtype))
+    return log_probabilities.sum(), grad.scatter_(1, targets, lacking.to(grad.dtype))
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -125,8 +125,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), chunk_size):
             rows = slice(start, start + chunk_size)
-            chunk_loss, grad = softmax.loss_and_gradient(F.linear(hidden[rows], weight, bias), targets[rows])
-            loss += chunk_loss
+            likelihood, grad = softmax.likelihood_and_gradient(
+                F.linear(hidden[rows], weight, bias), targets[rows]
+            )
+            loss -= likelihood
             if grad_hidden is not None:
                 torch.mm(grad, weight, out=grad_hidden[rows])
             if needs_weight and is_one_chunk:
