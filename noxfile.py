@@ -18,7 +18,16 @@ RANGED = ("torch", "transformers")
 UNPINNED = (*RANGED, "huggingface_hub", "torch-npu")
 ENDS = ("oldest", "newest")
 TEST_TOOLS = ("hypothesis", "jsonschema", "nbclient", "pytest", "pytest-xdist", "setuptools")
-BENCHMARKS = ("compare", "cells", "checkpoints", "long_context", "low_precision", "planner", "switches")
+BENCHMARKS = (
+    "compare",
+    "cells",
+    "checkpoints",
+    "generation",
+    "long_context",
+    "low_precision",
+    "planner",
+    "switches",
+)
 
 
 @nox.session

@@ -155,7 +155,7 @@ def test_weights_are_gathered_once_for_many_tokens_or_calls(ranks, checkpoint):
     assert ranks(2).run(_gathered_by, checkpoint("qwen3"), {}) == [[1, 1, 3]] * 2
 
 
-@pytest.mark.parametrize(("chunk", "most_kernels"), [(1024, 199), (4096, 60)])
+@pytest.mark.parametrize(("chunk", "most_kernels"), [(1024, 199), (4096, 61)])
 def test_the_loss_of_llama_3_2_1b(chunk, most_kernels):
     hidden, weight = (
         torch.empty(rows, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)

@@ -181,7 +181,7 @@ SLIPS_IN_FILES = [
     "model: {hf_hub_token:TOKEN}",
     "model:\n  model_revision: main\n    hf_hub_token:TOKEN",
     "model: {config_overrides: {ms_hub_token: TOKEN}}",
-    "parallel: {enable_chunk_batch: {hf_hub_token: TOKEN}}",
+    "parallel: {data_parallel_mode: {hf_hub_token: TOKEN}}",
     f"model: {{model_revision: {REAL_SHAPE}}}",
     f"model: {{{REAL_SHAPE}: 1}}",
 ]

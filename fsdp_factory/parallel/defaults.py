@@ -16,7 +16,7 @@ from fsdp_factory.config.plans import (
 )
 from fsdp_factory.models.head import Head, examine_head
 from fsdp_factory.models.structure import find_blocks, parameter_aliases
-from .dry_run.run import DryRun, Modalities, find_modalities
+from .dry_run.run import DryRun, Modalities, find_modalities, may_have_towers
 from .selection import as_patterns
 
 
@@ -26,7 +26,7 @@ def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngi
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
     )
     patterns = parallel.fsdp_modules or _default_units(
-        model, examine_head(model), find_modalities(DryRun(model))
+        model, examine_head(model), find_modalities(DryRun(model)) if may_have_towers(model) else Modalities()
     )
     return ParallelEngineConfig(
         fully_shard_parallel_size=parallel.fsdp_size,

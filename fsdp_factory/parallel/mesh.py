@@ -30,6 +30,7 @@ class Mesh:
     def __init__(self, sizes: Sizes, device: torch.device, grids: Iterable[Grid]) -> None:
         self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
         self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.ranks_per_batch % sizes.dp
+        self._part = functools.cache(lambda grid, axes: self.of(grid)[axes])  # slicing is slow
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
@@ -65,11 +66,11 @@ class Mesh:
 
     def for_fsdp(self, grid: Grid) -> DeviceMesh:
         mesh = self.of(grid)
-        return mesh[_names(mesh)[:-1]] if grid.degree > 1 else mesh
+        return self._part(grid, _names(mesh)[:-1]) if grid.degree > 1 else mesh
 
     def for_model_parallel(self, grid: Grid) -> DeviceMesh:
         mesh = self.of(grid)
-        return mesh[_names(mesh)[-1]]
+        return self._part(grid, _names(mesh)[-1:])
 
     def model_parallel_group(self, grid: Grid) -> Group:
         """The TP or EP group."""

@@ -32,12 +32,12 @@ def test_every_form_gives_the_same_arguments(given):
 def test_all_problems_come_in_one_error():
     with pytest.raises(PlanError) as caught:
         Arguments.parse(
-            {"recompute": True}, {"fsdp_sise": 2, "param_dtype": "fp8", "enable_chunk_batch": 1}, "fast"
+            {"recompute": True}, {"fsdp_sise": 2, "param_dtype": "fp8", "data_parallel_mode": "ddp"}, "fast"
         )
     expected = [
         "belongs in the parallel",
         "needs model_name_or_path",
-        "enable_chunk_batch=1",
+        "data_parallel_mode='ddp'",
         "'bf16'",
         "'fsdp_size'",
         "str",
@@ -56,7 +56,7 @@ def test_all_problems_come_in_one_error():
         ({"fsdp_modules": []}, "fsdp_modules"),
         ({"fsdp_modules": ["layers.{3-1}"]}, "rising range"),
         ({"shard_placement_fn": "rows"}, "shard_by_dim_1"),
-        ({"enable_chunk_batch": True}, "not supported"),
+        ({"data_parallel_mode": "ddp"}, "not supported"),
         ({"recomptue": None}, "Did you mean 'recompute'"),
     ],
 )

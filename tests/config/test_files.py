@@ -44,14 +44,14 @@ def test_what_belongs_to_a_trainer_is_passed_over_in_one_line(tmp_path, caplog):
     text = """
     model: {model_name_or_path: m, tokenizer_name_or_path: None, trust_remote_code: 0}
     data: {cutoff_len: 4096}
-    parallel: {cp_size: 1, cp_type: ulysses, chunk_mbs: 1, recompute: 1, ignored_modules: null}
+    parallel: {cp_size: 1, cp_type: ulysses, chunk_mbs_batch_dim: 0, recompute: 1, ignored_modules: null}
     training: {lr: 1e-5, chunk_loss_size: 256, use_flash_attn: False}
     """
     with caplog.at_level("INFO", "fsdp_factory"):
         _, parallel, optimization = load_arguments(written(tmp_path, "run.yaml", text))
     assert (parallel, optimization.chunk_loss_size) == (ParallelArguments(recompute=True), 256)
     (line,) = caplog.messages
-    assert all(name in line for name in ("data", "training", "tokenizer_name_or_path", "chunk_mbs"))
+    assert all(name in line for name in ("data", "training", "tokenizer_name_or_path", "chunk_mbs_batch_dim"))
 
 
 def test_a_parallel_field_among_a_trainers_draws_a_warning(tmp_path, caplog):

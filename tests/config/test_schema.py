@@ -60,7 +60,7 @@ def test_what_loads_is_valid(validator, tmp_path, text):
         "parallel: {tp_size: true}",
         "parallel: {recompute: maybe}",
         "parallel: {param_dtype: fp8}",
-        "parallel: {enable_chunk_batch: true}",
+        "parallel: {data_parallel_mode: ddp}",
         "training: {fix_router: true}",
         "optimization: {optimization_level: 3}",
     ],

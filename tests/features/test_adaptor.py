@@ -188,7 +188,9 @@ def test_kernels_see_what_other_features_have_changed(library):
 
     feature("to_gelu", patch_model=to_gelu)
     apply_features(model := zoo.build("llama"), names := ["use_fused_swiglu", "to_gelu"])
-    assert apply_kernels(model, names)["use_fused_swiglu"] == ["model.layers.1.mlp"]
+    assert apply_kernels(model, ParallelEngineConfig(features=tuple(names)))["use_fused_swiglu"] == [
+        "model.layers.1.mlp"
+    ]
 
 
 @pytest.mark.parametrize(

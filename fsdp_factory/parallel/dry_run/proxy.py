@@ -156,8 +156,10 @@ class DirectReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name not in _METADATA:
-            used = (self._names.get(id(tensor)) for tensor in tensors_in((args, kwargs)))
-            self.names.update(filter(None, used))
+            for given in (*args, *(kwargs or {}).values()):  # torch's functions nest no deeper
+                for own in given if isinstance(given, list | tuple) else (given,):
+                    if id(own) in self._names:
+                        self.names.add(self._names[id(own)])
         return func(*args, **kwargs or {})
 
 

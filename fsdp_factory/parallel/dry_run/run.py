@@ -112,13 +112,18 @@ class Modalities:
     """All such modules. None if the model could not be traced on text alone."""
 
 
+def may_have_towers(model: PreTrainedModel) -> bool:
+    """A second list of blocks may be one, whatever its input is called."""
+    takes = inspect.signature(model.forward).parameters
+    return "input_ids" in takes and (
+        any(map(_MODALITY.fullmatch, takes)) or len(generalize(find_blocks(model))) > 1
+    )
+
+
 def find_modalities(dry_run: DryRun) -> Modalities:
-    model, inputs, blocks = dry_run.model, dry_run.modalities, find_blocks(dry_run.model)
-    # A second list of blocks may be a tower, whatever its input is called.
-    if "input_ids" not in inspect.signature(model.forward).parameters or not (
-        inputs or len(generalize(blocks)) > 1
-    ):
+    if not may_have_towers(dry_run.model):
         return Modalities()
+    inputs, blocks = dry_run.modalities, find_blocks(dry_run.model)
     try:
         idle = dry_run.idle
     except Exception:

@@ -79,7 +79,8 @@ class FullySharded:
         )
         BackwardEntries(model, self._units, self._before_backward)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
-        model.register_forward_pre_hook(ParameterGuard(model, self._replicated.stand_ins()), prepend=True)
+        self._guard = ParameterGuard(model, self._replicated.stand_ins())
+        model.register_forward_pre_hook(self._check_parameters, prepend=True)
         model.register_forward_hook(self._after_forward)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
@@ -249,6 +250,10 @@ class FullySharded:
                     unit.unshard()
                     unit.reshard()
 
+    def _check_parameters(self, model: nn.Module, _: Any) -> None:
+        if self._depth <= 1:  # and not between two tokens
+            self._guard.check(model)
+
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         """Units may stay gathered for a backward. Until it starts, users see the shards."""
         if self._gathered_from is not None:
@@ -303,13 +308,13 @@ def _prefetch_in_forward(ahead: list[Any], unit: Any, _: object) -> None:
 
 
 class ParameterGuard:
-    """A forward pre-hook. `stand_ins` take the place of stored parameters during a pass."""
+    """`stand_ins` take the place of stored parameters during a pass."""
 
     def __init__(self, model: nn.Module, stand_ins: Iterable[nn.Parameter]) -> None:
         self._stored = dict(model.named_parameters())
         self._known = {*self._stored.values(), *stand_ins}
 
-    def __call__(self, model: nn.Module, _: Any) -> None:
+    def check(self, model: nn.Module) -> None:
         present = dict(model.named_parameters())
         if not self._known.issuperset(present.values()):
             self._known.update(gathered_parameters(model))

@@ -272,12 +272,11 @@ def _made_up(operator: Operator, args: Any, result: OpResult) -> Tensor:
     if dtype == torch.long and operator.overloadpacket in _CHOICES:
         position = 2 if operator.overloadpacket is _aten.topk else 1
         dim = args[position] if len(args) > position and isinstance(args[position], int) else -1
-        count, choices = args[0].shape[dim], shape[-1] if position == 2 else 1
-        # One token's lie far apart, and so on as many ranks as they could.
-        places = torch.arange(math.prod(shape) // choices)[:, None] + torch.arange(choices) * (
-            count // choices
-        )
-        return tensor.copy_((places % count).view(shape))
+        count = args[0].shape[dim]
+        # In each round, every one is chosen once. The order is random, as it is which ranks a token needs.
+        rounds, generator = -(-math.prod(shape) // count), torch.Generator().manual_seed(0)
+        places = torch.rand(rounds, count, generator=generator).argsort(1)
+        return tensor.copy_(places.flatten()[: math.prod(shape)].view(shape))
     return tensor.fill_(dtype.is_floating_point)
 
 

@@ -57,7 +57,7 @@ class _Softmax:
     vocabulary_size: int
 
     def likelihood_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """A chunk's log-likelihood, and `scale` times its loss's gradient at `raw`, which it may overwrite."""
+        """A chunk's log-likelihood, and `scale` times its loss's gradient. May overwrite `raw`."""
         if self.scale is None:
             return _by_one_softmax(raw, targets.unsqueeze(1))
         # Each slice would cost ranks two collectives, and their logits are a fraction already.
