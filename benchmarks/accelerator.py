@@ -47,7 +47,7 @@ PARTS = {
     "dense": Part(1, 180, is_timed=True),
     "uneven": Part(1, 90, is_timed=True),
     "experts": Part(1, 80, is_timed=True),
-    "lora": Part(1, 80, is_timed=True),
+    "lora": Part(1, 160, is_timed=True),
 }
 _DESCRIBE = """
 import json, torch, transformers

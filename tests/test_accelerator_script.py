@@ -14,7 +14,7 @@ SCRIPT = ROOT / "benchmarks/accelerator.py"
 def test_every_part_passes_on_the_stand_in(tmp_path):
     run = launch(SCRIPT, "--out", tmp_path, "--stand-in", "--device", "npu")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "52 ok, 0 failed, 0 not run, 3 skipped on npu" in run.stdout
+    assert "58 ok, 0 failed, 0 not run, 4 skipped on npu" in run.stdout
     rows = [
         row for file in tmp_path.glob("*.json") if file.stem != "host" for row in json.loads(file.read_text())
     ]

@@ -34,6 +34,11 @@ LAYOUTS = {
         {"recompute": True, "recompute_policy": "selective", "activation_offload": True},
         SWITCHES,
     ),
+    "no switches, sliced": (
+        "dense",
+        {"recompute": True, "enable_chunk_batch": True},
+        {"optimization_level": 0},
+    ),
     "tp": ("dense", {"tp_size": 2}, {}),
     "tp, sequence parallel": ("experts", {"tp_size": 2, "sequence_parallel": True}, {}),
     "ep": ("experts", {"ep_size": 2, "recompute": True}, {}),

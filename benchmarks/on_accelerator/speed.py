@@ -23,10 +23,10 @@ from transformers import AutoModelForCausalLM
 from fsdp_factory.models.structure import is_experts, projection_names
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.runtime.timing import matmul_flops
-from .bench import SWITCHES, Bench, Cases, verdict
+from .bench import Bench, Cases, verdict
 from .profiling import profile
 from .results import Row
-from .workloads import LLAMA_1B, LLAMA_8B, QWEN3_30B, Batch, Workload, packed, padded, plain
+from .workloads import LLAMA_1B, LLAMA_8B, QWEN3_30B, Batch, Target, Workload, packed, padded, plain
 
 PEAKS = {
     "H100 PCIe": 756e12,
@@ -38,32 +38,52 @@ PEAKS = {
 }
 """Dense bf16, from the data sheets. Other devices get what a large matmul reaches."""
 LORA = {"r": 8, "lora_alpha": 32, "target_modules": "all-linear"}
-TUNED = SWITCHES | {"compile": True}
+_NONE, _TUNED = {"optimization_level": 0}, {"compile": True}
 OURS = {
     "default": ({}, {}),
-    "default, no cuDNN": ({}, {}),
-    "switches": (SWITCHES, {}),
-    "tuned": (TUNED, {}),
-    "tuned, float8": (TUNED, {"quant_recipe_name": "float8"}),
+    "no switches": (_NONE, {}),
+    "no switches, no cuDNN": (_NONE, {}),
+    "tuned": (_TUNED, {}),
+    "tuned, float8": (_TUNED, {"quant_recipe_name": "float8"}),
 }
+NEMO_AUTOMODEL = 12_473
+"""Tokens per second on one H100, as its performance summary has them."""
 WORKLOADS = {
     "dense": [
         Workload(
             "Llama 1B",
             LLAMA_1B,
             plain,
-            ("transformers", "default", "switches", "tuned", "tuned, float8", "Liger"),
+            ("transformers", "default", "no switches", "tuned", "tuned, float8", "Liger"),
+            (Target("tuned", "Liger", 1.15),),
         )
     ],
     "uneven": [
-        Workload("padded", LLAMA_1B, padded, ("transformers", "default", "default, no cuDNN", "switches")),
+        Workload(
+            "padded", LLAMA_1B, padded, ("transformers", "default", "no switches", "no switches, no cuDNN")
+        ),
         Workload("packed", LLAMA_1B, packed, ("transformers", "default")),
         Workload("packed, padded", LLAMA_1B, functools.partial(packed, padding=30), ("default",)),
     ],
     "experts": [
-        Workload("Qwen3 30B x 4", QWEN3_30B, plain, ("transformers", "default", "switches", "tuned"))
+        Workload(
+            "Qwen3 30B x 4",
+            QWEN3_30B,
+            plain,
+            ("transformers", "default", "no switches", "tuned"),
+            (Target("tuned", "transformers", 1.3),),
+        )
     ],
-    "lora": [Workload("Llama 8B, LoRA", LLAMA_8B, plain, ("default", "tuned"), has_adapter=True)],
+    "lora": [
+        Workload(
+            "Llama 8B, LoRA",
+            LLAMA_8B,
+            plain,
+            ("default", "tuned", "tuned, float8"),
+            (Target("tuned", NEMO_AUTOMODEL, 1.0), Target("tuned, float8", "tuned", 1.2)),
+            has_adapter=True,
+        )
+    ],
 }
 _WARM_STEPS, _NEW_TOKENS = 2, 16
 
@@ -81,11 +101,27 @@ class Side:
 
 
 def cases(workloads: Sequence[Workload], bench: Bench) -> Cases:
-    return {
-        f"{workload.name}: {side}": functools.partial(_measure, bench, workload, side)
-        for workload in (own.small() if bench.is_small else own for own in workloads)
-        for side in workload.sides
-    }
+    found = Cases()
+    for workload in (own.small() if bench.is_small else own for own in workloads):
+        for side in workload.sides:
+            found[f"{workload.name}: {side}"] = functools.partial(_measure, bench, workload, side)
+        for target in workload.targets:
+            name = f"{workload.name}: {target.side} beside {target.peer}"
+            found[name] = functools.partial(_beside_target, bench, workload, target)
+    return found
+
+
+def _beside_target(bench: Bench, workload: Workload, target: Target) -> Row:
+    """Above 1 we are ahead. A target that is missed is a figure, and no failure."""
+    rows = {row["case"]: row for row in bench.results.read() if row["status"] == "ok"}
+    ours, peer = (rows.get(f"{workload.name}: {side}") for side in target[:2])
+    peer = {"tokens_per_second": target.peer} if isinstance(target.peer, int) else peer
+    if not (ours and peer):
+        return {"status": "skipped", "needs": "needs both sides"}
+    row = {"speedup": ours["tokens_per_second"] / peer["tokens_per_second"], "target": target.speedup}
+    if "peak_gib" in peer:
+        row["peer_memory_over_ours"] = peer["peak_gib"] / ours["peak_gib"]
+    return verdict(True, **row)
 
 
 def _unmet(bench: Bench, workload: Workload, side: str) -> str | None:
@@ -164,7 +200,7 @@ def _against_the_first_side(bench: Bench, workload: Workload, name: str, row: Ro
         return verdict(False, **row, error=f"{first['case']} left nothing to compare with")
     distance = math.dist(row["fingerprint"], first["fingerprint"]) / math.hypot(*first["fingerprint"])
     slack, pairs = 2 if "float8" in name else 1, zip(row["losses"], first["losses"], strict=True)
-    row |= {"gradient_distance": distance, "time_over_first_side": row["mean_ms"] / first["mean_ms"]}
+    row |= {"gradient_distance": distance, "speedup_over_first_side": first["mean_ms"] / row["mean_ms"]}
     if distance < 0.3 * slack and all(math.isclose(a, b, rel_tol=5e-3 * slack) for a, b in pairs):
         return verdict(True, **row)
     return verdict(False, **row, error=f"its gradient or losses are not those of {first['case']}")
@@ -176,7 +212,11 @@ def _ours(bench: Bench, workload: Workload, path: Path, name: str) -> Side:
         "pack": workload.is_packed,
         "peft_config": LORA if workload.has_adapter else None,
     }
-    engine = bench.engine(path, {"param_dtype": "bf16"}, optimization, **model_args)
+    # On one device a gather is only a cast. With frozen weights, keeping it would double their memory.
+    reshards = workload.has_adapter or "tuned" not in name
+    engine = bench.engine(
+        path, {"param_dtype": "bf16", "reshard_after_forward": reshards}, optimization, **model_args
+    )
 
     def passes(batch: Batch) -> Tensor:
         loss = engine.forward_backward([batch])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,12 +67,20 @@ def packed(ids: Tensor, generator: torch.Generator, padding: int = 0) -> Batch:
     return batch | {"attention_mask": (places < real).long().repeat(4, 1)} if padding else batch
 
 
+class Target(NamedTuple):
+    side: str
+    peer: str | int
+    """Another side, or published tokens per second."""
+    speedup: float
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     config: dict[str, Any]
     rows: Rows
     sides: tuple[str, ...]
+    targets: tuple[Target, ...] = ()
     has_adapter: bool = False
     length: int = 4096
     """A step has twice as many tokens."""
