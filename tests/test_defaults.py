@@ -15,7 +15,7 @@ from fsdp_factory.ops import rms_norm
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.transfer import to_device, to_host
 from .support import zoo
-from .support.parity import assert_parity, create, finish_step, reference_step, text_batches
+from .support.parity import assert_parity, create, finish_step, lean_step, reference_step, text_batches
 
 ALL = {
     "use_fused_rmsnorm",
@@ -114,6 +114,29 @@ def test_padded_rows_are_joined_unless_padding_counts(
     steps, rows = zip(*ranks(2, "npu").run(_step, path, parallel, batches), strict=True)
     assert_parity(steps, reference_step(zoo.plain(path), batches))
     assert rows[0] == {2 if is_predicted_from_padding else 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "parallel"), [("npu", {}), ("cpu", {"cp_size": 2, "cp_type": "ring"})], ids=str
+)
+def test_padding_whose_embedding_is_zero_gives_no_nan(ranks, tmp_path, device, parallel):
+    zoo.gemma3n().save_pretrained(tmp_path)
+    batches = text_batches(2 // parallel.get("cp_size", 1))
+    steps = ranks(2, device).run(lean_step, tmp_path, batches, parallel)
+    for batch in (batch for own in batches for batch in own):  # left padding would be NaN there
+        batch["input_ids"] = batch["input_ids"].where(batch["attention_mask"] == 1, 5)
+    assert_parity(steps, reference_step(zoo.plain(tmp_path), batches))
+
+
+def _summary(path):
+    return repr(ParallelEngine.of(create(path)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "expected"), [("llama", True), ("qwen3_next", False)])
+def test_the_summary_names_varlen_only_where_it_runs(ranks, checkpoint, family, expected):
+    assert ("  varlen " in ranks(1, "npu").run(_summary, checkpoint(family))[0]) == expected
 
 
 def _changes(model):

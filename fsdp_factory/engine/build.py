@@ -159,7 +159,7 @@ def build(
     run = Run(outer.train(), layout.config, weights.keymap, mesh, sharded, shards, scaler)
     stepper = Stepper(run, made["loss"], made["cp"], made["call"], is_quantized=arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
-    summary = summarize(run, layout, features | made["kernels"], arithmetic)
+    summary = summarize(run, layout, features | made["kernels"], arithmetic, made["cp"].unpadding.is_on)
     parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["call"], made["expert_usage"], summary)
     return parts
 

@@ -34,7 +34,9 @@ class Summary(NamedTuple):
         return "\n".join([self.title, *(f"  {label:<10}{text}" for label, text in self.rows)])
 
 
-def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmetic | None) -> Summary:
+def summarize(
+    run: Run, layout: Layout, features: Changed, arithmetic: Arithmetic | None, unpads: bool
+) -> Summary:
     model, mesh, shards = inner_model(run.model), run.mesh, run.shards
     plan, sizes, context = layout.config.fsdp_plan, layout.sizes, layout.context.plan
     count = sum(math.prod(placement.shape) for placement in layout.placements.values())
@@ -48,7 +50,7 @@ def summarize(run: Run, layout: Layout, features: Changed, arithmetic: Arithmeti
         ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
-        ("varlen", context.is_varlen and mesh.device.type != "cpu" and "padded text needs no dense mask"),
+        ("varlen", unpads and "padded text needs no dense mask"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
         (
             "trainable",

@@ -89,13 +89,14 @@ class _Spread(torch.autograd.Function):
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor | None, order: Order) -> Tensor:
-        ctx.order = order
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights)
+        # With something saved here, every rank recomputes the same collectives, whatever follows.
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights, order.token_of_row)
         return order.sum(rows, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (rows, weights), grad = ctx.saved_tensors, grad.index_select(0, ctx.order.token_of_row)
+        rows, weights, token_of_row = ctx.saved_tensors
+        grad = grad.index_select(0, token_of_row)
         grad_weights = None if rows is None else (grad * rows).sum(1, dtype=weights.dtype)
         return grad if weights is None else grad.mul_(weights[:, None]), grad_weights, None
 

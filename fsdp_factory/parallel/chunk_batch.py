@@ -122,6 +122,8 @@ def _check(dry_run: DryRun, blocks: Collection[str]) -> frozenset[Argument]:
     shared = set[Argument]()
 
     def note(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if len(next(tensors_in((args, kwargs)))) != BATCH:
+            raise ValueError("the rows are not their input's first dimension")
         for name, own in (dict[Argument, Any](enumerate(args)) | kwargs).items():
             if any(tensor.shape[:1] not in ((1,), (BATCH,)) for tensor in tensors_in(own)):
                 shared.add(name)
@@ -136,9 +138,13 @@ def _check(dry_run: DryRun, blocks: Collection[str]) -> frozenset[Argument]:
                 chain(block).wrap("chunk_batch", _in_slices, shared)
             whole, sliced = (_output(proxy, slices) for slices in (1, BATCH))
     except Exception as error:
-        raise PlanError(f"the model's blocks fail on a slice of their rows ({error})") from error
-    if not (blocks and alike(sliced, whole)):
-        raise PlanError("the model has no blocks that treat each row by itself")
+        raise PlanError(f"the blocks' arguments cannot be sliced by row (a dry run gave: {error})") from error
+    if not blocks:
+        raise PlanError("the model has no blocks")
+    if not alike(sliced, whole):
+        raise PlanError(
+            "slices gave another result in a dry run: the blocks mix rows, or pass state to one another"
+        )
     return frozenset(shared)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel
 
+from fsdp_factory._base import log
 from fsdp_factory.config.arguments import Arguments, ModelArguments
 from fsdp_factory.config.plans import (
     CPPlanConfig,
@@ -22,6 +23,8 @@ from .selection import as_patterns
 
 def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngineConfig:
     parallel = args.parallel
+    if parallel.chunk_mbs > 1 and "enable_chunk_batch" not in parallel.model_fields_set:
+        log.warning_once("chunk_mbs does nothing without enable_chunk_batch=True.")
     options = ShardOptions(
         reshard_after_forward=parallel.reshard_after_forward, shard_placement_fn=parallel.shard_placement_fn
     )

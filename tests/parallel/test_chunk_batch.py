@@ -11,6 +11,7 @@ from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory._base import log
 from ..support import zoo
 from ..support.parity import assert_parity, create, finish_step, joined, reference_step, text_batches, watch
+from ..support.zoo import gemma3n
 
 SLICED = {"enable_chunk_batch": True, "chunk_mbs": 2}
 
@@ -80,5 +81,10 @@ def _mixing_rows(path):
 
 
 def test_refusals(ranks, checkpoint):
-    assert "each row by itself" in ranks(1).refusals(PlanError, _mixing_rows, checkpoint("llama"))[0]
+    assert "another result" in ranks(1).refusals(PlanError, _mixing_rows, checkpoint("llama"))[0]
     assert "into one" in ranks(2).refusals(PlanError, create, checkpoint("llama"), SLICED | {"cp_size": 2})[0]
+
+
+def test_hidden_states_whose_rows_do_not_come_first_are_refused(ranks, tmp_path):
+    gemma3n().save_pretrained(tmp_path)
+    assert "first dimension" in ranks(1).refusals(PlanError, create, tmp_path, SLICED)[0]

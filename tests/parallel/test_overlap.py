@@ -29,7 +29,7 @@ def _events(path, parallel, batches, is_hooked):
         output.register_hook(lambda _: events.append("backward"))
 
     watch(shared.down_proj, note)
-    if is_hooked:
+    if is_hooked and engine.dp_rank == 0:
         shared.up_proj.register_forward_hook(lambda *_: None)
     with mock.patch.object(dist, "all_to_all_single", started):
         loss = engine.forward_backward(batches[engine.dp_rank])
@@ -38,7 +38,12 @@ def _events(path, parallel, batches, is_hooked):
 
 @pytest.mark.parametrize(
     ("parallel", "is_hooked"),
-    [({}, False), ({"ep_dispatcher": "eager"}, False), ({"recompute": True}, False), ({}, True)],
+    [
+        ({}, False),
+        ({"ep_dispatcher": "eager"}, False),
+        ({"recompute": True}, False),
+        ({"recompute": True}, True),
+    ],
     ids=str,
 )
 def test_shared_experts_run_while_tokens_travel(ranks, checkpoint, parallel, is_hooked):

@@ -73,6 +73,13 @@ def test_a_window_costs_its_band_and_small_masks():
     assert max(tile.mask().numel() for tile in tiles if tile.spans) <= 3 * MASKED_QUERIES**2
 
 
+def test_a_window_takes_few_calls_in_a_ring():
+    documents, device = packed([65536]), torch.device("cpu")
+    spans, shards = documents.causal(window=4096), shard_by_work(documents, 8)
+    for own in shards:
+        assert sum(len(list(cover_with_bands(spans.among(own, keys), device))) for keys in shards) <= 3
+
+
 @pytest.mark.parametrize("degree", [2, 3, 4, 8])
 @pytest.mark.parametrize("lengths", [[8191], [6000, 100, 1500, 591], [50] * 40 + [6000]])
 def test_cp_ranks_get_even_work(lengths, degree):

@@ -27,6 +27,7 @@ from ..support.switches import ALL_ON, observed
 pytestmark = pytest.mark.slow
 
 WORLD = 4
+ALL_OFF = dict.fromkeys(ALL_ON, False)
 LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
 GROUPED = {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
 ATTENTION = {"npu_fusion_attention", "npu_fusion_attention_grad"}
@@ -91,7 +92,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_with_the_switches_off(pool, checkpoint, layout):
     family, parallel, ops = LAYOUTS[layout]
-    assert_ran(pool, check(pool, checkpoint(family), parallel, {}, is_lean=len(layout) % 2), ops)
+    assert_ran(pool, check(pool, checkpoint(family), parallel, ALL_OFF, is_lean=len(layout) % 2), ops)
 
 
 @pytest.mark.grid
@@ -108,7 +109,7 @@ def test_layouts_with_the_switches_off(pool, checkpoint, layout):
     ],
 )
 def test_each_switch_alone(pool, checkpoint, switch, family, ops):
-    assert_ran(pool, check(pool, checkpoint(family), {}, {switch: True}, is_lean=False), ops)
+    assert_ran(pool, check(pool, checkpoint(family), {}, ALL_OFF | {switch: True}, is_lean=False), ops)
 
 
 @pytest.mark.grid
@@ -138,13 +139,15 @@ def test_causal_and_window_layers_take_one_launch_each(npus, checkpoint, is_pack
     path, (batch,) = checkpoint("gpt_oss"), packed_batches(1, 1)[0]
     if not is_packed:
         batch["position_ids"] = torch.arange(23).expand(2, -1)
-    runs = npus.run(observed, _step_on, path, batch, {"use_flash_attn": True})
+    runs = npus.run(observed, _step_on, path, batch, ALL_OFF | {"use_flash_attn": True})
     assert_parity([run.result for run in runs], reference_by_document(zoo.plain(path), [[batch]]))
     assert runs[0].modes == {(3, True): 1, (4, True): 1}
 
 
 def test_a_head_that_only_the_forward_op_would_take(npus, checkpoint):
-    assert_ran(npus, check(npus, checkpoint("llama", head_dim=576), {}, {"use_flash_attn": True}), set())
+    assert_ran(
+        npus, check(npus, checkpoint("llama", head_dim=576), {}, ALL_OFF | {"use_flash_attn": True}), set()
+    )
 
 
 def test_inputs_beyond_a_limit_take_the_reference_with_one_line(npus, checkpoint):
@@ -160,7 +163,7 @@ def test_a_bias_in_the_mask_survives_transformers_npu_path(npus, checkpoint):
     bias = torch.randn(2, 1, 11, 11, generator=torch.Generator().manual_seed(0))
     for (batch,) in batches:
         batch["attention_mask"] = bias + torch.full((11, 11), -torch.inf).triu(1)
-    for switches in ({}, {"use_flash_attn": True}):
+    for switches in (ALL_OFF, {"use_flash_attn": True}):
         steps = npus.run(plain_step, path, batches, optimization=switches)
         assert_parity(steps, reference_step(zoo.plain(path), batches))
 

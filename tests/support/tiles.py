@@ -17,6 +17,8 @@ def coverage(tiles, queries, keys, in_parts=False):
             if mask is None
             else mask
         )
+        if tile.is_reversed:
+            seen = seen.flip(0, 1)
         if tile.band:
             document = torch.bucketize(torch.arange(len(area)), torch.tensor(tile.band.ends), right=True)
             seen = seen.triu(1 - (tile.band.window or len(area))) * (document[:, None] == document)

@@ -234,6 +234,23 @@ def build(family, **changes):
     return randomized(cls(config_of(cls, **settings | changes)))
 
 
+def gemma3n():
+    """Its rows come second in its hidden states. As it is initialized, its pad token's embedding is zero."""
+    cls, sizes = (
+        transformers.Gemma3nForCausalLM,
+        {"head_dim": 8, "laurel_rank": 4, "hidden_size_per_layer_input": 8},
+    )
+    layers = {
+        "num_kv_shared_layers": 0,
+        "activation_sparsity_pattern": [0.0] * 2,
+        "layer_types": ["full_attention"] * 2,
+    }
+    torch.manual_seed(0)
+    return cls(
+        config_of(cls, **_DENSE | sizes | layers | {"vocab_size_per_layer_input": VOCAB, "pad_token_id": 0})
+    )
+
+
 def plain(path, cls=None):
     """The yardstick: the checkpoint as plain transformers loads it."""
     cls = cls or getattr(transformers, transformers.AutoConfig.from_pretrained(path).architectures[0])

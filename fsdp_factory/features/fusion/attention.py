@@ -49,7 +49,10 @@ def _intercept(reader: MaskReader, trials: dict[object, bool], call: Call) -> An
         return call.run()  # there is nothing to gain
     obstacle = _obstacle(call, trials)
     if obstacle or not (schedule := schedule_of(call, reader)):
-        log.warning_once(f"Attention with {obstacle or 'a bias or gaps in its mask'} is left as it is.")
+        obstacle = obstacle or "a bias or gaps in its mask"
+        log.warning_once(
+            f"Attention with {obstacle} is left as it is by use_flash_attn. That only costs speed."
+        )
         return call.run()
     scores = call.query.shape[:-1].numel() * call.key.shape[2]
     if is_fused and scores < FEWEST_SCORES.get(device, math.inf) * len(schedule.tiles):

@@ -127,6 +127,7 @@ def _attention_cases() -> Iterator[Case]:
 
     row, packed = documents(300), documents(130, 1, 17, 152)
     later = row.causal().among(row.tokens[170:], row.tokens)
+    edge = (long := documents(700)).causal(window=400).among(long.tokens[400:], long.tokens[:400])
     for name, spans, value_width, has_sinks in (
         ("causal", documents(2100).causal(), 64, False),  # longer than Ascend's fixed mask
         ("full", row.bidirectional(), 64, False),
@@ -135,6 +136,7 @@ def _attention_cases() -> Iterator[Case]:
         ("packed", packed.causal(), 64, False),
         ("packed, window, sinks", packed.causal(window=48), 64, True),
         ("two blocks of a ring", later, 64, False),
+        ("the far edge of a window", edge, 64, False),
         ("narrow values", packed.causal(), 40, False),
     ):
         queries, keys = len(spans.start), int(spans.stop[-1])

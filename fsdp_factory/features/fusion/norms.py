@@ -45,7 +45,10 @@ def _forward(
         return own(*args, **kwargs)
     inputs, weight = args[0], getattr(module, norm.weight) if norm.weight else None
     if weight is not None and (weight.dtype, weight.shape) != (inputs.dtype, inputs.shape[-1:]):
-        log.warning_once("A norm whose input differs from its weight in dtype or width is not fused.")
+        log.warning_once(
+            "A norm whose input differs from its weight in dtype or width is not fused. "
+            "That only costs speed."
+        )
         return own(inputs)
     return rms_norm.fused(inputs, norm.gain(weight), norm.eps)
 

@@ -91,7 +91,10 @@ class _FusedRotary:
             ):
                 outputs = tuple(map(Tensor.to, form.rotate(rotary.fused, inputs, *tables), dtypes))
                 return outputs if len(outputs) > 1 else outputs[0]
-        log.warning_once("A rotary embedding that is no plain rotation by fixed tables is not fused.")
+        log.warning_once(
+            "A rotary embedding that is no plain rotation by fixed tables is not fused. "
+            "That only costs speed."
+        )
         return self._own(*args, **kwargs)
 
     @torch.no_grad()

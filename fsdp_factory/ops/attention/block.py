@@ -93,6 +93,29 @@ class Kernel(Protocol):
         """This block's part of the gradients. `output` and `lse` are those over all blocks."""
 
 
+@dataclass(frozen=True)
+class Reversed:
+    """Runs a kernel on the tokens in reverse order."""
+
+    kernel: Kernel
+
+    def accepts(self, block: Block) -> bool:
+        return self.kernel.accepts(block)
+
+    def forward(self, block: Block) -> tuple[Tensor, Tensor]:
+        output, lse = self.kernel.forward(self._flipped(block))
+        return output.flip(0), lse.flip(0)
+
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
+        query, key, value = self.kernel.backward(
+            self._flipped(block), output.flip(0), lse.flip(0), grad.flip(0)
+        )
+        return query.flip(0), key.flip(0), value.flip(0)
+
+    def _flipped(self, block: Block) -> Block:
+        return replace(block, query=block.query.flip(0), key=block.key.flip(0), value=block.value.flip(0))
+
+
 def widened(tensor: Tensor, features: int) -> Tensor:
     """With zeros, which change no score."""
     missing = features - tensor.shape[-1]

@@ -31,7 +31,7 @@ from .documents import POSITIONS, Documents, openings, restarts
 from .kv_cache import CACHE_NAMES, KVCacheSharding
 from .state import Backbone, CPState
 from .strategies import strategy_for
-from .unpadding import Unpadding
+from .unpadding import Unpadding, with_ordinary_padding
 
 MASK = "attention_mask"
 
@@ -43,10 +43,10 @@ class ContextParallel:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
         self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
         self._is_for_all_batches = self._backbone is not None
-        self._fills_cache, self._unpadding = False, Unpadding(model, layout, mesh)
+        self._fills_cache, self.unpadding = False, Unpadding(model, layout, mesh)
         # A ring, or an all-gather of keys, would have to send the padding too.
-        keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
-        self._may_set_padding_apart = keeps_keys and layout.head.is_transformers_own
+        self._keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
+        self._has_stock_head = layout.head.is_transformers_own
         if self._backbone:
             prepare_backbone(model, self._backbone)
         chain(model).wrap("cp.inputs", self._run)
@@ -64,7 +64,10 @@ class ContextParallel:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        documents = documents.with_padding_apart() if self._ignores_padding(inputs, documents) else documents
+        if self._ignores_padding(inputs, documents):
+            documents = documents.with_padding_apart() if self._keeps_keys else documents
+            if (tokens := inputs.get("input_ids")) is not None:
+                inputs["input_ids"] = with_ordinary_padding(self._model, tokens, documents.is_real)
         with updated_context(cp=self._state(documents)):
             output = forward(**without_cache(self._model, inputs))
         name = next(filter(getattr(output, "__dataclass_fields__", ()).__contains__, CACHE_NAMES), None)
@@ -78,7 +81,7 @@ class ContextParallel:
 
     def _unpadded(self, inputs: Mapping[str, Any]) -> Documents | None:
         """Of a batch that needs no varlen attention, if it gains from that and the model allows it."""
-        if self._is_for_all_batches or inputs.get("use_cache") or not self._unpadding.suits(inputs):
+        if inputs.get("use_cache") or not self.unpadding.suits(inputs):
             return None
         tokens, positions = inputs["input_ids"], inputs.get(POSITIONS)
         shape = (len(tokens), tokens.shape[1])
@@ -87,18 +90,11 @@ class ContextParallel:
             return None
         documents = Documents.of(shape, inputs.get(MASK), None)
         is_apart = self._ignores_padding(inputs, documents) and documents.with_padding_apart().apart
-        try:
-            return (
-                documents
-                if (is_apart or documents.is_real.all()) and not self._checked().counting_sites
-                else None
-            )
-        except PlanError:
-            return None
+        return documents if is_apart or documents.is_real.all() else None
 
     def _ignores_padding(self, inputs: Mapping[str, Any], documents: Documents) -> bool:
         """Whether the caller takes only the loss, and no label is predicted from a token of padding."""
-        if not (self._may_set_padding_apart and current_context().loss) or documents.is_real.all():
+        if not (self._has_stock_head and current_context().loss) or documents.is_real.all():
             return False
         labels, is_real = inputs.get("labels"), documents.is_real.view(documents.shape)
         if inputs.get("shift_labels") is not None or getattr(labels, "shape", None) != is_real.shape:
@@ -107,7 +103,7 @@ class ContextParallel:
 
     def _returns_cache(self, inputs: Mapping[str, Any]) -> bool:
         model, is_wanted = self._model, inputs.get("use_cache")
-        if model.training and model.is_gradient_checkpointing:
+        if model.training and any(getattr(own, "gradient_checkpointing", False) for own in model.modules()):
             return False
         return bool(
             getattr(model.config.get_text_config(), "use_cache", False) if is_wanted is None else is_wanted

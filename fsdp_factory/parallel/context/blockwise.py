@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_factory._base.kept import kept_whole
 from fsdp_factory.ops.attention import attend, kernel_for
-from fsdp_factory.ops.attention.block import Block, Kernel, Scoring, gradient_of_sinks
+from fsdp_factory.ops.attention.block import Block, Kernel, Reversed, Scoring, gradient_of_sinks
 from ..collectives import Group
 from ..rng import draw_seed
 from .documents import Tile
@@ -43,7 +43,7 @@ def one_launch(
     if [(tile.queries, tile.keys) for tile in tiles] != everything or scoring.dropout or not query.numel():
         return None
     block = Block(query, key, value, scoring, tiles[0].is_causal, tiles[0].mask(), band=tiles[0].band)
-    return (kernel, block) if (kernel := kernel_for(block)) else None
+    return (kernel, block) if (kernel := kernel_for(block)) and not tiles[0].is_reversed else None
 
 
 def attend_blockwise(operands: Operands, steps: Sequence[RingStep], ring: Group) -> Tensor:
@@ -121,7 +121,7 @@ class RingSchedule:
             own, (key, value) = query[tile.queries], key_value[tile.keys].tensor_split([features], -1)
             block = Block(own, key, value, self.scoring, tile.is_causal, tile.mask(), next(seeds), tile.band)
             if kernel := kernel_for(block):
-                yield tile, kernel, block
+                yield tile, Reversed(kernel) if tile.is_reversed else kernel, block
             else:
                 waiting += reversed(tile.parts())
 

@@ -136,6 +136,8 @@ class Tile:
     band: Band | None = None
     parts: Callable[[], Sequence["Tile"]] = tuple
     """Tiles without a band that cover the same pairs, for the kernels that take none."""
+    is_reversed: bool = False
+    """Causal from the end, as a window's far edge is: query i sees the keys from i on."""
 
     def mask(self) -> Tensor | None:
         if self.spans is None:
@@ -202,6 +204,11 @@ def _cover_run(spans: Spans, device: torch.device, offset: int) -> Iterator[Tile
         if corner > anyones.start:
             yield Tile(queries, slice(anyones.start, corner))
         yield Tile(queries, slice(corner, anyones.stop), is_causal=True)
+    elif anyones.stop == everyones.stop and everyones.start - anyones.start == count - 1 >= MASKED_QUERIES:
+        corner = anyones.start + count
+        yield Tile(queries, slice(anyones.start, corner), is_causal=True, is_reversed=True)
+        if corner < anyones.stop:
+            yield Tile(queries, slice(corner, anyones.stop))
     elif everyones.stop - everyones.start >= MASKED_QUERIES:
         yield from cover(Spans(start, stop.clamp(max=everyones.start)), device, offset)
         yield Tile(queries, everyones)

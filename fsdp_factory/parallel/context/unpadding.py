@@ -14,11 +14,15 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import has_foreign_forward
 from fsdp_factory._base.compat.hf_models import attention_of
 from fsdp_factory._base.compat.torch_autograd import has_users_hooks
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.configuration import all_configs
 from fsdp_factory.ops.attention import Band, Block, Scoring, kernel_for
-from fsdp_factory.runtime.transfer import to_host
+from fsdp_factory.runtime.transfer import to_device, to_host
+from ..dry_run.run import DryRun
 from ..forward_context import current_context
 from ..layout import Layout
 from ..mesh import Mesh
+from .check import check_varlen
 
 _TEXT = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "num_items_in_batch"}
 _DROPOUT = re.compile("att.*drop")
@@ -27,28 +31,36 @@ _DROPOUT = re.compile("att.*drop")
 class Unpadding:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._config, self._mesh = model, model.config.get_text_config(), mesh
-        self._is_on = (
+        self.is_on = (
             layout.context.plan.is_varlen
             and not layout.chunks.blocks
             and layout.head.is_transformers_own
             and _takes_bands(mesh.device, layout.compute_dtype)
+            and self._has_plain_scores()
+            and _can_pack(layout.context.dry_run)
         )
 
     def suits(self, inputs: Mapping[str, Any]) -> bool:
         """Only text of which the caller takes just the loss. Nothing else is known to stay the same."""
         given, tokens = {name for name, own in inputs.items() if own is not None}, inputs.get("input_ids")
-        if not (self._is_on and current_context().loss and given <= _TEXT):
+        if not (self.is_on and current_context().loss and given <= _TEXT):
             return False
         if not isinstance(tokens, Tensor) or tokens.ndim != 2 or not tokens.numel():
             return False
-        return self._gains(tokens, inputs.get("attention_mask")) and not self._is_watched()
+        return (
+            self._has_plain_scores()
+            and self._gains(tokens, inputs.get("attention_mask"))
+            and not self._is_watched()
+        )
 
-    def _gains(self, tokens: Tensor, mask: Tensor | None) -> bool:
+    def _has_plain_scores(self) -> bool:
         config, attention = self._config, attention_of(self._config)
         drops = any(rate for name, rate in vars(config).items() if _DROPOUT.search(name))
         caps = attention == "eager" and getattr(config, "attn_logit_softcapping", None)
-        if drops or caps or config.output_attentions or attention not in ("sdpa", "eager"):
-            return False
+        return attention in ("sdpa", "eager") and not (drops or caps or config.output_attentions)
+
+    def _gains(self, tokens: Tensor, mask: Tensor | None) -> bool:
+        config, attention = self._config, attention_of(self._config)
         if mask is not None and (mask.shape != tokens.shape or to_host(mask).max() > 1):
             return False
         # Without a mask, SDPA has CUDA's fastest kernel.
@@ -67,3 +79,25 @@ def _takes_bands(device: torch.device, dtype: torch.dtype) -> bool:
     heads = torch.empty(2, 1, 64, dtype=dtype, device=device)
     block = Block(heads, heads, heads, Scoring(1.0, on_ascend=True), True, band=Band([1, 2], None, device))
     return kernel_for(block) is not None
+
+
+def _can_pack(dry_run: DryRun | None) -> bool:
+    """There is no dry run left if all batches take varlen attention anyway."""
+    try:
+        return (
+            dry_run is not None and not dry_run.recall("varlen", lambda: check_varlen(dry_run)).counting_sites
+        )
+    except PlanError:
+        return False
+
+
+def with_ordinary_padding(model: PreTrainedModel, tokens: Tensor, is_real: Tensor) -> Tensor:
+    """For padding that nothing depends on.
+
+    The pad token's embedding may be zero, and stay so where it sees no text. A square root of that, as in
+    Gemma 3n, would turn its gradient of zero into NaN.
+    """
+    settings = (item for config in all_configs(model.config) for item in vars(config).items())
+    special = {value for name, value in settings if "token" in name and isinstance(value, int)}
+    ordinary = min(set(range(len(special) + 1)) - special)
+    return tokens.where(to_device(is_real.view(tokens.shape), tokens.device), ordinary)

@@ -12,7 +12,7 @@ from fsdp_factory._base.compat.hf_models import activate_experts
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.phases import phase
 from fsdp_factory.models.custom_experts import CustomExperts, Route
-from fsdp_factory.models.structure import FP8_MATMULS, is_experts, projection_names
+from fsdp_factory.models.structure import FP8_MATMULS, contains, is_experts, projection_names
 from fsdp_factory.ops import ascend, mc2
 from fsdp_factory.ops.grouped import GroupSizes
 from fsdp_factory.ops.permutation import Order
@@ -40,8 +40,9 @@ def apply_expert_parallel(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         experts, group = model.get_submodule(name), mesh.model_parallel_group(grid)
         custom, kind = layout.experts.customs.get(name), layout.experts.plan.dispatcher
         meanwhile: Callable[[], object] = tuple
-        # Only a call of a unit gathers it, and TP's regions keep an order of their own.
-        if (shared := layout.experts.shared.get(name)) and shared not in layout.units and mesh.tp.size == 1:
+        shared = layout.experts.shared.get(name)
+        # A rank with a hook runs them at their usual place, so they must hold no collective.
+        if shared and mesh.tp.size == 1 and not any(contains(shared, unit) for unit in layout.units):
             meanwhile = SharedExperts(*map(model.get_submodule, (name.rpartition(".")[0], shared))).run_early
         # Ascend's permutation ops take equally many choices for each token.
         cls = Dispatcher if kind == "eager" or mesh.device.type == "npu" else DeduplicatingDispatcher
