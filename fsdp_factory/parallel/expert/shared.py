@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_autograd import has_users_hooks
-from fsdp_factory._base.compat.torch_internals import writes_to
+from fsdp_factory._base.compat.torch_internals import map_tensors, writes_to
 from fsdp_factory._base.scoped import overridden
 from ..dry_run.run import DryRun
 from ..forward_context import current_context
@@ -62,7 +62,10 @@ class SharedExperts:
 
     def _run_layer(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with overridden(self, "_hidden", args[0] if args else None), overridden(self, "_early", None):
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+        # A product saves its factor, so recomputation starts here. Or else it would come before the
+        # experts' gather on a rank that ran the shared ones last, for a hook, and after it on the others.
+        return map_tensors(lambda own: own * own.new_ones(()) if own.requires_grad else own, output)
 
     def _run_shared(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         early, self._early = self._early, None
