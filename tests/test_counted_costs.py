@@ -1,5 +1,6 @@
 """Bytes and waits do not depend on the clock, so the benchmark's figures for them are held here."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import psutil
@@ -10,6 +11,7 @@ from benchmarks import counting
 from fsdp_factory.models.head import DeferredLogits, Projection
 from fsdp_factory.ops.attention import npu
 from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.context.unpadding import Unpadding
 from fsdp_factory.training.loss import chunked
 from .support.parity import create, text_batches
 
@@ -103,7 +105,8 @@ def _waits_of_a_step(path, parallel, optimization, kind, micro_batches):
     if "moved" in kind:
         batch = {name: own.to(engine.device) for name, own in batch.items()}
     engine.forward_backward([batch])
-    with counting.CountingWaits() as counter:
+    as_on_cuda = mock.patch.object(Unpadding, "_gains", return_value=False)  # full rows stay with SDPA
+    with counting.CountingWaits() as counter, as_on_cuda if "full" in kind else nullcontext():
         engine.forward_backward([batch] * micro_batches)
         engine.clip_grad_norm_(1.0)
     return counter.count
@@ -113,6 +116,7 @@ def _waits_of_a_step(path, parallel, optimization, kind, micro_batches):
 @pytest.mark.parametrize(
     ("parallel", "optimization", "kind", "micro_batches", "expected"),
     [
+        ({}, {}, "full", 3, 1),
         ({}, {}, "padded", 3, 1),
         ({}, {}, "packed padded", 3, 1),
         ({}, {}, "packed moved", 3, 1),

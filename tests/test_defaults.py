@@ -12,6 +12,7 @@ from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.engine.defaults import plan_for
 from fsdp_factory.features.fusion import checks
 from fsdp_factory.ops import rms_norm
+from fsdp_factory.parallel.context.unpadding import Unpadding
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.transfer import to_device, to_host
 from .support import zoo
@@ -127,6 +128,19 @@ def test_padding_whose_embedding_is_zero_gives_no_nan(ranks, tmp_path, device, p
     for batch in (batch for own in batches for batch in own):  # left padding would be NaN there
         batch["input_ids"] = batch["input_ids"].where(batch["attention_mask"] == 1, 5)
     assert_parity(steps, reference_step(zoo.plain(tmp_path), batches))
+
+
+def _as_on_cuda(path, batches):
+    with mock.patch.object(Unpadding, "_gains", return_value=False):
+        return lean_step(path, batches)
+
+
+@pytest.mark.slow
+def test_full_rows_that_stay_with_sdpa(ranks, checkpoint):
+    path, batches = checkpoint("mixtral"), text_batches(2)
+    for own in batches:
+        own[0]["attention_mask"].fill_(1)
+    assert_parity(ranks(2, "npu").run(_as_on_cuda, path, batches), reference_step(zoo.plain(path), batches))
 
 
 def _summary(path):

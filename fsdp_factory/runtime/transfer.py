@@ -37,8 +37,8 @@ def with_host_copies(batches: Sequence[Mapping[str, Any]]) -> list[Mapping[str, 
         for own in batch.values()
         if _is_plain(own) and not (own.is_cpu or own.is_floating_point())
     }
-    if read:
-        torch.accelerator.current_stream().synchronize()
+    for device in {own.device for own in read}:
+        torch.accelerator.current_stream(device).synchronize()
     return [{name: read.get(own, own) if _is_plain(own) else own for name, own in b.items()} for b in batches]
 
 

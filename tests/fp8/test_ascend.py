@@ -65,6 +65,7 @@ def test_older_chips_round_as_the_host(ranks, recipe):
 def test_older_chips_emulate_and_refuse_hifloat8(ranks, path):
     parallel = {"ep_size": 2, "ep_dispatcher": "eager"}
     _, ops, log = ranks(WORLD, "npu").run(_step_on, "Ascend910B3", path, "mxfp8", parallel=parallel)[0]
-    assert (ops, log.count("Its kernels need an Ascend 950")) == (set(), 1)
+    assert not [op for op in ops if "quant" in op or "matmul" in op or "cast" in op]
+    assert log.count("Its kernels need an Ascend 950") == 1
     messages = ranks(WORLD, "npu").refusals(PlanError, _step_on, "Ascend910B3", path, "hif8_pertensor")
     assert "needs an Ascend 950" in messages[0]

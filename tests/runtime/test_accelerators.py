@@ -22,12 +22,11 @@ from ..support.parity import (
     text_batches,
 )
 from ..support.releases import needs_trainers, trainers
-from ..support.switches import ALL_ON, observed
+from ..support.switches import ALL_OFF, ALL_ON, observed
 
 pytestmark = pytest.mark.slow
 
 WORLD = 4
-ALL_OFF = dict.fromkeys(ALL_ON, False)
 LORA = {"r": 2, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False}
 GROUPED = {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
 ATTENTION = {"npu_fusion_attention", "npu_fusion_attention_grad"}

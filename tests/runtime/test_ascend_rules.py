@@ -20,7 +20,7 @@ from fsdp_factory.toolkit.plan.api import choose_hardware
 from fsdp_factory.toolkit.plan.hardware import nearest
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
-from ..support.switches import observed
+from ..support.switches import ALL_OFF, observed
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +83,7 @@ def test_a_step_takes_none_of_the_slow_paths(npus, checkpoint, dispatcher, model
 
 @pytest.mark.parametrize(
     ("parallel", "switches", "warns"),
-    [({}, {}, True), ({}, {"moe_grouped_gemm": True}, False), ({"ep_size": 2}, {}, False)],
+    [({}, ALL_OFF, True), ({}, {}, False), ({"ep_size": 2}, ALL_OFF, False)],
 )
 def test_experts_that_would_run_one_by_one_draw_a_warning(npus, checkpoint, parallel, switches, warns):
     run, *_ = npus.run(observed, _build, checkpoint("mixtral"), parallel, switches)
@@ -131,7 +131,7 @@ def test_an_fp32_bias_beside_bf16_queries(npus, checkpoint):
 
 
 def _attend_in_bf16(path):
-    attention = create(path).model.layers[0].self_attn
+    attention = create(path, None, ALL_OFF).model.layers[0].self_attn
     interface = attention._fsdp_factory_globals["forward"]["ALL_ATTENTION_FUNCTIONS"]
     query, key = (torch.ones(1, heads, 3, 8, dtype=torch.bfloat16, device="npu") for heads in (4, 2))
     return interface["sdpa"](attention, query, key, key, torch.rand(1, 1, 3, 3, device="npu"))[0]

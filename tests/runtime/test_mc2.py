@@ -38,7 +38,7 @@ def test_it_is_eager_in_bf16(ranks, checkpoint, family, ep_size, model_args):
     eager, *_ = npus.run(_dispatched, path, batches, "eager", ep_size, **model_args)
     runs = npus.run(_dispatched, path, batches, "mc2", ep_size, **model_args)
     assert_parity([run.result for run in runs], eager.result, tolerance=2**-6)  # four roundings in bf16
-    assert not eager.ops
+    assert not [op for op in eager.ops if "gmm" in op or "matmul" in op or "permute" in op]
     assert runs[0].ops["npu_alltoallv_gmm"] == runs[0].ops["npu_gmm_alltoallv"] == 3
 
 

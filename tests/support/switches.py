@@ -18,6 +18,7 @@ SWITCHES = [
     "moe_grouped_gemm",
 ]
 ALL_ON = dict.fromkeys(SWITCHES, True)
+ALL_OFF = dict.fromkeys(SWITCHES, False)
 
 
 @dataclass

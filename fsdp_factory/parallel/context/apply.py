@@ -59,6 +59,8 @@ class ContextParallel:
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(forward, args, kwargs)
         if (documents := self._documents(inputs) or self._unpadded(inputs)) is None:
+            if self.unpadding.has_full_rows(inputs):
+                return self.unpadding.run_full_rows(forward, inputs)
             return forward(*args, **kwargs)
         given, inputs = inputs, self._with_true_labels(inputs, documents)
         inputs.pop("use_cache", None)

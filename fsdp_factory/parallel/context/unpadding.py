@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, masking_utils
 
-from fsdp_factory._base.chain import has_foreign_forward
+from fsdp_factory._base.chain import Forward, has_foreign_forward
 from fsdp_factory._base.compat.hf_models import attention_of
 from fsdp_factory._base.compat.torch_autograd import has_users_hooks
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.configuration import all_configs
 from fsdp_factory.ops.attention import Band, Block, Scoring, kernel_for
 from fsdp_factory.runtime.transfer import to_device, to_host
@@ -41,17 +42,27 @@ class Unpadding:
         )
 
     def suits(self, inputs: Mapping[str, Any]) -> bool:
+        return self._is_plain(inputs) and self._gains(inputs["input_ids"], inputs.get("attention_mask"))
+
+    def run_full_rows(self, forward: Forward, inputs: Mapping[str, Any]) -> Any:
+        """For full rows, which transformers would wait for the device to find neither padded nor packed."""
+        with overridden(masking_utils, "find_packed_sequence_indices", lambda _: None):
+            return forward(**{**inputs, "attention_mask": None})
+
+    def has_full_rows(self, inputs: Mapping[str, Any]) -> bool:
+        mask = inputs.get("attention_mask")
+        if not self._is_plain(inputs) or inputs.get("position_ids") is not None:
+            return False
+        return mask is None or (mask.shape == inputs["input_ids"].shape and bool((to_host(mask) == 1).all()))
+
+    def _is_plain(self, inputs: Mapping[str, Any]) -> bool:
         """Only text of which the caller takes just the loss. Nothing else is known to stay the same."""
         given, tokens = {name for name, own in inputs.items() if own is not None}, inputs.get("input_ids")
         if not (self.is_on and current_context().loss and given <= _TEXT):
             return False
         if not isinstance(tokens, Tensor) or tokens.ndim != 2 or not tokens.numel():
             return False
-        return (
-            self._has_plain_scores()
-            and self._gains(tokens, inputs.get("attention_mask"))
-            and not self._is_watched()
-        )
+        return self._has_plain_scores() and not self._is_watched()
 
     def _has_plain_scores(self) -> bool:
         config, attention = self._config, attention_of(self._config)
