@@ -140,6 +140,7 @@ def test_full_rows_that_stay_with_sdpa(ranks, checkpoint):
     path, batches = checkpoint("mixtral"), text_batches(2)
     for own in batches:
         own[0]["attention_mask"].fill_(1)
+        own[0]["input_ids"].clamp_(min=3)
     assert_parity(ranks(2, "npu").run(_as_on_cuda, path, batches), reference_step(zoo.plain(path), batches))
 
 

@@ -37,7 +37,7 @@ class RotaryLength:
         if tokens is not inputs.get(POSITIONS):
             cached = (own.get_seq_length() for own in inputs.values() if isinstance(own, Cache))
             return int(next(cached, 0)) + tokens.shape[1] - 1
-        positions, mask = torch.atleast_2d(to_host(tokens)), inputs.get("attention_mask")
+        positions, mask = torch.atleast_2d(to_host(inputs[POSITIONS])), inputs.get("attention_mask")
         is_real = torch.ones(positions.shape[-2:], dtype=torch.bool)
         if isinstance(mask, Tensor) and mask.shape == is_real.shape:
             is_real = to_host(mask).bool()

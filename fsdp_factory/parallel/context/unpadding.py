@@ -42,7 +42,8 @@ class Unpadding:
         )
 
     def suits(self, inputs: Mapping[str, Any]) -> bool:
-        return self._is_plain(inputs) and self._gains(inputs["input_ids"], inputs.get("attention_mask"))
+        gains = self._is_plain(inputs) and self._gains(inputs["input_ids"], inputs.get("attention_mask"))
+        return gains and not self._is_watched()
 
     def run_full_rows(self, forward: Forward, inputs: Mapping[str, Any]) -> Any:
         """For full rows, which transformers would wait for the device to find neither padded nor packed."""
@@ -53,7 +54,15 @@ class Unpadding:
         mask = inputs.get("attention_mask")
         if not self._is_plain(inputs) or inputs.get("position_ids") is not None:
             return False
-        return mask is None or (mask.shape == inputs["input_ids"].shape and bool((to_host(mask) == 1).all()))
+        if mask is not None:  # a model that is given none may make one from its pad token
+            tokens, pad = to_host(inputs["input_ids"]), getattr(self._config, "pad_token_id", None)
+            if (
+                mask.shape != tokens.shape
+                or (to_host(mask) != 1).any()
+                or (pad is not None and pad in tokens)
+            ):
+                return False
+        return not self._is_watched()
 
     def _is_plain(self, inputs: Mapping[str, Any]) -> bool:
         """Only text of which the caller takes just the loss. Nothing else is known to stay the same."""
@@ -62,7 +71,7 @@ class Unpadding:
             return False
         if not isinstance(tokens, Tensor) or tokens.ndim != 2 or not tokens.numel():
             return False
-        return self._has_plain_scores() and not self._is_watched()
+        return self._has_plain_scores()
 
     def _has_plain_scores(self) -> bool:
         config, attention = self._config, attention_of(self._config)
