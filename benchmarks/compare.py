@@ -31,7 +31,7 @@ _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, 
 _SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 
 
-def compare(name: str, dtype: str, count: int) -> list[Round]:
+def compare(name: str, others: list[str], dtype: str, count: int) -> list[Round]:
     case = CASES[name]
     path = snapshot_download(case.model, allow_patterns=["*config.json", "model*.safetensors*"])
     for file in Path(path).glob("*.safetensors"):  # no side should be the one that meets a cold disk
@@ -40,7 +40,7 @@ def compare(name: str, dtype: str, count: int) -> list[Round]:
                 pass
     rounds = []
     for turn in range(count):
-        order = (OURS, *case.others)[:: 1 if turn % 2 else -1]
+        order = (OURS, *others)[:: 1 if turn % 2 else -1]
         results = {side: on_ranks(case.ranks, "worker.py", name, side, path, dtype) for side in order}
         checks = {side: result["checks"] for side, result in results.items() if side != FLOOR}
         tolerance = 1e-3 if dtype == "fp32" else 5e-2
@@ -61,7 +61,7 @@ def timed_rows(name: str, rounds: list[Round]) -> Iterator[str]:
     def median(side: str, quantity: str) -> float:
         return statistics.median(results[side][quantity] for results in rounds)
 
-    for side in (OURS, *case.others):
+    for side in (side for side in (OURS, *case.others) if side in rounds[0]):
         seconds, is_step = median(side, "seconds"), case.kind == "step"
         cells = [
             f"{seconds:.2f}",
@@ -100,6 +100,7 @@ def scale_rows(count: int) -> Iterator[str]:
 def main() -> None:
     parser, parts = argparse.ArgumentParser(description=__doc__), [*CASES, "counts", "scale"]
     parser.add_argument("--cases", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--sides", nargs="+", help="only these beside ours, where a case has any of them")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--plot", type=Path, default=ROOT / "build/performance.png")
     args, device = parser.parse_args(), device_type()
@@ -113,11 +114,12 @@ def main() -> None:
         if device != "cpu" and torch.accelerator.device_count() < CASES[name].ranks:
             print(f"| {name} | needs {CASES[name].ranks} devices |")
             continue
+        others = [side for side in CASES[name].others if side in (args.sides or ())] or [*CASES[name].others]
         # transformers has no bf16 compute on fp32 weights without FSDP.
-        rounds = compare(name, "fp32" if CASES[name].tp_size > 1 else dtype, args.rounds)
+        rounds = compare(name, others, "fp32" if CASES[name].tp_size > 1 else dtype, args.rounds)
         print(*timed_rows(name, rounds), sep="\n", flush=True)
         quantity = "peak_bytes" if name == "memory" else "seconds"
-        bars[name] = {side: ratios(rounds, side, quantity) for side in CASES[name].others}
+        bars[name] = {side: ratios(rounds, side, quantity) for side in others}
     if bars:
         plot_ratios(bars, title, args.plot)
     if "counts" in args.cases:
