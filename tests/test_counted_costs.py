@@ -104,11 +104,12 @@ def _waits_of_a_step(path, parallel, optimization, kind, micro_batches):
     batch |= {"input_ids": ids, "labels": ids.where(batch.get("attention_mask", ids) > 0, -100)}
     if "moved" in kind:
         batch = {name: own.to(engine.device) for name, own in batch.items()}
-    engine.forward_backward([batch])
     as_on_cuda = mock.patch.object(Unpadding, "_gains", return_value=False)  # full rows stay with SDPA
-    with counting.CountingWaits() as counter, as_on_cuda if "full" in kind else nullcontext():
-        engine.forward_backward([batch] * micro_batches)
-        engine.clip_grad_norm_(1.0)
+    with as_on_cuda if "full" in kind else nullcontext():
+        engine.forward_backward([batch])
+        with counting.CountingWaits() as counter:
+            engine.forward_backward([batch] * micro_batches)
+            engine.clip_grad_norm_(1.0)
     return counter.count
 
 

@@ -211,7 +211,8 @@ def sent_in_a_step(path, parallel):
     ],
 )
 def test_bytes_sent_are_those_of_a_real_step(ranks, checkpoint, axis, parallel):
-    path = str(checkpoint("mixtral", output_router_logits=False, **DEEP))
+    # With all four experts, what a token sends does not depend on the router.
+    path = str(checkpoint("mixtral", output_router_logits=False, num_experts_per_tok=4, **DEEP))
     given = {"tp_size": 1, "cp_size": 1, "ep_size": 1, "recompute": True} | parallel
     (layout,) = plan(path, given, world_size=2, micro_batch=8).layouts
     measured = ranks(2, "cpu").run(sent_in_a_step, path, given)

@@ -96,7 +96,7 @@ def _build(*args):
 
 def _masks_given_to_sdpa(*args):
     with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
-        step = plain_step(*args)
+        step = plain_step(*args, optimization=ALL_OFF)
     return step, {(call.kwargs["attn_mask"].dtype, call.args[0].shape[2]) for call in sdpa.call_args_list}
 
 

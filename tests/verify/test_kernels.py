@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_command_passes_on_this_machine():
     run = launch("-m", "fsdp_factory", "verify", "--kernels")
-    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "57 ok, 0 failed, 6 skipped"), (
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "60 ok, 0 failed, 6 skipped"), (
         run.stdout + run.stderr
     )
 
@@ -48,7 +48,7 @@ def _verify(fault, chip="Ascend910_9391"):
 
 @pytest.mark.parametrize(
     ("chip", "total"),
-    [("Ascend910_9391", "59 ok, 0 failed, 5 skipped"), ("Ascend950PR", "69 ok, 0 failed, 0 skipped")],
+    [("Ascend910_9391", "62 ok, 0 failed, 5 skipped"), ("Ascend950PR", "72 ok, 0 failed, 0 skipped")],
 )
 def test_every_op_passes_on_the_stand_in(ranks, chip, total):
     (status, output), other, *_ = ranks(4, "npu").run(_verify, "none", chip)
