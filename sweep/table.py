@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fsdp_factory._base.writing import write_whole
-from .trials import MODES, RANKS
+from .trials import MODES, OTHER_CP_TYPES, RANKS
 
 _REASONS = {
     r"attention heads": "its head counts do not divide by 2",
@@ -32,6 +32,7 @@ what its type's default does not, so verify the one that you train.
 
 "yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. "KV cache" is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
+"Packed CP" is a packed step under each `cp_type`.
 """
 
 
@@ -70,13 +71,16 @@ def write_table(records, path):
 
 def row(name, record):
     outcomes = record["modes"]
-    cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"])]
+    cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"]), _packed_cp(outcomes)]
     reasons = {}
     for mode, outcome in outcomes.items():
         if outcome["status"] == "refused":
             reasons.setdefault(_reason(outcome["cause"]), []).append(mode.upper())
+    if (refusal := _refusal_to_pack(outcomes["fsdp"])) and "CP" not in reasons.get(_reason(refusal), ()):
+        reasons.setdefault(_reason(refusal), []).append("Packing")
     remarks = [f"{', '.join(modes)}: {reason}" for reason, modes in reasons.items()]
     notes = " ".join(note for outcome in outcomes.values() for note in outcome.get("notes", ()))
+    remarks += ["a layer runs whole documents"] * ("does not divide the work" in notes)
     remarks += ["without images"] * ("Text only" in notes) + ["in eval mode"] * ("In eval mode" in notes)
     model_type, _, task = name.partition("+")
     return f"| {' | '.join([f'`{model_type}` {task}'.strip(), *cells, '; '.join(remarks)])} |"
@@ -100,6 +104,16 @@ def _totals(records):
         lines.append(
             f"| {label} | {good} of {total} ({good / total:.0%}) | {refused} | {total - good - refused} |"
         )
+    packed = {
+        "Packing": lambda own: _packing(own["fsdp"]),
+        "Packing under CP, with each `cp_type`": _packed_cp,
+    }
+    for label, cell in packed.items():
+        counts = Counter(cell(record["modes"]) for record in records.values())
+        good, refused, total = counts["yes"], counts["no"] + counts[""], counts.total()
+        lines.append(
+            f"| {label} | {good} of {total} ({good / total:.0%}) | {refused} | {total - good - refused} |"
+        )
     outcomes = [(name, outcome) for name, record in records.items() for outcome in record["modes"].values()]
     widened = sorted(
         {name for name, outcome in outcomes if "is allowed" in " ".join(outcome.get("notes", ()))}
@@ -115,7 +129,7 @@ def _totals(records):
 
 
 def _rows(records):
-    head = ["| Type | FSDP | TP | CP | EP | Packing | Remarks |", "|---" * 7 + "|"]
+    head = ["| Type | FSDP | TP | CP | EP | Packing | Packed CP | Remarks |", "|---" * 8 + "|"]
     return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
 
 
@@ -127,9 +141,23 @@ def _cell(outcome):
     return "no" if outcome["status"] == "refused" else f"**{outcome['status']}**"
 
 
+def _refusal_to_pack(outcome):
+    return next((note for note in outcome.get("notes", ()) if "Packed batches are refused" in note), "")
+
+
 def _packing(outcome):
-    is_refused = any("Packed batches are refused" in note for note in outcome.get("notes", ()))
-    return "yes" if outcome.get("packs") else "no" * is_refused
+    return (
+        _cell(outcome).replace(", KV cache", "")
+        if outcome.get("packs")
+        else "no" * bool(_refusal_to_pack(outcome))
+    )
+
+
+def _packed_cp(outcomes):
+    if outcomes["cp"]["status"] == "refused":
+        return "no" * bool(_packing(outcomes["fsdp"]))
+    cells = [_packing(outcomes[mode]) for mode in ("cp", *OTHER_CP_TYPES) if mode in outcomes]
+    return next((cell for cell in cells if cell != "yes"), "yes")
 
 
 def _reason(cause):

@@ -21,6 +21,8 @@ MODES = {
     "cp": {"cp_size": RANKS, "recompute": True},
     "ep": {"ep_size": RANKS},
 }
+OTHER_CP_TYPES = ("ring", "kvallgather")
+"""With these, only the packed step is run."""
 
 
 def try_type(pool, model_type, modes=tuple(MODES)):
@@ -44,13 +46,17 @@ def try_type(pool, model_type, modes=tuple(MODES)):
                     outcomes[mode] = _try_mode(Trial(pool, subject, folder, make_batch), subject, MODES[mode])
                 except Exception:  # one type must not end the sweep
                     outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
+        for kind in OTHER_CP_TYPES if outcomes.get("cp", {}).get("packs") else ():
+            parallel = MODES["cp"] | {"cp_type": kind}
+            outcomes[kind] = _try_mode(Trial(pool, subject, folder, make_batch), subject, parallel, True)
         return {"attention_only": mixes_by_attention_alone(model), "modes": outcomes}
 
 
-def _try_mode(trial, subject, parallel):
+def _try_mode(trial, subject, parallel, only_packed=False):
     ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1)
+    layout = {"dp": RANKS // ranks_per_batch}
     try:
-        result = trial.run(Arguments.parse(subject.args, parallel), {"dp": RANKS // ranks_per_batch}, None)
+        result = trial.run(Arguments.parse(subject.args, parallel), layout, None, only_packed)
     except PlanError as error:
         return {"status": "refused", "cause": str(error)}
     return {

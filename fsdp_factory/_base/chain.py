@@ -31,6 +31,7 @@ ORDER = (
     *("chunk_batch", "ep.shared", "recompute", "hf.checkpointing"),
     *("cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
+    "cp.mixer",
     FOREIGN,
     *("ep.layer", "compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
 )
@@ -38,7 +39,7 @@ ORDER = (
 
 _ESSENTIAL = {
     *("tp.rowwise", "tp.all_gather", "tp.embedding", "tp.experts", "sp.sublayer", "sp.all_gather"),
-    *("cp.backbone", "cp.rotary", "ep.dispatch", "lora.experts", "batch_norm"),
+    *("cp.backbone", "cp.rotary", "cp.mixer", "ep.dispatch", "lora.experts", "batch_norm"),
 }
 _ATTRIBUTE = "_fsdp_factory_chain"
 
@@ -77,6 +78,9 @@ class Chain:
             raise self._conflict(f"both {self.implemented_by} and {name} replace its forward")
         self.implemented_by, self._implementation = name, implementation
         self._install()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._wrappers
 
     @property
     def implementation(self) -> Forward:

@@ -63,7 +63,7 @@ class _Section(StrictModel):
     def _screen(cls, values: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
         """Splits off what MindSpeed-LLM knows and we do not, and lets nulls fall back to the defaults."""
         given = _without_nulls(values)
-        cls.foreign.refuse_switches(given, problems)
+        cls.foreign.check_switches(given, problems)
         ours = {}
         for name, value in values.items():
             if name in cls.foreign:
@@ -260,7 +260,7 @@ class Arguments(NamedTuple):
             with own.collect():
                 values = _as_dict(given, section)
                 passed_over += [name for name in values if name in section.foreign]
-                section.foreign.refuse_switches(_without_nulls(values), own)
+                section.foreign.check_switches(_without_nulls(values), own)
                 parsed.append(section(**{k: v for k, v in values.items() if k not in section.foreign}))
             problems += under(section.section, own)
         problems.raise_if_any()
@@ -300,5 +300,5 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _report(passed_over: list[str]) -> None:
-    if passed_over:
+    if passed_over := [name for name in passed_over if name not in mindspeed.OPTIMIZATION.kernels]:
         log.info(f"Passing over settings that are a trainer's or are switched off: {', '.join(passed_over)}.")

@@ -24,7 +24,11 @@ FILE_VERSION = 1
 # Older MindSpeed-LLM files keep these under `training`, where they must not pass unseen.
 _MOVED: dict[Keys, Keys] = {
     ("training", name): ("optimization", name)
-    for name in (*OptimizationArguments.model_fields, *mindspeed.OPTIMIZATION.switches)
+    for name in (
+        *OptimizationArguments.model_fields,
+        *mindspeed.OPTIMIZATION.switches,
+        *mindspeed.OPTIMIZATION.kernels,
+    )
 }
 
 

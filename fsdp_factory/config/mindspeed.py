@@ -2,14 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
+from fsdp_factory._base import log
 from fsdp_factory._base.errors import Problems, show
 from .places import Problem
 
 TRAINER_SECTIONS = ("data", "training", "inference")
 
 _FALSE = ("false", "0", "no", "off")
+_REMEDIES = {
+    **dict.fromkeys(("use_triton_gdn", "use_flash_gdn"), "install flash-linear-attention, and it is used"),
+    "use_fused_lightning_indexer_loss": "transformers has no loss for the indexer, which stays as it is",
+}
+MODEL_TYPES = {"glm52": "glm_moe_dsa", "step35": "step3p5", "minimax_m27": "minimax_m2"}
+"""By MindSpeed-LLM's model id, where that differs."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +26,17 @@ class ForeignFields:
     """A trainer's business, or settings of a switch that we lack."""
     switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Switches that we lack, each with the spellings of "off"."""
+    kernels: Mapping[str, str | None] = field(default_factory=dict)
+    """Switches that only choose a faster kernel, each with the package that transformers takes it from."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self.passed_over or name in self.switches or name in TRAINER_SECTIONS
+        return any(name in own for own in (self.passed_over, self.switches, self.kernels, TRAINER_SECTIONS))
 
-    def refuse_switches(self, values: Mapping[str, Any], problems: Problems) -> None:
+    def check_switches(self, values: Mapping[str, Any], problems: Problems) -> None:
+        for name, package in self.kernels.items():
+            if str(values.get(name, False)).lower() not in _FALSE and not (package and find_spec(package)):
+                remedy = _REMEDIES.get(name, "transformers' own code computes the same, more slowly")
+                log.warning_once(f"{name} has no kernel here: {remedy}.")
         for name, off in self.switches.items():
             if name in values and str(values[name]).lower() not in off:
                 refusal = f"{name}={show(values[name])} is not supported. Leave it out, or use {off[0]}."
@@ -44,9 +58,10 @@ PARALLEL = ForeignFields(
 )
 OPTIMIZATION = ForeignFields(
     ["pre_tokens", "next_tokens", "gdn_chunk_size", "indexer_loss_coeff"],
-    dict.fromkeys(
+    {"fix_router": _FALSE},
+    dict.fromkeys(("use_triton_gdn", "use_flash_gdn"), "fla")
+    | dict.fromkeys(
         """use_sparse_flash_attn use_fused_lightning_indexer use_fused_lightning_indexer_loss use_ascend_mhc
-        use_triton_swiglu_limit use_triton_gdn use_flash_gdn use_triton_rmsnormgated fix_router""".split(),  # noqa: SIM905
-        _FALSE,
+        use_triton_swiglu_limit use_triton_rmsnormgated""".split()  # noqa: SIM905
     ),
 )

@@ -68,6 +68,9 @@ def _other_spellings(kind: Schema) -> list[Schema]:
 
 def _foreign(foreign: mindspeed.ForeignFields) -> Schema:
     fields: Schema = {name: {"description": "MindSpeed-LLM's; passed over."} for name in foreign.passed_over}
+    fields |= {
+        name: {"description": "MindSpeed-LLM's; warns if its kernel is missing."} for name in foreign.kernels
+    }
     for name, off in foreign.switches.items():
         fields[name] = {
             "description": f"MindSpeed-LLM's; only {off[0]} is supported.",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Chain, existing_chain, name_of
 from fsdp_factory._base.compat.torch_compiler import hooks_of
@@ -18,7 +19,8 @@ from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.structure import is_experts
 from fsdp_factory.ops import grouped
 from fsdp_factory.ops.fp8.recipes import Arithmetic
-from fsdp_factory.parallel.context.resolve import ContextLayout
+from fsdp_factory.parallel.context.resolve import ContextLayout, kinds_of
+from fsdp_factory.parallel.context.state import Backbone
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.selection import as_patterns
@@ -50,6 +52,7 @@ def summarize(
         ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
+        *(("mixers", text) for text in _mixers(model, layout.context, sizes.cp)),
         ("varlen", unpads and "padded text needs no dense mask"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
         (
@@ -88,6 +91,25 @@ def _context(layout: ContextLayout) -> str | None:
     return (
         "KV-cache CP" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
     )
+
+
+def _mixers(model: PreTrainedModel, layout: ContextLayout, size: int) -> Iterator[str]:
+    backbone = layout.packed if isinstance(layout.packed, Backbone) else layout.backbone
+    if backbone and backbone.scans:
+        cost = (
+            f"tokens are traded for heads, 1/{size} of the work and memory"
+            if size > 1
+            else "scans stop at bounds"
+        )
+        yield f"{kinds_of(model, backbone.scans.modules)}: tier 1, {cost}"
+    if backbone and backbone.mixers:
+        cost = (
+            "one rank runs each document whole, and again in backward"
+            if size > 1
+            else "a call for each length"
+        )
+        when = " of packed rows" * (backbone is not layout.backbone)
+        yield f"{kinds_of(model, backbone.mixers.modules)}{when}: tier 0, {cost}"
 
 
 def _recompute(layout: Layout, device: torch.device) -> str:

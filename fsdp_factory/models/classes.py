@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from fsdp_factory._base.compat.hf_models import auto_class_for
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.config.arguments import ModelArguments
+from fsdp_factory.config.mindspeed import MODEL_TYPES
 from .hf_files.hub import ModelSource
 
 ENTRY_POINT_GROUP = "fsdp_factory.models"
@@ -44,7 +45,8 @@ class ModelRegistry:
     def get_model_class(model_id: str) -> Any:
         if registered := registered_class(model_id):
             return registered
-        if model_id in CONFIG_MAPPING and (found := default_class(CONFIG_MAPPING[model_id])):
+        model_type = MODEL_TYPES.get(model_id, model_id)
+        if model_type in CONFIG_MAPPING and (found := default_class(CONFIG_MAPPING[model_type])):
             return found
         known = [*_classes, *entry_points(group=ENTRY_POINT_GROUP).names, *CONFIG_MAPPING.keys()]
         raise PlanError(
@@ -121,7 +123,7 @@ def requested_class(args: ModelArguments, settings: Mapping[str, Any]) -> Any:
     if args.model_id is None:
         return None if args.task else registered_class(model_type)
     if (registered := registered_class(args.model_id)) is None:
-        if args.model_id == model_type:
+        if model_type in (args.model_id, MODEL_TYPES.get(args.model_id)):
             return None
         usual = ModelRegistry.get_model_class(args.model_id)
         if model_type not in CONFIG_MAPPING:  # such as Kimi K2, which is a DeepSeek-V3 under another name

@@ -52,6 +52,13 @@ def apply_recompute(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 
+def recomputed(module: nn.Module, device: torch.device, function: Forward) -> Any:
+    """Calls a function that runs `module`, and calls it again in backward."""
+    return _recomputing(
+        module, device, None, None, functools.partial(checkpoint, use_reentrant=False), function
+    )
+
+
 def _as_transformers_asks(
     layer: Any, is_ours: bool, recomputing: Forward, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:

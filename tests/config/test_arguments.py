@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fsdp_factory import FSDPPlanConfig, ModelArguments, ParallelArguments, ParallelEngineConfig, PlanError
+from fsdp_factory.config import mindspeed
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import Grid, Sizes, resolve_sizes
 
@@ -150,3 +151,12 @@ def test_delayed_scaling_is_refused_and_a_stored_plan_keeps_its_meaning():
         ModelArguments(model_name_or_path="x", quant_recipe_name="delayed_hif8_pertensor")
     plan = ParallelEngineConfig(quantization_plan={"recipe_name": "delayed_hif8_pertensor"})
     assert plan.quantization_plan.recipe_name == "hif8_pertensor"
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_switch_that_only_chooses_a_kernel_warns_if_that_is_missing(monkeypatch, is_installed):
+    warnings = []
+    monkeypatch.setattr(mindspeed, "find_spec", lambda _: is_installed)
+    monkeypatch.setattr(mindspeed.log, "warning_once", warnings.append)
+    OptimizationArguments(use_triton_gdn=True, use_ascend_mhc="True", use_flash_gdn="false")
+    assert [text.split()[0] for text in warnings] == ["use_triton_gdn", "use_ascend_mhc"][is_installed:]

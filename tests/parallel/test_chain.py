@@ -142,7 +142,7 @@ def test_it_is_kept_among_kernels(ranks, checkpoint):
     ("when", "family", "parallel", "change", "name", "cause"),
     [
         (_with_feature, "qwen3", SP, mix_tokens, "model.layers.1.input_layernorm", "each token by itself"),
-        (_with_feature, "qwen3", CP, mix_tokens, DOWN, "mixes tokens"),
+        (_with_feature, "qwen3", CP, mix_tokens, "model.norm", "mixes tokens"),
         (_before_create, "mixtral", EP, squash, EXPERTS, rf"{EXPERTS}: .* ep.dispatch .* drop squash"),
         (_after_create, "qwen3", TP, bypass, DOWN, rf"{DOWN}: .* bypass.* leaves out tp.rowwise"),
         (_after_create, "qwen3", TP, bypass, "lm_head", "lm_head: .* leaves out tp.all_gather"),

@@ -29,25 +29,23 @@ def refusal(model, plan):
 
 
 @pytest.mark.parametrize("plan", SPLIT_OR_PACKED)
-@pytest.mark.parametrize(
-    ("family", "culprit"),
-    [
-        ("mamba", "backbone.layers.0.mixer"),
-        ("bamba", "model.layers.0.mamba"),
-        ("lfm2", "model.layers.1.conv"),
-        ("qwen3_next", "model.layers.0.linear_attn"),
-        ("t5", "encoder-decoder"),
-    ],
-)
-def test_other_mixing_is_refused_by_layer(family, culprit, plan):
-    assert culprit in refusal(zoo.build(family), plan)
+def test_an_encoder_decoder_is_refused(plan):
+    assert "encoder-decoder" in refusal(zoo.build("t5"), plan)
+
+
+def test_mixing_is_found_by_behaviour():
+    model = zoo.build("llama")
+    model.model.layers[1].mlp = ShiftingMLP(model.config)
+    layout = resolve_layout(ParallelEngineConfig(context_parallel_size=2), model, 2, "cpu")
+    assert list(layout.context.backbone.mixers.modules) == ["model.layers.1.mlp"]
+    assert "does not divide the work of ShiftingMLP" in layout.warnings[0]
 
 
 @pytest.mark.parametrize("plan", SPLIT_OR_PACKED)
-def test_mixing_is_found_by_behaviour(plan):
+def test_mixing_outside_the_blocks_is_refused_by_layer(plan):
     model = zoo.build("llama")
-    model.model.layers[1].mlp = ShiftingMLP(model.config)
-    assert "model.layers.1.mlp (ShiftingMLP) mixes tokens" in refusal(model, plan)
+    model.model.norm = ShiftingMLP(model.config)
+    assert "model.norm (ShiftingMLP) mixes tokens" in refusal(model, plan)
 
 
 def test_a_size_that_does_not_fit():
@@ -56,8 +54,8 @@ def test_a_size_that_does_not_fit():
 
 def test_a_packed_batch_on_one_rank_is_refused_on_all(ranks, checkpoint):
     batches = [text_batches(1, 1)[0], packed_batches(1, 1)[0]]
-    for message in ranks(2).refusals(PlanError, lean_step, checkpoint("lfm2"), batches):
-        assert "model.layers.1.conv" in message
+    for message in ranks(2).refusals(PlanError, lean_step, checkpoint("roberta"), batches):
+        assert "roberta.embeddings" in message
 
 
 def _call(path, parallel, batch):

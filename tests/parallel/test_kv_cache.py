@@ -83,11 +83,11 @@ def test_outputs_are_whole(ranks, checkpoint, length):
         )
 
 
-def test_packed_batches_are_still_refused(ranks, checkpoint):
+def test_a_model_whose_positions_do_not_restart_at_0_cannot_pack(ranks, checkpoint):
     for message in ranks(2).refusals(
-        PlanError, lean_step, checkpoint("bloom"), packed_batches(1), {"cp_size": 2}
+        PlanError, lean_step, checkpoint("roberta"), packed_batches(1), {"cp_size": 2}
     ):
-        assert "transformer.h.0.self_attention" in message
+        assert "roberta.embeddings" in message
 
 
 def resolved(model, **plan):
@@ -97,7 +97,7 @@ def resolved(model, **plan):
 def test_the_user_is_told():
     assert "cp_type does not apply" in resolved(zoo.build("bloom")).warnings[0]
     with pytest.raises(PlanError, match="pack=True cannot be used"):
-        resolved(zoo.build("bloom"), cp_plan={"is_pack": True})
+        resolved(zoo.build("roberta"), cp_plan={"is_pack": True})
 
 
 def _with_shifting_mlp():
@@ -110,13 +110,17 @@ def _with_shifting_mlp():
     "build",
     [
         _with_shifting_mlp,
-        lambda: zoo.build("roberta", is_decoder=False),
         lambda: zoo.build(
             "gpt_neox_japanese", rope_parameters={"rope_type": "dynamic", "rope_theta": 9.0, "factor": 2.0}
         ),
     ],
-    ids=["looks back past the cache", "looks ahead", "rope by length"],
+    ids=["looks back past the cache", "rope by length"],
 )
-def test_what_a_cache_does_not_carry_is_refused(build):
+def test_what_a_cache_does_not_carry_runs_on_whole_documents(build):
+    backbone = resolved(build()).context.backbone
+    assert (backbone.kv_cache, bool(backbone.mixers)) == (None, True)
+
+
+def test_looking_ahead_is_refused():
     with pytest.raises(PlanError, match="cp_size=2 cannot be used"):
-        resolved(build())
+        resolved(zoo.build("roberta", is_decoder=False))

@@ -29,6 +29,17 @@ _LONG_ROPE = {
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 8, "patch_size": 4}
+_LATENT = _DENSE | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 12, "v_head_dim": 6}
+_LATENT |= {
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "moe_intermediate_size": 16,
+    "num_experts_per_tok": 2,
+}
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 8}
+"""So many heads that no scores tie at zero."""
+_SPARSE = _LATENT | _INDEXER | {"index_topk": 5, "first_k_dense_replace": 1}
+_SPARSE |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 _BART = _TOKENS | {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 40}
 
 CAUSAL = {
@@ -124,6 +135,38 @@ OTHERS = {
         | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "mlp_only_layers": [0, 1]}
         | {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
     ),
+    "kimi_linear": (
+        "KimiLinearForCausalLM",
+        _LATENT
+        | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
+        | {"linear_num_heads": 4, "linear_head_dim": 8, "num_local_experts": 4},
+    ),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        _TOKENS
+        | {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4, "chunk_size": 4}
+        | {"num_heads": 8, "head_dim": 4, "n_groups": 2},
+    ),
+    "rwkv": ("RwkvForCausalLM", _TOKENS | {"hidden_size": 16, "num_hidden_layers": 2, "context_length": 32}),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", _SPARSE),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", _SPARSE | {"indexer_types": ["full", "shared"]}),
+    "deepseek_v4": (
+        "DeepseekV4ForCausalLM",
+        _PLAIN
+        | _INDEXER
+        | {
+            "head_dim": 16,
+            "q_lora_rank": 12,
+            "o_groups": 2,
+            "o_lora_rank": 8,
+            "sliding_window": 4,
+            "hc_mult": 2,
+        }
+        | {"moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2, "index_topk": 3}
+        | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]}
+        | {"compress_rates": {"heavily_compressed_attention": 5, "compressed_sparse_attention": 2}}
+        | {"mlp_layer_types": ["moe", "moe"], "partial_rotary_factor": 0.25},
+    ),
     "gemma4": (
         "Gemma4ForCausalLM",
         _DENSE
@@ -204,7 +247,7 @@ OTHERS = {
 }
 if "router_logits" not in transformers.GraniteMoePreTrainedModel._can_record_outputs:
     CAUSAL["granitemoe"][1]["output_router_logits"] = False  # the plain model of that release fails with it
-_NEWER = ("ErgoForCausalLM",)
+_NEWER = ("ErgoForCausalLM", "KimiLinearForCausalLM")
 """Than the oldest transformers that the package serves."""
 
 

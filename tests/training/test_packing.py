@@ -39,7 +39,6 @@ def test_rows_are_filled_and_no_sample_is_cut():
         ([{"input_ids": [1, 2], "labels": [1]}], "its labels do not have one entry for each"),
         ([{"input_ids": [1, 2], "position_ids": [3, 4]}], "start at 3"),
         ([{"input_ids": [1, 2], "weights": [1, 1]}, {"input_ids": [1]}], "only some samples have weights"),
-        ([{"input_ids": [1], "pixel_values": torch.ones(3, 2, 2)}], "pixel_values cannot be packed"),
         ([{"input_ids": []}], "nothing to pack"),
     ],
 )

@@ -164,3 +164,8 @@ def wrap_call(module: nn.Module, wrapper: Hook) -> None:
     """`module(...)` runs `wrapper(call, ...)`, outside the module's hooks. As `Module.compile` does."""
     call = vars(module).get("_compiled_call_impl") or module._call_impl
     vars(module)["_compiled_call_impl"] = functools.partial(wrapper, call)
+
+
+def called_as(module: nn.Module, stand_in: Hook) -> AbstractContextManager[None]:
+    """`module(...)` runs `stand_in` alone, without the module's hooks or FSDP's."""
+    return overridden(module, "_compiled_call_impl", stand_in)

@@ -18,22 +18,26 @@ from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.models.structure import contains, enclosing
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.runtime.transfer import to_device, to_host
 from ..forward_context import current_context, updated_context
 from ..layout import Layout
 from ..mesh import Mesh
-from ..recompute import without_cache
+from ..recompute import recomputed, without_cache
 from .backbone import attention_configs, prepare_backbone
 from .check import check_varlen
 from .deferred_cache import DeferredCache
 from .documents import POSITIONS, Documents, openings, restarts
+from .images import lacks_axes, positions_with_axes, rope_index_of
 from .kv_cache import CACHE_NAMES, KVCacheSharding
 from .state import Backbone, CPState
 from .strategies import strategy_for
 from .unpadding import Unpadding, with_ordinary_padding
 
 MASK = "attention_mask"
+_STATES = ("cache", "cache_params", "state")
+"""Recurrent models' caches, which are not all of transformers' class."""
 
 
 class ContextParallel:
@@ -41,14 +45,16 @@ class ContextParallel:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
-        self._backbone, self._dry_run = layout.context.backbone, layout.context.dry_run
-        self._is_for_all_batches = self._backbone is not None
+        self._layout, self._backbone = layout, layout.context.backbone
+        self._packed = layout.context.packed or self._backbone
         self._fills_cache, self.unpadding = False, Unpadding(model, layout, mesh)
         # A ring, or an all-gather of keys, would have to send the padding too.
         self._keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
         self._has_stock_head = layout.head.is_transformers_own
-        if self._backbone:
-            prepare_backbone(model, self._backbone)
+        self._prepared: list[Backbone] = []
+        for backbone in (self._backbone, self._packed if self._plan.is_pack else None):
+            if isinstance(backbone, Backbone):
+                self._prepare(backbone)
         chain(model).wrap("cp.inputs", self._run)
 
     def admit(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -66,11 +72,15 @@ class ContextParallel:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        if self._ignores_padding(inputs, documents):
+        if documents.is_packed and lacks_axes(inputs):
+            inputs[POSITIONS] = positions_with_axes(self._model, inputs, documents)
+        backbone = self._backbone_for(documents.is_packed)
+        # A recurrence may well read the padding before a row's text.
+        if (backbone.has_only_attention or documents.is_packed) and self._ignores_padding(inputs, documents):
             documents = documents.with_padding_apart() if self._keeps_keys else documents
             if (tokens := inputs.get("input_ids")) is not None:
                 inputs["input_ids"] = with_ordinary_padding(self._model, tokens, documents.is_real)
-        with updated_context(cp=self._state(documents)):
+        with updated_context(cp=self._state(backbone, documents)):
             output = forward(**without_cache(self._model, inputs))
         name = next(filter(getattr(output, "__dataclass_fields__", ()).__contains__, CACHE_NAMES), None)
         if not (name and self._returns_cache(given)):
@@ -129,12 +139,14 @@ class ContextParallel:
         with overridden(self, "_fills_cache", True), torch.set_grad_enabled(needs_gradients):
             return next(own for own in self._model(**inputs).values() if isinstance(own, Cache))
 
-    def _state(self, documents: Documents) -> CPState:
-        backbone, group, device = self._checked(), self._mesh.cp, self._mesh.device
+    def _state(self, backbone: Backbone, documents: Documents) -> CPState:
+        group, device = self._mesh.cp, self._mesh.device
         if backbone.kv_cache:
             return CPState(backbone, KVCacheSharding(documents, group, device), ())
         strategy = strategy_for(str(self._plan.context_parallel_type), documents, group, device)
-        return CPState(backbone, strategy, attention_configs(self._model, backbone))
+        return CPState(
+            backbone, strategy, attention_configs(self._model, backbone), self._layout.compute_dtype
+        )
 
     def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
         """None if the model's own attention is to run, on the whole batch, on every rank."""
@@ -146,12 +158,13 @@ class ContextParallel:
         has_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
         is_packed = not has_own_mask and _is_packed(shape, mask, positions)
         if not is_packed:
-            _refuse_other_marks(
-                inputs, shape, mask if self._is_for_all_batches and not has_own_mask else None
-            )
-        has_cache = self._fills_cache or any(isinstance(value, Cache) for value in inputs.values())
+            _refuse_other_marks(inputs, shape, mask if self._backbone and not has_own_mask else None)
+        has_cache = self._fills_cache or any(
+            isinstance(value, Cache) or (name in _STATES and value is not None)
+            for name, value in inputs.items()
+        )
         is_generating = has_cache or (inputs.get("use_cache") and not torch.is_grad_enabled())
-        if not is_packed and (is_generating or not self._is_for_all_batches):
+        if not is_packed and (is_generating or not self._backbone):
             return None
 
         wants_weights = inputs.get("output_attentions") or self._model.config.output_attentions
@@ -168,11 +181,9 @@ class ContextParallel:
         for name, tensor in ((MASK, mask), (POSITIONS, positions)):
             if tensor is not None and not (tensor.shape == shape if name == MASK else _fits(shape, tensor)):
                 raise PlanError(f"{name} has the shape {list(tensor.shape)}, and the tokens {list(shape)}.")
-        if is_packed:
-            _refuse_flat_positions_of_images(inputs)
-        if kv_cache := self._checked().kv_cache:
-            if is_packed:
-                raise self._cannot_pack(kv_cache.why)
+        if is_packed and lacks_axes(inputs):
+            rope_index_of(self._model, inputs)
+        if self._backbone_for(is_packed).kv_cache:
             if current_context().hooked:
                 log.warning_once("While a module has a hook, this model's rows are not split by cp_size.")
                 return None
@@ -180,24 +191,35 @@ class ContextParallel:
                 return None
         return Documents.of(shape, mask, positions)
 
-    def _checked(self) -> Backbone:
-        if self._backbone:
+    def _backbone_for(self, is_packed: bool) -> Backbone:
+        if self._backbone and not is_packed:
             return self._backbone
         try:
-            dry_run = self._dry_run
-            assert dry_run is not None
-            self._backbone = dry_run.recall("varlen", lambda: check_varlen(dry_run))
+            if isinstance(self._packed, PlanError):
+                raise self._packed
+            if self._packed is None:
+                dry_run = self._layout.context.dry_run
+                assert dry_run is not None
+                self._packed = dry_run.recall("varlen", lambda: check_varlen(dry_run))
         except PlanError as error:
-            raise self._cannot_pack(str(error)) from error
-        prepare_backbone(self._model, self._backbone)
-        return self._backbone
+            raise PlanError(
+                "position_ids restart at 0 within a row, which marks packed documents, and "
+                f"{type(self._model).__name__} cannot keep them apart: {error}. Give each document its own "
+                "padded row."
+            ) from error
+        return self._prepare(self._packed)
 
-    def _cannot_pack(self, why: str) -> PlanError:
-        return PlanError(
-            "position_ids restart at 0 within a row, which marks packed documents, and "
-            f"{type(self._model).__name__} cannot keep them apart: {why}. Give each document its own "
-            "padded row."
-        )
+    def _prepare(self, backbone: Backbone) -> Backbone:
+        if not any(backbone is own for own in self._prepared):
+            _refuse_inner_units(backbone, self._layout)
+            prepare_backbone(self._model, backbone, self._recomputing)
+            self._prepared.append(backbone)
+        return backbone
+
+    def _recomputing(self, mixer: str) -> Forward | None:
+        if any(contains(outer, mixer) for outer in self._layout.recomputed):
+            return None
+        return functools.partial(recomputed, self._model.get_submodule(mixer), self._mesh.device)
 
     def _with_true_labels(self, inputs: Mapping[str, Any], documents: Documents) -> dict[str, Any]:
         """No document's first token is predicted from what happens to lie before it."""
@@ -230,12 +252,14 @@ def _refuse_other_marks(inputs: Mapping[str, Any], shape: tuple[int, int], mask:
         )
 
 
-def _refuse_flat_positions_of_images(inputs: Mapping[str, Any]) -> None:
-    if inputs[POSITIONS].ndim < 3 and any(n.endswith("grid_thw") and inputs[n] is not None for n in inputs):
-        raise PlanError(
-            "this model gives images positions on several axes, and these position_ids have one. Join each "
-            "document's from the model's get_rope_index, as [axes, rows, tokens]."
-        )
+def _refuse_inner_units(backbone: Backbone, layout: Layout) -> None:
+    """Ranks have unlike numbers of documents, and so would gather such a unit unlike numbers of times."""
+    for unit in layout.units if (mixers := backbone.mixers) else ():
+        if mixers and (unit in mixers.prologue or enclosing(unit, mixers.modules)):
+            raise PlanError(
+                f"{unit} runs once for each length of document under cp_size or packing, so it cannot be "
+                "sharded by itself. Leave it out of fsdp_modules and ep_modules."
+            )
 
 
 def _fits(shape: tuple[int, int], positions: Tensor) -> bool:

@@ -41,6 +41,9 @@ class SpanMask:
             raise PlanError("the model cuts its attention mask, as it may for logits_to_keep")
         return self
 
+    def to(self, *_: object, **__: object) -> "SpanMask":
+        return self
+
     @cached_property
     def steps(self) -> list[RingStep]:
         return self.state.strategy.schedule(self._spans)

@@ -1,7 +1,7 @@
 """Running the backbone on one CP rank's tokens, at their true positions. Code around it sees full rows."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, by_name, chain
-from fsdp_factory._base.compat.torch_internals import leaves_in, map_tensors, tensors_in
+from fsdp_factory._base.compat.torch_internals import is_in_backward, leaves_in, map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.structure import ancestors, contains
 from fsdp_factory.runtime.transfer import to_device
@@ -19,8 +19,12 @@ from ..rng import draw_seed, seeded
 from .attention import SpanMask, register_attention
 from .documents import POSITIONS, Documents
 from .kv_cache import KVCacheSharding, run_chunk
+from .mixers import WholeDocuments, on_whole_documents
 from .state import Backbone, CPState
 from .strategies import CPStrategy, TokenSharding
+
+_OTHER_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+"""Of the documents in full rows, which collators add beside the positions."""
 
 
 def find_backbone(model: nn.Module, blocks: Collection[str]) -> str:
@@ -40,29 +44,38 @@ def attention_configs(model: PreTrainedModel, backbone: Backbone) -> list[PreTra
     return list({id(config): config for config in inside if isinstance(config, PreTrainedConfig)}.values())
 
 
-def prepare_backbone(model: nn.Module, backbone: Backbone) -> None:
-    """Changes nothing for calls without a CP state."""
+def prepare_backbone(
+    model: nn.Module, backbone: Backbone, recomputing: Callable[[str], Forward | None] = lambda _: None
+) -> None:
+    """Changes nothing for calls without a CP state. `recomputing` gives what recomputes a mixer."""
     register_attention()
-    module = model.get_submodule(backbone.name)
-    chain(module).wrap("cp.backbone", _on_shard, module)
+
+    def wrap(name: str, place: str, wrapper: Forward, *bound: Any) -> None:
+        if place not in (own := chain(model.get_submodule(name))):  # KV-cache CP may have been first
+            own.wrap(place, wrapper, *bound)
+
+    wrap(backbone.name, "cp.backbone", _on_shard, model)
     for name in backbone.blocks:
-        chain(model.get_submodule(name)).wrap("cp.resume", _resuming)
+        wrap(name, "cp.resume", _Resuming())
     for name in backbone.length_dependent:
-        chain(model.get_submodule(name)).wrap("cp.rotary", at_true_lengths)
+        wrap(name, "cp.rotary", at_true_lengths)
+    for name, mixer in backbone.mixers.modules.items() if backbone.mixers else ():
+        wrap(name, "cp.mixer", on_whole_documents, mixer, recomputing(name))
 
 
-def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _on_shard(model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if (state := current_context().cp) is None:
         return forward(*args, **kwargs)
     sharding, inputs = state.sharding, by_name(forward, args, kwargs)
     device = next(tensors_in([inputs.get("input_ids"), inputs.get("inputs_embeds")])).device
     with ExitStack() as stack:
-        if sharding.group.size > 1 and module.training:  # ranks have other tokens, so other dropout
+        # The ranks have other tokens, so other dropout.
+        if sharding.group.size > 1 and model.get_submodule(state.backbone.name).training:
             stack.enter_context(seeded(draw_seed() + sharding.group.rank, device))
         if isinstance(sharding, KVCacheSharding) and (how := state.backbone.kv_cache):
             output = run_chunk(forward, inputs, sharding.documents.shape, sharding.cache(), how)
         else:
-            output = forward(**_as_varlen(state, forward, inputs, device))
+            output = _run_varlen(model, state, forward, inputs, device)
     last, *others = dict.fromkeys(tensors_in(output))
     # transformers may have recorded some beside a user's hook, for which they were joined.
     is_full = state.strategy.is_full if current_context().hooked else lambda _: False
@@ -70,6 +83,26 @@ def _on_shard(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
     state.copies += [(own, full) for own, full in joined.items() if own.grad_fn and full is not own]
     joined[last] = joined_tokens(sharding, last) if state.gathers_output else last
     return map_tensors(joined.__getitem__, output)
+
+
+def _run_varlen(
+    model: nn.Module, state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device
+) -> Any:
+    inputs = {name: value for name, value in inputs.items() if name not in _OTHER_MARKS}
+    if mixers := state.backbone.mixers:
+        hooked = current_context().hooked
+        inner = (own for name in mixers.modules for own in list(model.get_submodule(name).modules())[1:])
+        state.whole = WholeDocuments(state.strategy, bool(hooked) and not hooked.isdisjoint(inner))
+        state.whole.prepare(state, model, forward, inputs)
+    before = state.scanner.calls
+    output = forward(**_as_varlen(state, forward, inputs, device))
+    if (scans := state.backbone.scans) and state.scanner.calls - before < scans.calls:
+        raise PlanError(
+            f"a {type(model.get_submodule(scans.modules[0])).__name__} has run without the functions through "
+            "which its tokens are split and its documents kept apart. A kernel from the Hub, or a patch, has "
+            "replaced it since create. Leave that out, or give each document its own row with cp_size=1."
+        )
+    return output
 
 
 def _as_varlen(state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device) -> Any:
@@ -124,14 +157,26 @@ def joined_tokens(strategy: TokenSharding, tensor: Tensor) -> Tensor:
     )
 
 
-def _resuming(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+class _Resuming:
     """A model that does its own checkpointing calls a block again in backward, with the mask that it had."""
-    if current_context().cp is None:
+
+    _needs_state = False
+
+    def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        context = current_context()
+        if context.cp:
+            self._needs_state = not context.cp.backbone.has_only_attention
+            return forward(*args, **kwargs)
         for leaf in leaves_in((args, kwargs)):
             if isinstance(leaf, SpanMask):
                 with updated_context(cp=leaf.state):
                     return forward(*args, **kwargs)
-    return forward(*args, **kwargs)
+        if self._needs_state and is_in_backward() and not context.is_of_a_call:
+            raise PlanError(
+                "this model's own checkpointing would recompute a layer without its documents. With cp_size "
+                "or packing, use recompute=True in its place."
+            )
+        return forward(*args, **kwargs)
 
 
 def default_positions(documents: Documents, skip_padding: bool) -> Tensor:

@@ -1,8 +1,9 @@
-"""CP's dry run: whether a model's tokens meet in its attention and nowhere else.
+"""CP's dry run: where a model's tokens meet, and whether each such place is served.
 
 The proxy runs once as it is, and once on a flattened sequence whose tokens are shuffled and partly repeated.
 Every linear layer must then get, for each token, what it got before. Convolutions, recurrences, pooling and
-positions that come from the order all fail that, whatever they are called.
+positions that come from the order all fail that, whatever they are called, unless they go through our
+attention or scans. A kind of layer that fails is then given whole documents, and the run is repeated.
 """
 
 import functools
@@ -10,28 +11,32 @@ import inspect
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.hf_models import attention_of
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.copies import restored
 from fsdp_factory.models.inputs import signal_shape
-from fsdp_factory.models.structure import contains, find_blocks
+from fsdp_factory.models.structure import ancestors, contains, enclosing, find_blocks, input_embeddings
 from ..collectives import Group
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel, alike
 from ..dry_run.run import DryRun
-from ..forward_context import ForwardContext, entered
+from ..forward_context import ForwardContext, current_context, entered
 from .attention import SpanMask
 from .backbone import attention_configs, depends_on_length, find_backbone, is_rotary, prepare_backbone
 from .blockwise import Operands, RingStep
 from .documents import POSITIONS, Documents, Spans
-from .state import Backbone, CallSite, CPState, calling_frame
+from .mixers import Arguments, Mixer, Mixers, arguments_of
+from .scans import files_with_scans
+from .state import Backbone, CallSite, CPState, Scans, calling_frame
 from .strategies import CPStrategy, Ring
 
 _TOKENS = BATCH * LENGTH
@@ -72,18 +77,31 @@ def _check_varlen(check: "_VarlenCheck") -> Backbone:
     backbone = check.find_backbone()
     attentions = map(attention_of, attention_configs(check.proxy.model, backbone))
     backbone = replace(backbone, caps_scores="sdpa" not in attentions)
-    prepare_backbone(check.proxy.model, backbone)
-    with _Counting(check) as counting, suppress(PlanError):  # a fault will show again, with its first cause
-        check.compare(backbone, packed, {})
-    sites = frozenset(site for site, layer in counting.sites.items() if layer in check.heads)
-    backbone = replace(backbone, counting_sites=sites, heads=frozenset(check.heads.values()))
-    check.compare(backbone, packed, of_rows)
-    try:
-        check.compare(backbone, padded, of_padded)
-    except PlanError:
-        backbone = replace(backbone, positions_skip_padding=True)
-        check.compare(backbone, padded, of_padded)
-    return backbone
+    counts_outside = False
+    while True:
+        prepare_backbone(check.proxy.model, backbone)
+        try:
+            counted = check.with_counting_sites(backbone, packed, counts_outside)
+            check.compare(counted, packed, of_rows)
+            try:
+                return check.compare(counted, padded, of_padded)
+            except _Fault as fault:
+                with suppress(_Fault):
+                    return check.compare(replace(counted, positions_skip_padding=True), padded, of_padded)
+                raise fault from None
+        except _Fault as fault:
+            check.note_arguments(backbone, padded | {POSITIONS: torch.arange(LENGTH).repeat(BATCH, 1)})
+            if with_more := check.with_mixer(backbone, fault.module):
+                backbone = with_more
+            elif not (counts_outside or enclosing(fault.module, backbone.blocks)):
+                counts_outside = True
+            else:
+                raise PlanError(fault.cause) from fault.__cause__
+
+
+class _Fault(Exception):
+    def __init__(self, module: str, cause: str) -> None:
+        self.module, self.cause = module, cause
 
 
 @dataclass
@@ -104,7 +122,13 @@ class _VarlenCheck:
         self.running: list[str] = []
         self.heads: dict[str, int] = {}
         """By the modules that have called attention."""
-        self._has_run: set[str] = set()
+        self._has_run: dict[str, None] = {}
+        self._outputs: dict[str, int | None] = {}
+        self._arguments: dict[str, Arguments] | None = None
+        self._candidates: dict[str, Mixer] = {}
+        """The blocks' children, any of which could be given whole documents."""
+        self._state: CPState | None = None
+        self._scanning: dict[str, None] = {}
         self._rotary_calls: list[tuple[str, dict[str, Any]]] = []
         self._run = _Recording((), torch.empty(0), {})
         for name, module in proxy.model.named_modules():
@@ -119,24 +143,75 @@ class _VarlenCheck:
         self.proxy.run(self._linear, inputs=batch)
         return self._run.seen
 
-    def compare(self, backbone: Backbone, batch: Batch, expected: Fingerprints) -> None:
+    def note_arguments(self, backbone: Backbone, batch: Batch) -> None:
+        if self._candidates:
+            return
+        self._arguments = noted = {}
+        with suppress(Exception):  # of a model that takes no position_ids, which the comparison will report
+            self.record(batch)
+        self._arguments = None
+        for name, arguments in noted.items():
+            block = enclosing(name, backbone.blocks)
+            if block and enclosing(name, noted) == block:
+                self._candidates[name] = Mixer.of(block, arguments, noted[block], (BATCH, LENGTH))
+
+    def with_counting_sites(self, backbone: Backbone, batch: Batch, also_outside: bool) -> Backbone:
+        """Those in attention and in embeddings of positions, and if asked, all outside the blocks."""
+        self.heads.clear()
+        with _Counting(self) as counting, suppress(_Fault):  # it will show again, with its first cause
+            self.compare(backbone, batch, {})
+        sites = (
+            site
+            for site, name in counting.sites.items()
+            if name in self.heads
+            or isinstance(self.proxy.model.get_submodule(name), nn.Embedding)
+            or (also_outside and contains(backbone.name, name) and not enclosing(f"{name}.", backbone.blocks))
+        )
+        return replace(backbone, counting_sites=frozenset(sites))
+
+    def with_mixer(self, backbone: Backbone, culprit: str) -> Backbone | None:
+        """Goes by class, since one layer of a kind may mix too little to show."""
+        model, known = self.proxy.model, backbone.mixers.modules if backbone.mixers else {}
+        if not (name := enclosing(f"{culprit}.", self._candidates)) or name in known:
+            return None
+        kind = type(model.get_submodule(name))
+        alike = {n: own for n, own in self._candidates.items() if type(model.get_submodule(n)) is kind}
+        embedding = next((n for n, own in model.named_modules() if own is input_embeddings(model)), None)
+        before = takewhile(lambda n: n not in backbone.blocks, self._has_run)
+        prologue = {n for n in before if contains(backbone.name, n)} - {backbone.name, embedding}
+        # The planner's model has stand-ins of its own among its blocks.
+        lists = {next(ancestors(block)) for block in backbone.blocks}
+        outputs = {n: count for n, count in self._outputs.items() if n and next(ancestors(n)) in lists}
+        return replace(backbone, mixers=Mixers({**known, **alike}, outputs, embedding, frozenset(prologue)))
+
+    def compare(self, backbone: Backbone, batch: Batch, expected: Fingerprints) -> Backbone:
+        """Returns it with what this run has shown."""
         rows, length = batch["input_ids"].shape
         documents = Documents.of((rows, length), batch["attention_mask"], batch.get(POSITIONS))
         state = CPState(backbone, _Shuffled(documents, self), attention_configs(self.proxy.model, backbone))
+        self._scanning.clear()
         try:
-            with entered(ForwardContext(cp=state)):
+            with entered(ForwardContext(cp=state)), overridden(self, "_state", state):
                 self.record(batch, expected)
         except _TokenMismatch:
             fault = "mixes tokens outside transformers' attention interface, or ignores position_ids"
-            raise PlanError(f"{self._named(self._run.suspect or '')} {fault}") from None
+            raise _Fault(name := self._run.suspect or "", f"{self._named(name)} {fault}") from None
         except Exception as error:
             cause = error if isinstance(error, PlanError) else _described(error)
             if SpanMask.__name__ in str(cause):
                 cause = "it computes with the attention mask itself"
-            place = self._named(self.running[-1] if self.running else "")
-            raise PlanError(
-                f"{place} does not leave its tokens to transformers' attention interface ({cause})"
+            name = self.running[-1] if self.running else ""
+            fault = "does not leave its tokens to transformers' attention interface"
+            raise _Fault(
+                name,
+                f"{self._named(name)} {fault} ({cause})",
             ) from error
+        scans = backbone.scans and replace(
+            backbone.scans, modules=(*self._scanning,), calls=state.scanner.calls
+        )
+        return replace(
+            backbone, heads=frozenset(self.heads.values()), scans=scans if self._scanning else None
+        )
 
     def find_backbone(self) -> Backbone:
         model = self.proxy.model
@@ -147,15 +222,26 @@ class _VarlenCheck:
             for rotary, inputs in list(self._rotary_calls)
             if contains(name, rotary) and depends_on_length(model.get_submodule(rotary), inputs)
         }
-        return Backbone(name, blocks, length_dependent=tuple(sorted(rotaries)))
+        scans = Scans(files) if (files := files_with_scans(model.get_submodule(name))) else None
+        return Backbone(name, blocks, length_dependent=tuple(sorted(rotaries)), scans=scans)
 
     def _watch(self, name: str, rotates: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        self._has_run.add(name)
+        self._has_run.setdefault(name)
         if rotates and POSITIONS in (inputs := by_name(forward, args, kwargs)):
             self._rotary_calls.append((name, inputs))
+        if self._arguments is not None:
+            self._arguments.setdefault(name, arguments_of(args, kwargs))
         self._note(f"{name} in", (args, kwargs))
         self.running.append(name)
+        scans = self._state and self._state.scanner.calls
         output = forward(*args, **kwargs)
+        if (
+            self._state
+            and self._state.scanner.calls != scans
+            and not any(contains(name, n) for n in self._scanning)
+        ):
+            self._scanning[name] = None
+        self._outputs.setdefault(name, len(output) if isinstance(output, tuple | list) else None)
         self._note(f"{name} out", output)
         self.running.pop()  # not after an error, whose place this tells
         return output
@@ -167,6 +253,7 @@ class _VarlenCheck:
             self._compare(place, self.proxy.terms(place, hidden).sum(-1))
 
     def _linear(self, name: str, inputs: Tensor) -> Tensor:
+        self._has_run.setdefault(name)
         fingerprint = self.proxy.terms(name, inputs).sum(-1)
         if (expected := self._compare(name, fingerprint)) is None:
             raise _TokenMismatch
@@ -177,8 +264,10 @@ class _VarlenCheck:
 
     def _compare(self, place: str, actual: Tensor) -> Tensor | None:
         """Returns what was expected, or None if this is not like it."""
-        run = self._run
-        if actual.shape[:2] == run.shape or actual.shape[:1] == (_TOKENS,):
+        run, mixers = self._run, self._state and self._state.backbone.mixers
+        if mixers and not current_context().cp and mixers.modules.keys().isdisjoint(self.running):
+            return actual  # with stand-ins for the blocks
+        if actual.shape[:2] in (run.shape, (BATCH, LENGTH)) or actual.shape[:1] == (_TOKENS,):
             tokens = torch.arange(_TOKENS)
         elif actual.shape[:2] == (1, len(_ORDER)) or actual.shape[:1] == _ORDER.shape:
             tokens = _ORDER

@@ -68,6 +68,16 @@ class Documents:
     def is_key(self) -> Tensor:
         return torch.ones_like(self.is_real) if self.apart else self.is_real
 
+    @functools.cached_property
+    def members(self) -> list[Tensor]:
+        """Each document's tokens. Beside packed ones, a row's padding is a document too."""
+        numbers = self.spans.start
+        if self.is_packed:
+            numbers = numbers.where(self.is_real, len(self) + self.tokens // self.shape[1])
+        numbers, order = numbers.sort(stable=True)
+        members = order.split(numbers.unique_consecutive(return_counts=True)[1].tolist())
+        return sorted(members, key=lambda own: int(own[0]))
+
     def with_padding_apart(self) -> Self:
         """Each run of padding as a document, so that one varlen call serves. Its outputs are then others."""
         is_real, is_first = self.is_real, self.spans.start == self.tokens

@@ -1,5 +1,6 @@
 """From a context-parallel plan to a layout that has passed its dry run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedModel
@@ -14,8 +15,12 @@ from .state import Backbone
 
 DEFAULT_TYPE = "ulysses"
 _BY_KV_CACHE = (
-    "cp_type does not apply to this model: {why}. Each of the {size} ranks takes one chunk of every row, "
-    "and gathers the keys before it for the model's own attention."
+    "cp_type does not apply to this model's rows of one document: {why}. Each of the {size} ranks takes one "
+    "chunk of every row, and gathers the keys before it for the model's own attention."
+)
+_WHOLE_DOCUMENTS = (
+    "cp_size does not divide the work of {kinds} within a document: one rank runs each whole, and recomputes "
+    "it in backward. The other layers are divided."
 )
 
 
@@ -27,6 +32,8 @@ class ContextLayout:
     warnings: tuple[str, ...] = ()
     dry_run: DryRun | None = field(default=None, compare=False)
     """Set in place of `backbone`, for a packed batch that may still come."""
+    packed: Backbone | PlanError | None = field(default=None, compare=False)
+    """What serves packed batches, or refuses them, where `backbone` is for KV-cache CP."""
 
 
 def resolve_context_layout(
@@ -52,17 +59,30 @@ def resolve_context_layout(
         if by_kv_cache:
             del uses[f"cp_size={size}"]
         if not uses:
-            return ContextLayout(plan, by_kv_cache, (_BY_KV_CACHE.format(size=size, why=why),))
+            return ContextLayout(plan, by_kv_cache, (_BY_KV_CACHE.format(size=size, why=why),), packed=error)
         raise PlanError(
             *(
                 f"{use} cannot be used with {type(model).__name__}: {error}. Use {fix}."
                 for use, fix in uses.items()
             )
         ) from error
-    warnings = [
+    warnings = []
+    if backbone.mixers and size > 1:
+        kinds = kinds_of(model, backbone.mixers.modules)
+        why = f"{kinds} mixes tokens outside transformers' attention interface"
+        if by_kv_cache := dry_run.recall("KV cache", lambda: check_kv_cache(dry_run, why)):
+            return ContextLayout(
+                plan, by_kv_cache, (_BY_KV_CACHE.format(size=size, why=why),), packed=backbone
+            )
+        warnings.append(_WHOLE_DOCUMENTS.format(kinds=kinds))
+    warnings += [
         f"cp_type='ulysses' cannot give {heads} attention heads evenly to {size} ranks, so some will wait. "
         "'ring' and 'kvallgather' do not go by heads."
         for heads in sorted(count // config.tensor_parallel_size for count in backbone.heads)
         if plan.context_parallel_type == "ulysses" and heads % size
     ]
     return ContextLayout(plan, backbone, tuple(warnings))
+
+
+def kinds_of(model: PreTrainedModel, names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(type(model.get_submodule(name)).__name__ for name in names))

@@ -19,9 +19,9 @@ class TokenSharding(ABC):
     """Serves one batch. Tensors have the tokens as their first dimension."""
 
     def __init__(self, documents: Documents, group: Group, device: torch.device) -> None:
-        self.documents, self.group, self._device = documents, group, device
-        self._shards = self._assign()
-        self.own = self._shards[group.rank]
+        self.documents, self.group, self.device = documents, group, device
+        self.shards = self._assign()
+        self.own = self.shards[group.rank]
         """Where this rank's tokens lie in the flattened sequence."""
 
     def shard(self, flat: Tensor) -> Tensor:
@@ -36,19 +36,19 @@ class TokenSharding(ABC):
     def _assign(self) -> list[Tensor]: ...
 
     def _gather(self, shard: Tensor) -> Tensor:
-        return self.group.all_gather(padded(shard, 0, max(map(len, self._shards))), 0)
+        return self.group.all_gather(padded(shard, 0, max(map(len, self.shards))), 0)
 
     @cached_property
     def _own_on_device(self) -> Tensor:
-        return to_device(self.own, self._device)
+        return to_device(self.own, self.device)
 
     @cached_property
     def _slots(self) -> Tensor:
         """Where each token of the flattened sequence lies among the gathered shares."""
-        slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self._shards))
-        for rank, shard in enumerate(self._shards):
+        slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self.shards))
+        for rank, shard in enumerate(self.shards):
             slots[shard] = torch.arange(len(shard)) + rank * longest
-        return to_device(slots, self._device)
+        return to_device(slots, self.device)
 
 
 def _by_token(
@@ -115,6 +115,29 @@ class CPStrategy(TokenSharding):
     @abstractmethod
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor: ...
 
+    def heads_by_rank(self, count: int) -> list[int]:
+        return [len(own) for own in torch.arange(count).tensor_split(self.group.size)]
+
+    def to_heads(self, tensor: Tensor, heads: list[int]) -> Tensor:
+        """From [own tokens, heads, ...] to [each rank's tokens in turn, own heads, ...].
+
+        Heads that each serve several, as keys do, are repeated just enough that none spans two ranks.
+        """
+        served = sum(heads) // tensor.shape[1]
+        if (kept := math.gcd(served, *heads)) < served:
+            tensor = tensor.repeat_interleave(served // kept, 1)
+        heads = [count // kept for count in heads]
+        rows = torch.cat([part.flatten(0, 1) for part in tensor.split(heads, 1)])
+        rows = self.group.all_to_all(rows, *self._row_counts(heads))
+        return rows.unflatten(0, (len(self.documents), heads[self.group.rank]))
+
+    def to_tokens(self, tensor: Tensor, heads: list[int]) -> Tensor:
+        own_tokens, own_heads = self._row_counts(heads)
+        parts = self.group.all_to_all(tensor.flatten(0, 1), own_heads, own_tokens).split(own_tokens)
+        return torch.cat(
+            [part.unflatten(0, (len(self.own), n)) for part, n in zip(parts, heads, strict=True)], 1
+        )
+
     def as_full(self, tensor: Tensor) -> Tensor:
         """An activation in the shape that it has in one process, or itself if it shows no tokens."""
         if (dims := self._token_dims(tensor, (1, len(self.own)))) is None:
@@ -129,6 +152,13 @@ class CPStrategy(TokenSharding):
     def is_full(self, tensor: Tensor) -> bool:
         return self._token_dims(tensor, self.documents.shape) is not None
 
+    def _row_counts(self, heads: list[int]) -> tuple[list[int], list[int]]:
+        """For each other rank: our tokens with its heads, and its tokens with our heads."""
+        return (
+            [len(self.own) * count for count in heads],
+            [len(shard) * heads[self.group.rank] for shard in self.shards],
+        )
+
     def _token_dims(self, tensor: Tensor, shape: tuple[int, int]) -> tuple[int, ...] | None:
         """Those of its rows and tokens: of hidden states, of heads, of positions with axes, or flattened."""
         for dims, ndim in (((0, 1), max(tensor.ndim, 2)), ((0, 2), 4), ((1, 2), 3)):
@@ -141,17 +171,17 @@ class CPStrategy(TokenSharding):
 
     def _step(self, spans: Spans, queries: Tensor, candidates: Tensor) -> RingStep:
         keys = candidates[self.documents.is_key[candidates]]
-        return RingStep(len(keys), list(cover_with_bands(spans.among(queries, keys), self._device)))
+        return RingStep(len(keys), list(cover_with_bands(spans.among(queries, keys), self.device)))
 
     def _real_among(self, tokens: Tensor) -> Tensor:
-        return to_device(self.documents.is_key[tokens].nonzero().squeeze(1), self._device)
+        return to_device(self.documents.is_key[tokens].nonzero().squeeze(1), self.device)
 
 
 class Ring(CPStrategy):
     """Queries stay, and each rank's keys go round the CP group. In backward their gradients follow them."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
-        sources = (self._shards[self.group.rank - turn] for turn in range(self.group.size))
+        sources = (self.shards[self.group.rank - turn] for turn in range(self.group.size))
         return [self._step(spans, self.own, source) for source in sources]
 
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
@@ -184,19 +214,14 @@ class Ulysses(CPStrategy):
         return [self._step(spans, self.documents.tokens, self.documents.tokens)]
 
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
-        query, key_value, sinks = operands.query, operands.key_value, operands.sinks
-        heads = [len(own) for own in torch.arange(query.shape[1]).tensor_split(self.group.size)]
-        # Key heads are repeated just enough that no group of query heads spans two ranks.
-        gqa = query.shape[1] // key_value.shape[1]
-        if (kept := math.gcd(gqa, *heads)) < gqa:
-            key_value = key_value.repeat_interleave(gqa // kept, 1)
+        heads, sinks = self.heads_by_rank(operands.query.shape[1]), operands.sinks
         traded = Operands(
-            self._to_heads(query, heads),
-            self._to_heads(key_value, [count // kept for count in heads]),
+            self.to_heads(operands.query, heads),
+            self.to_heads(operands.key_value, heads),
             None if sinks is None else sinks.split(heads)[self.group.rank],
             operands.scoring,
         )
-        return self._to_tokens(attend_blockwise(_with_keys(traded, self._real), steps, _ALONE), heads)
+        return self.to_tokens(attend_blockwise(_with_keys(traded, self._real), steps, _ALONE), heads)
 
     def _assign(self) -> list[Tensor]:
         return shard_in_order(self.documents, self.group.size)
@@ -205,31 +230,13 @@ class Ulysses(CPStrategy):
     def _real(self) -> Tensor:
         return self._real_among(self.documents.tokens)
 
-    def _to_heads(self, tensor: Tensor, heads: list[int]) -> Tensor:
-        rows = torch.cat([part.flatten(0, 1) for part in tensor.split(heads, 1)])
-        rows = self.group.all_to_all(rows, *self._row_counts(heads))
-        return rows.unflatten(0, (len(self.documents), heads[self.group.rank]))
-
-    def _to_tokens(self, tensor: Tensor, heads: list[int]) -> Tensor:
-        own_tokens, own_heads = self._row_counts(heads)
-        parts = self.group.all_to_all(tensor.flatten(0, 1), own_heads, own_tokens).split(own_tokens)
-        return torch.cat(
-            [part.unflatten(0, (len(self.own), n)) for part, n in zip(parts, heads, strict=True)], 1
-        )
-
-    def _row_counts(self, heads: list[int]) -> tuple[list[int], list[int]]:
-        """For each other rank: our tokens with its heads, and its tokens with our heads."""
-        return (
-            [len(self.own) * count for count in heads],
-            [len(shard) * heads[self.group.rank] for shard in self._shards],
-        )
-
 
 _TYPES: dict[str, type[CPStrategy]] = {"ulysses": Ulysses, "ring": Ring, "kvallgather": KVAllGather}
 
 
 def strategy_for(kind: str, documents: Documents, group: Group, device: torch.device) -> CPStrategy:
-    if group.size == 1 or len(documents) < group.size:  # with nothing to share out, each computes it all
+    # With nothing to share out, each computes it all. A model would take one token for a step of decoding.
+    if group.size == 1 or len(documents) < 2 * group.size:
         return Ring(documents, _ALONE, device)
     return _TYPES[kind](documents, group, device)
 

@@ -103,12 +103,13 @@ def _takes_bands(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _can_pack(dry_run: DryRun | None) -> bool:
     """There is no dry run left if all batches take varlen attention anyway."""
+    if dry_run is None:
+        return False
     try:
-        return (
-            dry_run is not None and not dry_run.recall("varlen", lambda: check_varlen(dry_run)).counting_sites
-        )
+        backbone = dry_run.recall("varlen", lambda: check_varlen(dry_run))
     except PlanError:
         return False
+    return backbone.has_only_attention and not backbone.counting_sites
 
 
 def with_ordinary_padding(model: PreTrainedModel, tokens: Tensor, is_real: Tensor) -> Tensor:

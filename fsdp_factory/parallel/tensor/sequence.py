@@ -106,7 +106,8 @@ class SequenceParallel:
         args, kwargs = with_hidden_in(args, kwargs, full)
         with seeded(state.seed + index, self._device):
             output = forward(*args, **kwargs)
-        if returns_full:
+        # A mixer that has run on whole documents has all-reduced its output in place of scattering it.
+        if returns_full or hidden_out(output).shape[SEQUENCE_DIM] == state.length:
             return with_hidden_out(output, self._group.shard(hidden_out(output), SEQUENCE_DIM))
         return output
 

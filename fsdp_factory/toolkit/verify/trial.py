@@ -51,7 +51,11 @@ class Trial:
         self._reference.outer.train()
 
     def run(
-        self, args: Arguments, layout: dict[str, int], setup: Callable[[], object] | None
+        self,
+        args: Arguments,
+        layout: dict[str, int],
+        setup: Callable[[], object] | None,
+        only_packed: bool = False,
     ) -> Verification:
         """Raises the ranks' `PlanError` if they refuse the layout."""
         model = self._reference.model
@@ -65,8 +69,10 @@ class Trial:
             self._choose_mode(rounds[0])
             self._load(args._replace(model=self._subject.args), setup)
             for step in rounds:
-                self._backward_until_clear(step)
-            self._export(self._step())
+                if step.is_packed or not only_packed:
+                    self._backward_until_clear(step)
+            if not only_packed:
+                self._export(self._step())
         except _Departure as departure:
             result.status, result.module, result.cause = "departs", departure.module, departure.cause
         except _Unclear as error:

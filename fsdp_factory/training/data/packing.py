@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
+from .media import as_tensor, is_media, joined_media, media_of
 
 Document = dict[str, Tensor]
 
@@ -20,7 +21,8 @@ class PackingCollator:
     """Packs tokenised samples, and marks where each begins by `position_ids` that restart at 0.
 
     A sample has `input_ids`, and `labels` unless all its tokens are targets. Its other fields are packed
-    along if they have a number for each token, and are dropped otherwise.
+    along if they have a number for each token. Images, video and audio, as a processor gives them, are joined
+    in the order of their documents. The rest is dropped.
     """
 
     max_length: int | None = None
@@ -38,11 +40,17 @@ class PackingCollator:
             )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        documents = [
-            document
-            for sample in samples
-            if len((document := _as_document(sample, self.causal))["input_ids"])
+        parsed = [
+            (_as_document(sample, self.causal), media_of(sample)) for sample in map(_unbatched, samples)
         ]
+        parsed = [(document, media) for document, media in parsed if len(document["input_ids"])]
+        documents = [document for document, _ in parsed]
+        if any(media for _, media in parsed):  # a processor gives plain text no token types
+            for name in {
+                name for document in documents for name in document if name.endswith("token_type_ids")
+            }:
+                for document in documents:
+                    document.setdefault(name, torch.zeros_like(document["input_ids"]))
         if not documents:
             raise PlanError("there is nothing to pack: no sample has a token.")
         if odd := next(
@@ -51,7 +59,7 @@ class PackingCollator:
             raise PlanError(f"only some samples have {min(odd)} for each token. Give it to all, or to none.")
         rows = self._rows([len(document["input_ids"]) for document in documents])
         padding = {"input_ids": self.pad_token_id, "labels": IGNORE_INDEX}
-        return {
+        batch = {
             name: pad_sequence(
                 [torch.cat([documents[index][name] for index in row]) for row in rows],
                 batch_first=True,
@@ -59,6 +67,11 @@ class PackingCollator:
             )
             for name in documents[0]
         }
+        batch |= joined_media([parsed[index][1] for row in rows for index in row])
+        is_packed = ((batch["position_ids"] == 0) * batch["attention_mask"]).sum() > len(rows)
+        if not is_packed and any(name.endswith("grid_thw") for name in batch):
+            del batch["position_ids"]  # the model would take them for its images' own
+        return batch
 
     def _rows(self, lengths: list[int]) -> list[list[int]]:
         """First fit, longest first. Samples that end up alone keep their order, as padding samples need."""
@@ -81,17 +94,22 @@ class PackingCollator:
         return sorted(map(sorted, rows.values()))
 
 
+def _unbatched(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A processor returns a batch of one row."""
+    fields = dict(sample) if isinstance(sample, Mapping) else {}
+    if (tokens := as_tensor(fields.get("input_ids"))) is None or tokens.ndim != 2 or len(tokens) != 1:
+        return fields
+    rows = {name: as_tensor(value) for name, value in fields.items() if not is_media(name)}
+    return fields | {
+        name: own[0] for name, own in rows.items() if own is not None and own.shape == tokens.shape
+    }
+
+
 def _as_document(sample: Mapping[str, Any], is_causal: bool) -> Document:
-    fields = (
-        {name: _as_vector(value) for name, value in sample.items()} if isinstance(sample, Mapping) else {}
-    )
+    fields = {name: _as_vector(value) for name, value in sample.items() if not is_media(name)}
     if (tokens := fields.get("input_ids")) is None:
         raise PlanError(
             "a sample to pack needs input_ids, as a flat list of tokens. Tokenise the texts first."
-        )
-    if images := [name for name in sample if name.startswith(("pixel_values", "input_features"))]:
-        raise PlanError(
-            f"{images[0]} cannot be packed. Pack the tokens in a collate_fn that adds it to the batch."
         )
     document = {
         name: vector for name, vector in fields.items() if vector is not None and len(vector) == len(tokens)
@@ -109,8 +127,5 @@ def _as_document(sample: Mapping[str, Any], is_causal: bool) -> Document:
 
 
 def _as_vector(value: object) -> Tensor | None:
-    try:
-        tensor = torch.as_tensor(value)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    return tensor if tensor.ndim == 1 else None
+    tensor = as_tensor(value)
+    return tensor if tensor is not None and tensor.ndim == 1 else None
