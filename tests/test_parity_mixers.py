@@ -59,10 +59,10 @@ def test_with_the_other_axes(ranks, checkpoint, family, layout, is_lean):
 
 
 @pytest.mark.parametrize("policy", ["full", "selective"])
-@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v4"])
-def test_adapters_and_what_recomputation_keeps(ranks, checkpoint, family, policy):
+@pytest.mark.parametrize(("family", "layer"), [("qwen3_next", "in_proj_qkvz"), ("deepseek_v4", "q_b_proj")])
+def test_adapters_and_what_recomputation_keeps(ranks, checkpoint, family, layer, policy):
     path, batches = checkpoint(family), packed_batches(1)
-    lora = {"r": 2, "target_modules": ["in_proj_qkvz", "q_b_proj"], "init_lora_weights": False}
+    lora = {"r": 2, "target_modules": [layer], "init_lora_weights": False}
     parallel = {"cp_size": 2, "recompute": True, "recompute_policy": policy}
     steps = ranks(2).run(lean_step, path, batches, parallel, peft_config=lora)
     assert_parity(steps, reference_by_document(plain_model(path, lora), batches))

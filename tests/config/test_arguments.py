@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from fsdp_factory import FSDPPlanConfig, ModelArguments, ParallelArguments, ParallelEngineConfig, PlanError
+from fsdp_factory import (
+    FSDPPlanConfig,
+    ModelArguments,
+    OptimizationArguments,
+    ParallelArguments,
+    ParallelEngineConfig,
+    PlanError,
+)
 from fsdp_factory.config import mindspeed
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import Grid, Sizes, resolve_sizes

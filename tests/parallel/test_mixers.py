@@ -37,13 +37,17 @@ def test_a_token_may_be_wanted_often_or_held_by_nobody(ranks):
 
 
 def _summary(path, parallel):
-    return ParallelEngine.of(create(path, parallel, pack=True)).summary()
+    return repr(ParallelEngine.of(create(path, parallel, pack=True)))
 
 
 @pytest.mark.parametrize(
     ("family", "parallel", "line"),
     [
         ("qwen3_next", RING, "Qwen3NextGatedDeltaNet: tier 1, tokens are traded for heads, 1/2 of"),
+        ("kimi_linear", RING, "KimiLinearDeltaAttention: tier 1"),
+        ("mamba2", RING, "Mamba2Mixer: tier 1"),
+        ("mamba", RING, "MambaMixer: tier 1"),
+        ("lfm2", {}, "Lfm2ShortConv: tier 1, scans stop at bounds"),
         ("deepseek_v4", RING, "DeepseekV4Attention: tier 0, one rank runs each document whole"),
         ("bloom", RING, "BloomAttention of packed rows: tier 0"),
     ],
@@ -90,12 +94,15 @@ def _passing_over_bounds(plain, dim, calls):
     return kernel
 
 
+def _fused(*_, **__):
+    raise AssertionError("a fused mixer would skip the split")
+
+
 def _with_kernel(path, parallel, name, make, batches):
     engine, calls = ParallelEngine.of(create(path, parallel, pack=True)), []
     file = sys.modules[type(zoo.plain(path)).__module__]
-    fused = mock.Mock(side_effect=AssertionError("a fused mixer would skip the split"))
     kernel = make(getattr(file, name), 2 if "conv" in name else 1, calls)
-    with mock.patch.dict(vars(file), {name: kernel, "mamba2_split_conv1d_scan_combined": fused.__call__}):
+    with mock.patch.dict(vars(file), {name: kernel, "mamba2_split_conv1d_scan_combined": _fused}):
         engine.forward_backward(batches[engine.dp_rank])
         engine.model.zero_grad()
         calls.clear()

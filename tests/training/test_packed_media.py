@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fsdp_factory import PackingCollator, ParallelEngine, PlanError
 from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.models.inputs import media_for
-from fsdp_factory.toolkit.verify.shrinking import build_tiny_model
+from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
 from sweep.starters import starter
 from ..support.parity import assert_parity, create, finish_reference, finish_step
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from fsdp_factory._base import log
@@ -145,6 +146,10 @@ def attend(
     on_ascend: bool = False,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    state = current_context().cp
+    if attention_mask is None and state and query.shape[:2] == (1, len(state.sharding.own)):
+        # The tokens are its heads, so they do not meet: each attends to its own earlier layers.
+        return sdpa_attention_forward(module, query, key, value, None, dropout=dropout, scaling=scaling)
     if not isinstance(attention_mask, SpanMask):
         raise PlanError("its attention is not given a mask that transformers made")
     strategy = attention_mask.state.strategy

@@ -146,7 +146,7 @@ class _VarlenCheck:
     def note_arguments(self, backbone: Backbone, batch: Batch) -> None:
         if self._candidates:
             return
-        self._arguments = noted = {}
+        self._arguments = noted = dict[str, Arguments]()
         with suppress(Exception):  # of a model that takes no position_ids, which the comparison will report
             self.record(batch)
         self._arguments = None
@@ -177,8 +177,9 @@ class _VarlenCheck:
         kind = type(model.get_submodule(name))
         alike = {n: own for n, own in self._candidates.items() if type(model.get_submodule(n)) is kind}
         embedding = next((n for n, own in model.named_modules() if own is input_embeddings(model)), None)
-        before = takewhile(lambda n: n not in backbone.blocks, self._has_run)
-        prologue = {n for n in before if contains(backbone.name, n)} - {backbone.name, embedding}
+        before = takewhile(backbone.blocks[-1].__ne__, self._has_run)
+        outside = (n for n in before if not enclosing(f"{n}.", backbone.blocks))
+        prologue = {n for n in outside if contains(backbone.name, n)} - {backbone.name, embedding}
         # The planner's model has stand-ins of its own among its blocks.
         lists = {next(ancestors(block)) for block in backbone.blocks}
         outputs = {n: count for n, count in self._outputs.items() if n and next(ancestors(n)) in lists}

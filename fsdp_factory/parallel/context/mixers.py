@@ -71,7 +71,7 @@ class Mixers:
     """For each block, the length of the tuple that it returns, or None for a tensor."""
     embedding: str | None
     prologue: frozenset[str]
-    """The backbone's other modules that run before its blocks, and so once more for each length."""
+    """The backbone's other modules that run before its last block, and so once more for each length."""
 
 
 class ByBatch:
@@ -178,7 +178,8 @@ class WholeDocuments:
         if isinstance(outputs[0], Tensor):
             return self._joined(outputs), None
         first, *others = zip(*outputs, strict=True)
-        return self._joined(first), [None if all(v is None for v in own) else ByBatch(own) for own in others]
+        further = (own[0] if isinstance(own[0], nn.Parameter | None) else ByBatch(own) for own in others)
+        return self._joined(first), (list if isinstance(outputs[0], list) else tuple)(further)
 
     def returned(self, rows: Tensor) -> Tensor:
         """Padding between packed documents gets zeros."""
@@ -207,7 +208,7 @@ def on_whole_documents(
     run = functools.partial(whole.run, state, mixer, forward, arguments_of(args, kwargs))
     is_recomputed = state.sharding.group.size > 1 and not whole.is_everywhere
     rows, others = recompute(run) if recompute and is_recomputed else run()
-    return whole.returned(rows) if others is None else (whole.returned(rows), *others)
+    return whole.returned(rows) if others is None else type(others)((whole.returned(rows), *others))
 
 
 @contextmanager

@@ -118,7 +118,8 @@ class ScanCall:
             # The convolution's kernel takes bounds only with the channels last in memory.
             own = own.squeeze(2) if name in self.scan.headless else own.contiguous()
             given[name] = own.movedim(1, self.scan.token_dim)
-        result = self.function(*map(given.pop, self.scan.arguments[: self.by_position]), **given)
+        args = [given.pop(name) for name in self.scan.arguments[: self.by_position]]
+        result = self.function(*args, **given)
         output, state = result if isinstance(result, tuple) else (result, None)
         return output.movedim(self.scan.token_dim, 1), state
 
