@@ -25,6 +25,7 @@ BENCHMARKS = (
     "generation",
     "long_context",
     "low_precision",
+    "mixers",
     "planner",
     "switches",
 )

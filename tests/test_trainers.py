@@ -87,6 +87,8 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
         ("sft", "qwen3", "cp2", {"packing": True, "max_length": 12, "count": 40}),
         ("sft", "llama", "fsdp4", {"padding_free": True, "max_length": None}),
         ("sft", "llama", "fsdp2", {"padding_free": True, "max_length": None}),
+        ("sft", "qwen3_next", "cp2", {}),
+        ("dpo", "mamba2", "cp2", {"count": 16}),
         ("trainer", "llama", "tp2", {"streamed": True, "max_steps": 4}),
         ("dpo", "qwen3", "fsdp2", {"count": 19}),
         ("dpo", "qwen3", "tp2", {"count": 17, "sync_ref_model": True, "ref_model_sync_steps": 1}),

@@ -52,6 +52,15 @@ def test_parity_with_padding_on_either_side(ranks, checkpoint, family, layout):
     assert_parity(steps, reference_step(zoo.plain(path), batches))
 
 
+def test_positions_that_are_counted_from_the_pad_token_stay(ranks, checkpoint):
+    path, batches = checkpoint("roberta"), text_batches(1, 1, length=19)
+    batch = batches[0][0]
+    batch["attention_mask"][0, :3], batch["labels"][0, :4] = 0, -100
+    batch["input_ids"][batch["attention_mask"] == 0] = zoo.plain(path).config.pad_token_id
+    steps = ranks(2).run(lean_step, path, batches, {"cp_size": 2})
+    assert_parity(steps, reference_step(zoo.plain(path), batches))
+
+
 def _checkpointed_step(path, batches):
     model = create(path, {"cp_size": 2})
     model.gradient_checkpointing_enable()

@@ -65,6 +65,8 @@ CASES = {
     "fused eager attention": case("gpt_oss", DEEP, {}, length=128, optimization={"use_flash_attn": True}),
     "encoder and decoder": case("t5", {"num_layers": 5}, {}),
     "whole logits": case("bert", DEEP, {}),
+    "a split scan": case("qwen3_next", {}, {"cp_size": 4}, length=256),
+    "whole documents": case("deepseek_v4", {}, {"cp_size": 2}, length=64),
     "state space": case("mamba", DEEP, RECOMPUTE, length=8),
 }
 

@@ -147,6 +147,12 @@ OTHERS = {
         | {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4, "chunk_size": 4}
         | {"num_heads": 8, "head_dim": 4, "n_groups": 2},
     ),
+    "nemotron_h": (
+        "NemotronHForCausalLM",
+        _DENSE
+        | {"layers_block_type": ["mamba", "attention"], "head_dim": 8, "ssm_state_size": 4, "chunk_size": 4}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 4, "n_groups": 2},
+    ),
     "rwkv": ("RwkvForCausalLM", _TOKENS | {"hidden_size": 16, "num_hidden_layers": 2, "context_length": 32}),
     "deepseek_v32": ("DeepseekV32ForCausalLM", _SPARSE),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", _SPARSE | {"indexer_types": ["full", "shared"]}),

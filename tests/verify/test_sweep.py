@@ -20,6 +20,7 @@ SLICE = {
     "positions that count words": "roberta",
     "state space and experts": "jamba",
     "linear attention": "qwen3_next",
+    "a bias on scores, shared experts with gates": "inkling_text",
     "blocks that run twice": "dory",
     "weights changed in place, shared keys": "gemma3n_text",
     "a tower": "gemma3",

@@ -62,12 +62,12 @@ def _as_norm(module: nn.Module) -> _Norm | None:
     ):
         return None
     name = next(iter(weights), None)
-    candidates = (
+    candidates = [
         _Norm(eps, name, adds_one)
         for eps in vars(module).values()
         if isinstance(eps, float) and 0 < eps < 0.1
         for adds_one in (False, True)
-    )
+    ]
     return next((norm for norm in candidates if _is(norm, module)), None)
 
 

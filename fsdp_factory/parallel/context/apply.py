@@ -75,8 +75,9 @@ class ContextParallel:
         if documents.is_packed and lacks_axes(inputs):
             inputs[POSITIONS] = positions_with_axes(self._model, inputs, documents)
         backbone = self._backbone_for(documents.is_packed)
-        # A recurrence may well read the padding before a row's text.
-        if (backbone.has_only_attention or documents.is_packed) and self._ignores_padding(inputs, documents):
+        # A recurrence may well read the padding before a row's text, and RoBERTa counts it by its token.
+        is_masked = documents.is_packed or (backbone.has_only_attention and not backbone.kv_cache)
+        if is_masked and self._ignores_padding(inputs, documents):
             documents = documents.with_padding_apart() if self._keeps_keys else documents
             if (tokens := inputs.get("input_ids")) is not None:
                 inputs["input_ids"] = with_ordinary_padding(self._model, tokens, documents.is_real)

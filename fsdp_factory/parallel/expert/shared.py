@@ -26,8 +26,8 @@ def find_shared_experts(dry_run: DryRun, routed: Collection[str]) -> dict[str, s
     }
     calls: dict[str, tuple[int, tuple[Any, ...]]] = {}
 
-    def note(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
-        calls.setdefault(name, (len(calls), args))
+    def note(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.setdefault(name, (len(calls), (*args, *kwargs.values())))
 
     def follows(name: str) -> bool:
         (_, given), (first, _), (second, args) = (calls[own] for own in (layers[name], name, siblings[name]))
@@ -36,7 +36,9 @@ def find_shared_experts(dry_run: DryRun, routed: Collection[str]) -> dict[str, s
     with suppress(Exception), ExitStack() as stack:  # a model that cannot be traced only goes without
         for name in {*siblings, *siblings.values(), *map(layers.__getitem__, siblings)}:
             module = dry_run.proxy.model.get_submodule(name)
-            stack.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
+            stack.enter_context(
+                module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
+            )
         if siblings:
             dry_run.proxy.run(dry_run.proxy.linear)
         return {name: shared for name, shared in siblings.items() if follows(name)}

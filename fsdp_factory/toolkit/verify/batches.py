@@ -131,7 +131,12 @@ class Inputs:
         return {"labels": labels.where(counts, IGNORE_INDEX)}
 
     def _packed(self, rank: int, turn: int, ranks: int) -> Batch:
-        tokens = self._words(ROWS, LENGTH)
+        # No token twice: where keys are chosen by their token alone, a tie goes by the row's padding.
+        usual = self._usual_tokens()
+        turns = torch.arange(LENGTH) % len(usual)
+        tokens = torch.stack(
+            [usual[torch.randperm(len(usual), generator=self._generator)[turns]] for _ in range(ROWS)]
+        )
         positions, mask = torch.zeros_like(tokens), torch.zeros_like(tokens)
         for row in range(ROWS):
             lengths = _DOCUMENTS[(row + 2 * (rank + turn)) % len(_DOCUMENTS)]
@@ -144,8 +149,7 @@ class Inputs:
         is_wanted = self._config.is_encoder_decoder and self._model.can_generate()
         return {"decoder_input_ids": self._words(ROWS, 2)} if is_wanted else {}
 
-    def _words(self, rows: int, length: int) -> Tensor:
-        """No special tokens, but an end of text that a classifier may look for."""
+    def _usual_tokens(self) -> Tensor:
         special = [
             token
             for config in all_configs(self._config)
@@ -153,10 +157,12 @@ class Inputs:
             if role_of(name) is Role.TOKEN
             for token in (value if isinstance(value, list) else [value])
         ]
-        text = self._config.get_text_config()
-        usual = torch.tensor(
-            [token for token in range(3, min(text.vocab_size, 2000)) if token not in special]
-        )
+        count = min(self._config.get_text_config().vocab_size, 2000)
+        return torch.tensor([token for token in range(3, count) if token not in special])
+
+    def _words(self, rows: int, length: int) -> Tensor:
+        """No special tokens, but an end of text that a classifier may look for."""
+        usual, text = self._usual_tokens(), self._config.get_text_config()
         words = usual[self._below(len(usual), rows, length)]
         if self._config.is_encoder_decoder and isinstance(end := getattr(text, "eos_token_id", None), int):
             words[:, length // 2] = end
