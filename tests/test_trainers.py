@@ -87,7 +87,6 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
         ("sft", "qwen3", "cp2", {"packing": True, "max_length": 12, "count": 40}),
         ("sft", "llama", "fsdp4", {"padding_free": True, "max_length": None}),
         ("sft", "llama", "fsdp2", {"padding_free": True, "max_length": None}),
-        ("sft", "qwen3_next", "cp2", {}),
         ("dpo", "mamba2", "cp2", {"count": 16}),
         ("trainer", "llama", "tp2", {"streamed": True, "max_steps": 4}),
         ("dpo", "qwen3", "fsdp2", {"count": 19}),
@@ -97,6 +96,16 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
 )
 def test_further_settings(check, kind, family, layout, options):
     check(kind, family, layout, **EVALUATED | options)
+
+
+def test_a_hybrid_without_padding_trains_as_with_it(ranks, checkpoint, tmp_path):
+    """The stock trainer's flattened rows would leak between documents."""
+    (world, parallel), path = LAYOUTS["cp2"], checkpoint("qwen3_next")
+    (expected,) = ranks(1).run(train, "sft", path, tmp_path, max_length=None)
+    for actual in ranks(world).run(
+        train, "sft", path, tmp_path, parallel, padding_free=True, max_length=None
+    ):
+        assert_same_run(actual, expected, ("loss", "grad_norm"))
 
 
 @pytest.mark.grid

@@ -30,7 +30,7 @@ Outputs = dict[str, tuple[bool, Tensor]]
 
 @torch.no_grad()
 def record_outputs(model: nn.Module, batch: Batch, is_packed: bool) -> Outputs:
-    inputs, outputs = one_document_a_row(batch) if is_packed else batch, Outputs()
+    inputs, outputs = one_document_a_row(model, batch) if is_packed else batch, Outputs()
 
     def record(name: str, output: Tensor) -> None:
         if (by_token := _by_token(output, inputs)) is not None:

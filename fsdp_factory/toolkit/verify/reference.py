@@ -1,13 +1,14 @@
 """Plain transformers in one process, on the global batch, and how far tensors are from its own."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_factory._base.errors import PlanError
@@ -67,6 +68,7 @@ def _distance(actual: Tensor | None, expected: Tensor | None) -> float:
 
 
 _LARGEST_MOVE = 0.1
+_TRIED, _OTHER_OUTPUTS = 8, 1e-2
 
 
 class Reference:
@@ -105,7 +107,7 @@ class Reference:
         """Returns the loss."""
         self.model.zero_grad()
         turns = [_joined(same_turn) for same_turn in zip(*step.batches, strict=True)]
-        prepare = one_document_a_row if step.is_packed else dict
+        prepare = functools.partial(one_document_a_row, self.model) if step.is_packed else dict
         if self.couples_rows:
             # Batch statistics are those of one micro-batch of all ranks.
             loss = torch.stack([self.loss_of(prepare(turn)).loss for turn in turns]).mean()
@@ -156,17 +158,30 @@ class Reference:
         return rate, {name: size * rate for name, size in sizes.items()}
 
 
-def one_document_a_row(packed: Batch) -> Batch:
+def one_document_a_row(model: nn.Module, packed: Batch) -> Batch:
+    """Padded on the right, unless that changes the model's outputs, as it does where it assumes the left."""
     is_real = packed["attention_mask"].bool()
     starts = (packed["position_ids"][is_real] == 0).nonzero().squeeze(1)[1:]
     pad_token = next(iter(packed["input_ids"][~is_real].tolist()), 0)
     padding = {"input_ids": pad_token, "attention_mask": 0, "labels": IGNORE_INDEX}
-    rows = {
-        name: pad_sequence(list(packed[name][is_real].tensor_split(starts)), True, value)
+    flat = {name: packed[name][is_real] for name in padding}
+    flat["labels"][packed["position_ids"][is_real] == 0] = IGNORE_INDEX
+    side = "right" if _ignores_right_padding(model, flat["input_ids"][:_TRIED]) else "left"
+    return {
+        name: pad_sequence(list(flat[name].tensor_split(starts)), True, value, side)
         for name, value in padding.items()
     }
-    rows["labels"][:, 0] = IGNORE_INDEX
-    return rows
+
+
+@torch.no_grad()
+def _ignores_right_padding(model: nn.Module, tokens: Tensor) -> bool:
+    if any(map(is_batch_norm, model.modules())):
+        return True
+    count = len(tokens) // 2
+    is_real = (torch.arange(len(tokens)) < count).long()
+    padded = model(input_ids=tokens[None], attention_mask=is_real[None]).logits[:, :count]
+    alone = model(input_ids=tokens[None, :count], attention_mask=is_real[None, :count]).logits
+    return relative_error(padded, alone) < _OTHER_OUTPUTS
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:
