@@ -105,10 +105,10 @@ _MEANT_FOR_THE_LOSS = re.compile(
 def refuse_unread_weights(batch: Mapping[str, Any], model: Any) -> None:
     """A forward with `**kwargs` takes any key, and would pass over a loss's weights or mask."""
     names = [name for name, value in batch.items() if isinstance(value, Tensor)]
+    # Beside positions, the mask says where packed documents end, which the engine reads.
+    known = {"labels", "shift_labels", *["attention_mask"] * ("position_ids" in names)}
     for name in filter(_MEANT_FOR_THE_LOSS.fullmatch, names):
-        if name not in ("labels", "shift_labels") and not any(
-            _mentions(code, name) for code in _readers(model)
-        ):
+        if name not in known and not any(_mentions(code, name) for code in _readers(model)):
             raise PlanError(
                 f"the batch has {name}, which {type(model).__name__} does not read. Leave it out. To drop "
                 f"tokens from the loss, set their labels to {IGNORE_INDEX}; to weigh them, compute the loss "
