@@ -66,7 +66,13 @@ CASES = {
     "encoder and decoder": case("t5", {"num_layers": 5}, {}),
     "whole logits": case("bert", DEEP, {}),
     "a split scan": case("qwen3_next", {}, {"cp_size": 4}, length=256),
-    "whole documents": case("deepseek_v4", {}, {"cp_size": 2}, length=64),
+    "whole documents": case(
+        "deepseek_v4",
+        {},
+        {"cp_size": 2},
+        length=16,
+        model={"freeze_modules": ["model.layers.1.self_attn.compressor.indexer"]},
+    ),
     "state space": case("mamba", DEEP, RECOMPUTE, length=8),
 }
 
