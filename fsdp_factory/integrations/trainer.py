@@ -1,18 +1,29 @@
 """`transformers.Trainer` and its subclasses, on any layout."""
 
 import functools
+import inspect
 import math
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Trainer
 
-from fsdp_factory._base.compat.trainers import SHARDED_FLAG, accumulate_within, hashing_shards
+from fsdp_factory._base.compat.hf_models import has_stock_causal_loss
+from fsdp_factory._base.compat.torch_internals import tensors_in
+from fsdp_factory._base.compat.trainers import (
+    SFT_LOSS,
+    SHARDED_FLAG,
+    TRAINER_LOSS,
+    accumulate_within,
+    hashing_shards,
+)
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.meter import StepMeter
 from fsdp_factory.engine.root_module import check_trainer
+from fsdp_factory.models.adapters.wrappers import inner_model
 from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
@@ -44,9 +55,18 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
             raise PlanError("the meter is another model's. Pass meter=StepMeter(model) for this one.")
         setattr(self, SHARDED_FLAG, True)
         self._adapt_to_layout()
+        self._count_targets()
         self._stop_together()
         # Callbacks run between micro-batches, and expect shards.
         accumulate_within(self, functools.partial(self._sharded_run.sharded.micro_batch_follows, False))
+
+    def _count_targets(self) -> None:
+        """Many vision-language models decline the step's count of targets, which our loss can use anyway."""
+        model = inner_model(self.model)
+        is_declined = getattr(model, "accepts_loss_kwargs", None) is False and has_stock_causal_loss(model)
+        if is_declined and self._loss_owner in (TRAINER_LOSS, SFT_LOSS):
+            forward = inspect.getfullargspec(inspect.unwrap(type(model).forward))
+            self.model_accepts_loss_kwargs = forward.varkw is not None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._meter:
@@ -77,6 +97,20 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self._stepper.lean() if self._uses_models_loss else nullcontext():
             return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """The trainer gathers the outputs one by one, so all ranks must have as many."""
+        loss, outputs, labels = super().prediction_step(*args, **kwargs)
+        if outputs is not None:
+            mesh = self._sharded_run.mesh
+            own = torch.tensor([len(list(tensors_in(outputs)))], device=mesh.device)
+            if len(mesh.group("dp").all_gather(own, 0).unique()) > 1:
+                raise PlanError(
+                    "the model returns more outputs on some data ranks than on others, as when only some "
+                    "have images. Add those outputs, such as 'image_outputs' or 'image_hidden_states', to "
+                    "model.config.keys_to_ignore_at_inference."
+                )
+        return loss, outputs, labels
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._meter and "loss" in logs:

@@ -3,13 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import TrainingArguments
 
 from fsdp_factory import PackingCollator, ParallelEngine, PlanError
+from fsdp_factory.integrations import ParallelTrainer
 from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.models.inputs import media_for
 from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
 from sweep.starters import starter
 from ..support.parity import assert_parity, create, finish_reference, finish_step
+from ..support.trainers import SETTINGS, history
 
 FAMILIES = {
     "qwen3_vl": ["pixel_values", None, "pixel_values_videos", None, "pixel_values", None],
@@ -53,6 +56,35 @@ def test_parity(ranks, case, world, parallel, is_one_row):
     path, samples, expected = case
     max_length = None if is_one_row else max(sample["input_ids"].numel() for sample in samples) + 8
     assert_parity(ranks(world).run(_step, path, samples, parallel, max_length), expected)
+
+
+def _with_trainer(path, samples, out):
+    settings = SETTINGS | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    args = TrainingArguments(
+        out, use_cpu=True, **settings | {"gradient_accumulation_steps": 3, "learning_rate": 0.0}
+    )
+    trainer = ParallelTrainer(create(path, {}), args, PackingCollator(), samples)
+    trainer.train()
+    with pytest.raises(PlanError, match="more outputs on some data ranks"):
+        trainer.predict(samples[:2])
+    trainer.model.config.keys_to_ignore_at_inference = ["cache", "image_outputs", "image_hidden_states"]
+    return history(trainer), len(trainer.predict(samples[:2]).predictions)
+
+
+def test_a_trainer_takes_the_mean_over_a_steps_tokens(ranks, case, tmp_path):
+    path, samples, expected = case
+    for logs, predictions in ranks(2).run(_with_trainer, path, samples, str(tmp_path)):
+        assert logs["loss"].item() == pytest.approx(float(expected.loss), rel=1e-5)
+        assert logs["grad_norm"].item() == pytest.approx(float(expected.norm), rel=1e-4)
+        assert predictions == 2
+
+
+def test_only_plain_text_gets_token_types_made_up():
+    text, image = {"input_ids": [1, 2]}, {"input_ids": [1, 3], "pixel_values": torch.ones(1, 3, 2, 2)}
+    typed = image | {"mm_token_type_ids": [0, 1]}
+    assert PackingCollator()([text, typed])["mm_token_type_ids"].tolist() == [[0, 0, 0, 1]]
+    with pytest.raises(PlanError, match="only some samples have mm_token_type_ids"):
+        PackingCollator()([image, typed])
 
 
 def test_media_follow_their_documents_into_rows():

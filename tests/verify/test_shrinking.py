@@ -36,6 +36,13 @@ def test_dense_layers_before_experts_are_kept_and_no_tensor_is_constant():
     assert [name for name, tensor in model.state_dict().items() if tensor.unique().numel() == 1] == []
 
 
+@pytest.mark.parametrize("vocabulary", [100, 131, 132, 50_000])
+def test_special_tokens_stay_within_the_vocabulary(vocabulary):
+    real = {"hidden_size": 64, "vocab_size": vocabulary, "image_token_id": vocabulary - 1}
+    small = shrink(real, ShrinkTarget(2, 1))
+    assert small["image_token_id"] == small["vocab_size"] - 1
+
+
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(*map(st.sampled_from, ([1, 2, 3, 5, 8, 16], [1, 2, 4, 7], [64, 80, 128], [1, 2, 3, 4, 8])))
 def test_head_ratios_and_what_divides_them_are_kept(key_heads, group, width, tp):

@@ -121,6 +121,8 @@ class _Shrinker:
 
     def _number(self, role: Role, value: int, settings: Settings, scale: _Scale, depth: int) -> int:
         match role:
+            case Role.TOKEN if value < (_first(self.main, Role.VOCABULARY) or 0) <= VOCABULARY:
+                return value  # of a vocabulary that stays as it is
             case Role.TOKEN if value >= VOCABULARY // 2:
                 return self.tokens.setdefault(value, VOCABULARY - 1 - len(self.tokens))
             case Role.LAYERS:

@@ -45,12 +45,12 @@ class PackingCollator:
         ]
         parsed = [(document, media) for document, media in parsed if len(document["input_ids"])]
         documents = [document for document, _ in parsed]
+        token_types = {name for document in documents for name in document if name.endswith("token_type_ids")}
         if any(media for _, media in parsed):  # a processor gives plain text no token types
-            for name in {
-                name for document in documents for name in document if name.endswith("token_type_ids")
-            }:
-                for document in documents:
-                    document.setdefault(name, torch.zeros_like(document["input_ids"]))
+            for document in (document for document, media in parsed if not media):
+                document |= dict.fromkeys(
+                    token_types - document.keys(), torch.zeros_like(document["input_ids"])
+                )
         if not documents:
             raise PlanError("there is nothing to pack: no sample has a token.")
         if odd := next(
