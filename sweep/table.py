@@ -18,6 +18,7 @@ _REASONS = {
     r"backbone returns a tensor": "its backbone pools the tokens",
     r"could not be traced": "it cannot be traced without weights",
     r"encoder-decoder": "it is an encoder-decoder model",
+    r"position_embeddings \(Embedding\)": "its positions do not start at 0",
     r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
     r"no backbone apart": "it has no backbone apart from its head",
 }
