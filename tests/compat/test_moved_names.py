@@ -8,6 +8,7 @@ import torch
 import fsdp_factory
 from fsdp_factory._base.compat import names
 from fsdp_factory._base.compat.torch_backports import BACKPORTS_FSDP
+from fsdp_factory.parallel.compile import check_compiler
 from ..support.launch import ROOT, launch
 from ..support.parity import create
 from ..support.releases import HAS_TRAINERS
@@ -63,6 +64,7 @@ def test_create_names_all_that_moved(ranks, checkpoint, gone):
 
 
 def _use_without(path, gone, optimization):
+    check_compiler.cache_clear()  # these ranks may have compiled for another test
     with pytest.MonkeyPatch.context() as patch:
         table = names.table()
         patch.setattr(names, "table", lambda: table | {"compiler": {"torch": [gone]}})

@@ -62,7 +62,7 @@ def _wrapper(scan: Scan | None, function: Forward) -> Forward:
     return wrapper
 
 
-class _Batches(NamedTuple):
+class _ByLength(NamedTuple):
     """Documents as the rows of a few batches, and the way there and back."""
 
     shapes: list[torch.Size]
@@ -158,14 +158,14 @@ class Scanner:
         outputs = [output.flatten(0, 1) for output in outputs]
         return batches.back(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
-    def _batches(self, documents: Sequence[Tensor], held: Tensor) -> _Batches:
+    def _batches(self, documents: Sequence[Tensor], held: Tensor) -> _ByLength:
         """A scan is causal, so padding at a row's end changes nothing before it."""
         alike = defaultdict[int, list[Tensor]](list)
         for own in documents:
             alike[-(-len(own) // _ALIKE)].append(own)
         batches = [pad_sequence(rows, batch_first=True, padding_value=NO_TOKEN) for rows in alike.values()]
         laid_out = torch.cat([batch.flatten() for batch in batches])
-        return _Batches(
+        return _ByLength(
             [b.shape for b in batches], self._locally(held, laid_out), self._locally(laid_out, held)
         )
 
