@@ -16,6 +16,8 @@ from .support import selection, tiny_models, zoo  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
 from .support.releases import HAS_TRAINERS  # noqa: E402
 
+IDLE_BYTES = 4 * 2**30
+
 collect_ignore = (
     []
     if HAS_TRAINERS
@@ -41,12 +43,26 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def ranks(request):
-    """`ranks(n)` is the pool of n ranks."""
-    pools, usual = {}, request.config.getoption("device")
-    yield lambda size, device=usual: pools.setdefault((size, device), Ranks(size, device))
+def _pools():
+    yield (pools := {})
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(request, _pools):
+    """`ranks(n)` is the pool of n ranks."""
+    usual = request.config.getoption("device")
+    return lambda size, device=usual: _pools.setdefault((size, device), Ranks(size, device))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room(_pools):
+    """Ranks keep what they imported and compiled, which two workers' pools would fill the machine with."""
+    held = {pool: pool.memory() for pool in _pools.values()}
+    while sum(held.values()) > IDLE_BYTES:
+        (largest := max(held, key=held.get)).close()
+        del held[largest]
 
 
 @pytest.fixture(scope="session")

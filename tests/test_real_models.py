@@ -72,8 +72,8 @@ def _gradients(name, batches):
     model = ModelFactory.create({"model_name_or_path": name}, {"recompute": True}).eval()
     engine = ParallelEngine.of(model)
     loss = engine.forward_backward(batches[engine.dp_rank])
-    gradients = {name: engine.full_tensor(name, grad=True) for name, _ in model.named_parameters()}
-    return loss, gradients if engine.dp_rank == 0 else None
+    gradients = ((name, engine.full_tensor(name, grad=True)) for name, _ in model.named_parameters())
+    return loss, {name: gradient for name, gradient in gradients if engine.dp_rank == 0}
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -67,6 +68,11 @@ class Ranks(WorkerPool):
         self._signal(signal.SIGCONT)
         self.begin(pickle.dumps((function, args, kwargs)))
 
+    def memory(self):
+        """In bytes, with a share of the pages that the ranks have in common with other processes."""
+        alive = [own for own in self.local.processes if own.poll() is None] if self.is_started else []
+        return sum(psutil.Process(own.pid).memory_full_info().pss for own in alive)
+
     def exit_codes(self, ranks):
         """Waits for these ranks to end. None for one that hangs."""
         deadline = time.monotonic() + DEADLINE_SECONDS / 2
@@ -91,7 +97,7 @@ class _Process:
     """One of multiprocessing's, as a `Popen`."""
 
     def __init__(self, process):
-        self._process = process
+        self._process, self.pid = process, process.pid
 
     def poll(self):
         return self._process.exitcode
@@ -102,7 +108,7 @@ class _Process:
 
     def send_signal(self, number):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self._process.pid, number)
+            os.kill(self.pid, number)
 
 
 class _Launched(LocalRanks):

@@ -9,6 +9,8 @@ from unittest import mock
 
 from fsdp_factory._base import log
 from fsdp_factory.features.fusion.attention import FEWEST_SCORES
+from fsdp_factory.features.fusion.checks import is_right_on
+from fsdp_factory.runtime.device import claim_device
 
 SWITCHES = [
     "use_fused_rmsnorm",
@@ -33,6 +35,8 @@ class Observed:
 def observed(function, *args, **kwargs):
     npu = sys.modules.get("torch_npu")
     counters = (npu.calls, npu.attention.modes) if npu else (Counter(), Counter())
+    for switch in SWITCHES if npu else ():  # a process tries its kernels once, which is not to be counted
+        is_right_on(claim_device(), switch)
     for counter in counters:
         counter.clear()
     log.warning_once.cache_clear()
