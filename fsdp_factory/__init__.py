@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .toolkit.verify.api import verify as verify
     from .toolkit.verify.result import Verification as Verification
     from .training.data.packing import PackingCollator as PackingCollator
+    from .training.loss.scores import Scores as Scores
 
 # Resolved on first use, so that reading arguments never waits for torch.
 _NAMES = {
@@ -70,6 +71,7 @@ _NAMES = {
     ".toolkit.verify.api": "verify",
     ".toolkit.verify.result": "Verification",
     ".training.data.packing": "PackingCollator",
+    ".training.loss.scores": "Scores",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

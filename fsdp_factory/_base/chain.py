@@ -25,13 +25,13 @@ FOREIGN = "foreign"
 ORDER = (
     "compile.skip",
     *("reentry", "context", "hooks", "modalities"),  # on the root
-    *("batch.check", "batch.input_grads", "rng"),  # on the root
+    *("batch.check", "batch.input_grads", "rng", "routing"),  # on the root
     *("tp.stored", "tp.check", "sp.decide", "cp.inputs"),  # on the root
     *("chunk_batch.decide", "hooks.outputs", "loss", "later"),  # on the root
     *("chunk_batch", "ep.shared", "recompute", "hf.checkpointing"),
     *("cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
-    "cp.mixer",
+    *("cp.mixer", "router"),
     FOREIGN,
     *("ep.layer", "compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
 )
@@ -78,6 +78,11 @@ class Chain:
             raise self._conflict(f"both {self.implemented_by} and {name} replace its forward")
         self.implemented_by, self._implementation = name, implementation
         self._install()
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what makes the chain as it is now."""
+        state, wrappers = dict(vars(self)), dict(self._wrappers)
+        return lambda: vars(self).update(state, _wrappers=dict(wrappers))
 
     def __contains__(self, name: str) -> bool:
         return name in self._wrappers

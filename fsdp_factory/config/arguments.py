@@ -107,7 +107,8 @@ class ModelArguments(_Section):
     pack: bool = False
     """Check at once that the model can keep packed documents apart, and have `engine.dataloader` pack."""
     peft_config: PeftSettings | None = None
-    """A PEFT config, its dict (LoRA unless it has a `peft_type`), or the folder of a saved adapter."""
+    """A PEFT config, its dict (LoRA unless it has a `peft_type`), or a saved adapter's folder. For several
+    adapters, a dict of configs by name."""
     freeze_modules: Patterns | None = None
     """Modules that are not trained, and so are stored in `param_dtype`."""
     quant_recipe_name: RecipeName | None = None

@@ -37,6 +37,8 @@ def _one_or_many(value: Any) -> Any:
 
 
 def _peft_settings(value: Any) -> Any:
+    if isinstance(value, dict):  # it may hold a config for each of several adapters
+        return {name: own.to_dict() if hasattr(own, "peft_type") else own for name, own in value.items()}
     return value.to_dict() if hasattr(value, "peft_type") else _path_as_text(value)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,8 @@ from fsdp_factory._base.chain import naming_conflicts
 from fsdp_factory._base.compat.hf_models import extra_files
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
-from fsdp_factory.features.models import apply_features, apply_kernels
-from fsdp_factory.models.adapters.files import choose_export
+from fsdp_factory.features.models import Changed, apply_features, apply_kernels
+from fsdp_factory.models.adapters.files import choose_exports
 from fsdp_factory.models.adapters.inject import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy
@@ -31,6 +31,7 @@ from fsdp_factory.parallel.chunk_batch import apply_chunk_batch
 from fsdp_factory.parallel.compile import apply_compile, check_compiler, hide_passes
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.expert.dispatch import ExpertUsage, apply_expert_parallel
+from fsdp_factory.parallel.expert.replay import RouterReplay
 from fsdp_factory.parallel.forward_context import open_context
 from fsdp_factory.parallel.fp8.apply import apply_fp8, apply_fp8_all_gather
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
@@ -46,10 +47,12 @@ from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.checkpoint.saving import background_saver
 from fsdp_factory.training.gradients import LossScaler
 from fsdp_factory.training.loss.objective import Objective
+from fsdp_factory.training.sleep import Sleep
 from fsdp_factory.training.step import Stepper
 from .agreement import require_same_config, require_same_weights
 from .root_module import admit_stock_trainer, prepare_root
 from .summary import Summary, summarize
+from .undo import Changes
 
 WeightsPath = str | os.PathLike[str] | None
 
@@ -76,6 +79,7 @@ PASSES = (
     Pass("expert_usage", ExpertUsage, is_bare=True),
     Pass("tp", apply_tensor_parallel),
     Pass("ep", apply_expert_parallel, is_bare=True),
+    Pass("routing", RouterReplay, is_planned=False),
     Pass("cp", ContextParallel),
     Pass("batch_norm", apply_batch_norm),
     Pass("recompute", apply_recompute, is_bare=True),
@@ -105,6 +109,22 @@ class Parts:
     calls: Calls
     usage: ExpertUsage
     summary: Summary
+    saver: Saver
+    sleep: Sleep
+    asked: ParallelEngineConfig
+    """The plan as it was given, which leaves open what other adapters may change."""
+    features: Changed
+    changes: Changes
+
+
+class Applied(NamedTuple):
+    """A model after the passes, whose shards are still to be filled."""
+
+    outer: Any
+    layout: Layout
+    mesh: Mesh
+    made: dict[str, Any]
+    changes: Changes
 
 
 def build(
@@ -134,33 +154,63 @@ def build(
             weights = weights or _with_adapters(outer, lambda: NewWeights(model, path), device)
             if layout.placements.keys() != dict(model.named_parameters()).keys():  # the files untied some
                 layout = resolve_layout(layout.config, model, world, device.type)
-            unsharded = weightless_copy(model) if is_peft_model(outer) else None
-        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        agreed = {"seed": origin_of(model).seed, "trainable parameters": trainable}
-        require_agreement(layout.config.model_dump(mode="json") | agreed)
-
-        # 3. The process groups, and the passes.
+        require_same_layout(outer, layout)
         if device.type != "cpu" and world > 1:
             background_saver()  # or a wrong network interface would show at the first save, hours into a run
-        mesh = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values()))
-        with together(device):
-            made = run_passes(PASSES, model, layout, mesh)
+        applied = apply_passes(outer, layout, device)
+    parts = assemble(applied, weights, config, features)
+    outer.train()
+    return parts
+
+
+def require_same_layout(outer: Any, layout: Layout) -> None:
+    trainable = sum(parameter.numel() for parameter in outer.parameters() if parameter.requires_grad)
+    agreed = {"seed": origin_of(inner_model(outer)).seed, "trainable parameters": trainable}
+    require_agreement(layout.config.model_dump(mode="json") | agreed)
+
+
+def apply_passes(
+    outer: Any, layout: Layout, device: torch.device, kept: Mapping[str, nn.Parameter] = {}
+) -> Applied:
+    """3. The process groups, and the passes. FSDP allocates the parameters that are not `kept`."""
+    mesh, changes = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values())), Changes(outer)
+    fsdp = functools.partial(FullySharded, kept=kept)
+    passes = (each._replace(apply=fsdp) if each.apply is FullySharded else each for each in PASSES)
+    with together(device):
+        return Applied(outer, layout, mesh, run_passes(passes, inner_model(outer), layout, mesh), changes)
+
+
+def assemble(
+    applied: Applied,
+    weights: Weights,
+    asked: ParallelEngineConfig,
+    features: Changed,
+    scaler: LossScaler | None = None,
+) -> Parts:
+    outer, layout, mesh, made, changes = applied
+    model, sharded, shards, arithmetic = inner_model(outer), made["fsdp"], made["fsdp"].shards, made["fp8"]
 
     # 4. Each rank reads or draws its own chunks.
-    shards, sharded, arithmetic = made["fsdp"].shards, made["fsdp"], made["fp8"]
-    with together(device):
+    with together(mesh.device):
         weights.fill(shards.destinations())
 
     # 5. What the model shows to its callers.
-    choose = functools.partial(choose_export, outer, unsharded, weights.keymap, shards.full_tensor, None)
+    def unsharded() -> PreTrainedModel:
+        with changes.undone():
+            return weightless_copy(model)
+
+    choose = functools.partial(choose_exports, outer, unsharded, weights.keymap, shards.full_tensor, None)
     source = Source.if_finer(origin_of(model).folder, weights.keymap, shards.parameters.values())
-    outer.save_pretrained = model.save_pretrained = Saver(choose, device, source).save_pretrained
-    scaler = LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None
-    run = Run(outer.train(), layout.config, weights.keymap, mesh, sharded, shards, scaler)
-    stepper = Stepper(run, made["loss"], made["cp"], made["call"], is_quantized=arithmetic is not None)
+    saver = Saver(choose, mesh.device, source, sharded.require_awake)
+    outer.save_pretrained = model.save_pretrained = saver.save_pretrained
+    scaler = scaler or (LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None)
+    run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
+    stepper = Stepper(run, made["loss"], made["cp"], made["call"], made["routing"], arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic, made["cp"].unpadding.is_on)
-    parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, made["call"], made["expert_usage"], summary)
+    own = (made["call"], made["expert_usage"], summary, saver, Sleep(run))
+    parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, *own, asked, features, changes)
+    changes.close()
     return parts
 
 

@@ -40,16 +40,13 @@ from fsdp_factory.runtime.transfer import to_device
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training.step import Stepper
 
-_ATTRIBUTE = "_fsdp_factory_root"
+_ATTRIBUTE, ENGINE = "_fsdp_factory_root", "_fsdp_factory_engine"
 _UNRESIZABLE = "a sharded model cannot be resized. Give vocab_size in the model arguments instead."
 _UNMERGEABLE = (
     "a sharded model keeps its adapter apart. Use model.save_pretrained(folder, merge=True) for a merged "
     "model, or model.disable_adapter() to run without it."
 )
-_ONE_ADAPTER = (
-    "a sharded model cannot get another adapter. Give its config or folder as peft_config in the model "
-    "arguments. For a reference model, create a second one with freeze_modules=['*']."
-)
+_UNWEIGHTED = "a sharded model cannot combine its adapters. Save them, and combine them in a plain PeftModel."
 
 
 class _Root:
@@ -64,7 +61,7 @@ class _Root:
         self._later: Forward | None = None
         self._inside_later: Forward | None = None
         self._chain = chain(model)
-        self._chain.wrap("reentry", self._reenter)
+        self._chain.wrap("reentry", _reenter, model)
         self._chain.wrap("later", self._run_later)
         blocks = find_blocks(model)
         for name, part in model.named_modules():
@@ -120,7 +117,7 @@ class _Root:
 
         return self.run_within(unsplit, part_inputs=(args, kwargs))
 
-    def _reenter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def reenter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.sharded.is_running:  # `model.forward(...)`
             return self.run_within(self._chain.installed, *args, **kwargs)
         return (self._inside_later or forward)(*args, **kwargs)
@@ -130,6 +127,11 @@ class _Root:
             return forward(*args, **kwargs)
         with overridden(self, "_inside_later", forward):  # it may call what it replaced
             return self._later(*args, **kwargs)
+
+
+def _reenter(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A later forward may have been set before the model got another adapter, and with it another root."""
+    return getattr(model, _ATTRIBUTE).reenter(*args, **kwargs)
 
 
 def prepare_root(
@@ -144,8 +146,27 @@ def prepare_root(
     model.__class__ = under_own_name(own_class, __call__=_call, **members)
     _refuse(model, _UNRESIZABLE, "resize_token_embeddings")
     if is_peft_model(outer):
-        _refuse(outer, _ONE_ADAPTER, "add_adapter")
+        vars(outer).update(
+            add_adapter=functools.partial(_add_adapter, model),
+            delete_adapter=functools.partial(_delete_adapter, model),
+        )
+        _refuse(outer.base_model, _UNWEIGHTED, "add_weighted_adapter")
         _refuse(outer.base_model, _UNMERGEABLE, "merge_and_unload", "merge_adapter", "unload")
+
+
+def _add_adapter(
+    model: nn.Module,
+    adapter_name: str,
+    peft_config: Any,
+    low_cpu_mem_usage: bool = False,
+    autocast_adapter_dtype: bool = True,
+) -> None:
+    """As PEFT's, whose last two options say how it is allocated."""
+    getattr(model, ENGINE).add_adapter(adapter_name, peft_config)
+
+
+def _delete_adapter(model: nn.Module, adapter_name: str) -> None:
+    getattr(model, ENGINE).delete_adapter(adapter_name)
 
 
 def run_within(model: nn.Module, function: Callable[[], Any]) -> Any:
@@ -249,9 +270,8 @@ def _unfit_in_trl(name: str, args: Any, mesh: Mesh) -> Iterator[str]:
             "KTOTrainer pairs rows within per_device_train_batch_size, so its KL term would depend on the "
             "number of data ranks. Use loss_type='apo_zero_unpaired', or one data rank."
         )
-    for setting in ("use_vllm", "use_transformers_continuous_batching"):
-        if getattr(args, setting, False):
-            yield f"{setting}=True cannot be used on several ranks: it would read shards as weights."
+    if getattr(args, setting := "use_transformers_continuous_batching", False):
+        yield f"{setting}=True cannot be used on several ranks: it would read shards as weights."
 
 
 def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) -> None:
@@ -268,6 +288,8 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
         uses.append("param_dtype='fp16'")
     if trl_trainer_of(trainer) == "DistillationTrainer" and mesh.sizes.world > 1:
         uses.append("a sharded output layer")
+    if getattr(args, "use_vllm", False):
+        uses.append("use_vllm=True")
     if uses:
         problems.append(f"a stock {name} would train wrongly with {' and '.join(uses)}. {fix}.")
     elif args.save_strategy != "no" and not args.save_only_model:

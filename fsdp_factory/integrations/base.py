@@ -15,7 +15,6 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.parallel.collectives import padded
-from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.data.loader import PaddingSamples
 from fsdp_factory.training.step import Stepper
@@ -37,14 +36,19 @@ class DataRanksAccelerator(Accelerator):
         return getattr(self.evaluated, "row_weight", self.in_training)
 
     @classmethod
-    def adopt(cls, accelerator: Any, mesh: Mesh, stepper: Stepper) -> None:
+    def adopt(cls, accelerator: Any, model: nn.Module) -> None:
         accelerator.__class__ = cls
-        accelerator.follow(mesh, stepper)
+        accelerator.follow(model)
 
-    def follow(self, mesh: Mesh, stepper: Stepper) -> None:
-        self._mesh, self._group, self._stepper = mesh, mesh.group("dp"), stepper
+    def follow(self, model: nn.Module) -> None:
+        mesh = parts_of(model).run.mesh
+        self._mesh, self._group, self._sharded_model = mesh, mesh.group("dp"), model
         if mesh.sizes.ranks_per_batch > 1:  # a dispatcher sends rows to every rank
             self.dataloader_config.dispatch_batches = False
+
+    @property
+    def _stepper(self) -> Stepper:
+        return parts_of(self._sharded_model).stepper
 
     @property
     def num_processes(self) -> int:

@@ -1,8 +1,8 @@
 """`transformers.Trainer` and its subclasses, on any layout."""
 
-import functools
 import inspect
 import math
+import os
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from fsdp_factory._base.compat.trainers import (
     TRAINER_LOSS,
     accumulate_within,
     hashing_shards,
+    trl_trainer_of,
 )
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.engine.engine import ParallelEngine
@@ -27,6 +28,7 @@ from fsdp_factory.models.adapters.wrappers import inner_model
 from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
+from .models import TrainerModels
 from .trl import TRLTrainers
 
 _LOGGED = ("tokens_per_second", "tflops", "utilization", "peak_memory")
@@ -44,13 +46,29 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
                 f"in the bases of {cls.__name__}, ParallelTrainerMixin must come before the trainer."
             )
 
-    def __init__(self, *args: Any, meter: StepMeter | None = None, **kwargs: Any) -> None:
-        """A `meter`'s readings join the training logs."""
+    def __init__(
+        self,
+        model: Any = None,
+        *args: Any,
+        parallel_args: object = None,
+        optimization_args: object = None,
+        meter: StepMeter | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`model` is a sharded model, or a name to create with `parallel_args` and `optimization_args`.
+
+        A `meter`'s readings join the training logs.
+        """
         if not isinstance(meter, StepMeter | None):
             raise PlanError(f"meter={meter!r} is no StepMeter. Pass meter=StepMeter(model).")
         self._meter = meter
-        with hashing_shards():
-            super().__init__(*args, **kwargs)
+        model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        models = TrainerModels(self, model, parallel_args, optimization_args, bool(kwargs.get("peft_config")))
+        if isinstance(model, str) and not trl_trainer_of(self):
+            model = models.created()
+        with hashing_shards(), models.in_trl():
+            # A subclass's constructor may have its model by name only.
+            super().__init__(*[model, *args] if args else [], **kwargs if args else kwargs | {"model": model})
         if meter and ParallelEngine.of(meter.model) is not self._engine:
             raise PlanError("the meter is another model's. Pass meter=StepMeter(model) for this one.")
         setattr(self, SHARDED_FLAG, True)
@@ -58,7 +76,7 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
         self._count_targets()
         self._stop_together()
         # Callbacks run between micro-batches, and expect shards.
-        accumulate_within(self, functools.partial(self._sharded_run.sharded.micro_batch_follows, False))
+        accumulate_within(self, lambda: self._sharded_run.sharded.micro_batch_follows(False))
 
     def _count_targets(self) -> None:
         """Many vision-language models decline the step's count of targets, which our loss can use anyway."""
@@ -92,7 +110,7 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
         self._count_data_ranks(problems)
         problems.raise_if_any()
         super().create_accelerator_and_postprocess()
-        DataRanksAccelerator.adopt(self.accelerator, mesh, self._stepper)
+        DataRanksAccelerator.adopt(self.accelerator, self.model)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self._stepper.lean() if self._uses_models_loss else nullcontext():

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Chain, existing_chain
-from .origin import origin_of
+from .adapters.wrappers import inner_model
+from .origin import Origin, origin_of
 
 
 def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> Any:
@@ -48,8 +48,8 @@ def copy_model(model: nn.Module, memo: dict[int, Any] | None = None) -> Any:
     return result
 
 
-def weightless_copy(model: PreTrainedModel) -> PreTrainedModel:
-    shared: dict[int, Any] = {id(origin_of(model)): None}
+def weightless_copy(model: Any, origin: Origin | None = None) -> Any:
+    shared: dict[int, Any] = {id(origin_of(inner_model(model))): origin}
     shared |= {id(p): nn.Parameter(torch.empty(p.shape, device="meta")) for p in model.parameters()}
     shared |= {id(b): b.to("cpu", copy=True) for b in model.buffers() if not b.is_meta}
     return copy_model(model, shared)

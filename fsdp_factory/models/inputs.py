@@ -13,7 +13,8 @@ from fsdp_factory._base.compat.torch_internals import tensors_in
 
 IGNORE_INDEX = -100
 """Marks a token that is no target."""
-
+ROUTED_EXPERTS = "routed_experts"
+"""The key of a batch that forces the routers' choices."""
 
 MEDIA = {"pixel_values": "image", "pixel_values_videos": "video", "input_features": "audio"}
 """By argument, in the order of their token types."""

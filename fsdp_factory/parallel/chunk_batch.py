@@ -82,6 +82,8 @@ def apply_chunk_batch(model: PreTrainedModel, chunks: ChunkLayout, mesh: Mesh) -
 def _obstacles(model: PreTrainedModel, blocks: list[nn.Module], inputs: dict[str, Any]) -> Iterator[str]:
     if current_context().cp:
         yield "is packed"
+    if current_context().routing:
+        yield "has routed_experts"
     if inputs.get("use_cache") or any(isinstance(own, Cache) for own in inputs.values()):
         yield "fills a cache"
     for name in _RECORDED:

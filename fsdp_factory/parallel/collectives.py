@@ -128,9 +128,9 @@ class Group:
 
     @phase("all-gather")
     def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
-        stacked = tensor.new_empty(self.size, *tensor.shape)
-        all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.process_group)
-        return torch.cat(stacked.unbind(), dim)
+        joined = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        all_gather_single(joined.view(-1), tensor.contiguous().view(-1), self.process_group)
+        return torch.cat(joined.tensor_split(self.size), dim) if dim % tensor.ndim else joined
 
     @phase("reduce-scatter")
     def _reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:

@@ -63,6 +63,18 @@ class LossState(NamedTuple):
     normalizer: TokenNormalizer | None
     """With one, `.loss` is this rank's term of the step's loss."""
     backward_scale: float
+    score: Callable[..., Any] | None = None
+    """Takes the place of the cross-entropy. It gets the logits, and the sharding of their tokens."""
+
+
+class RoutingState(NamedTuple):
+    tokens: int
+    forced: Tensor | None
+    """[tokens, layers, top_k]."""
+    recorded: dict[int, Tensor] | None
+    needs_whole_sequence: bool
+    """Whether SP would give a router only some of the tokens."""
+    reached: set[int]
 
 
 class SPState(NamedTuple):
@@ -85,6 +97,7 @@ class ForwardContext:
     """The modules whose users' hooks get full tensors in place of split ones."""
     slices: int = 1
     """Into how many each block cuts its rows."""
+    routing: RoutingState | None = None
     is_of_a_call: bool = False
 
 

@@ -1,7 +1,7 @@
 """Resolving a plan against a model. Needs a world size but no weights, device or process group."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from transformers import PreTrainedModel
@@ -54,6 +54,9 @@ class Layout:
     recomputed: tuple[str, ...]
     compiled: tuple[str, ...]
     warnings: tuple[str, ...]
+    stored_dtypes: dict[str, torch.dtype]
+    dry_run: DryRun = field(compare=False)
+    """For what is checked only when a batch first needs it."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -102,7 +105,7 @@ def resolve_layout(
         matches = {pattern: select(model, pattern) for pattern in config.fsdp_plan.ignored_modules}
         unmatched = [f"ignored_modules: {no_match(model, p)}" for p, names in matches.items() if not names]
         ignored = {name for names in matches.values() for name in names}
-        exact = kept_in_fp32(model, DTYPES[config.fsdp_plan.param_dtype or "fp32"])
+        exact = kept_in_fp32(model, compute_dtype := DTYPES[config.fsdp_plan.param_dtype or "fp32"])
         full, experts = (*_replicated(model, ignored), *exact), ExpertLayout(config.ep_plan)
         with problems.collect():
             experts = resolve_expert_layout(
@@ -152,7 +155,23 @@ def resolve_layout(
         recomputed=recomputed,
         compiled=compiled,
         warnings=(*unmatched, *tensor.warnings, *context.warnings, *fp8.warnings),
+        stored_dtypes=_stored_dtypes(model, compute_dtype, exact),
+        dry_run=dry_run,
     )
+
+
+def _stored_dtypes(
+    model: PreTrainedModel, compute_dtype: torch.dtype, exact: Collection[str]
+) -> dict[str, torch.dtype]:
+    """fp32 for what trains, or may once its adapter is switched on."""
+    of_base = {own for name, own in adapted_names(model).items() if name not in exact}
+
+    def stored(name: str, parameter: torch.Tensor) -> torch.dtype:
+        if not parameter.is_floating_point():
+            return parameter.dtype
+        return compute_dtype if name in of_base and not parameter.requires_grad else torch.float32
+
+    return {name: stored(name, parameter) for name, parameter in model.named_parameters()}
 
 
 def _with_experts(chosen: Mapping[str, ShardOptions], experts: ExpertLayout) -> dict[str, ShardOptions]:

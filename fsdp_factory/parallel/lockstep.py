@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, chain, wrap_method
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.adapters.wrappers import find_wrappers
 from fsdp_factory.runtime.ranks import require_agreement, together
 from fsdp_factory.runtime.transfer import to_host
 from .collectives import Group
@@ -42,33 +43,38 @@ class Calls:
         self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
         self._hosts = mesh.hosts
         self._model, self._shares_batches = model, mesh.batch.size > 1
+        self._adapted = next(iter(find_wrappers(model).values()), None)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
 
-    def before_call(self, inputs: Mapping[str, Any]) -> None:
-        self._agree(self._settings(inputs), self._rotary.last_position(inputs))
+    def before_call(self, inputs: Mapping[str, Any], options: Mapping[str, object] = {}) -> None:
+        self._agree(self._settings(inputs) | dict(options), self._rotary.last_position(inputs))
 
     def require_same(self, arguments: Mapping[str, object]) -> None:
         most, least = self._most([digest := _digest(arguments), -digest])
         if most != -least:
             require_agreement(arguments)
 
-    def of_step(self) -> tuple[int, bool]:
+    def of_step(self, options: Mapping[str, object]) -> tuple[int, bool]:
         """What `forward_backward` compares along with its batches: a digest, and whether there are hooks."""
-        return _digest(self._settings({})) % 2**16, any(self._hooks.flags())
+        return _digest(self._settings({}) | dict(options)) % 2**16, any(self._hooks.flags())
 
-    def before_step(self, batches: Sequence[Mapping[str, Any]], is_plain: bool) -> None:
+    def before_step(
+        self, batches: Sequence[Mapping[str, Any]], options: Mapping[str, object], is_plain: bool
+    ) -> None:
         """For all its calls. It is plain if the digests are equal, and no rank has a hook."""
         if is_plain and not self._rotary.matters:
             self._hooks.follow([])
         else:
-            self._agree(self._settings({}), max(map(self._rotary.last_position, batches)))
+            self._agree(self._settings({}) | dict(options), max(map(self._rotary.last_position, batches)))
 
     def _settings(self, inputs: Mapping[str, Any]) -> dict[str, object]:
         """All that decides which collectives a call runs, and on how much."""
         parameters = self._model.named_parameters() if self._hosts.size > 1 else ()
         settings: dict[str, object] = dict.fromkeys(loss_arguments(inputs), "given")
         settings["gradients"] = "on" if torch.is_grad_enabled() else "off"
+        if self._adapted is not None:
+            settings["adapters"] = "off" if self._adapted.disable_adapters else self._adapted.active_adapters
         if self._shares_batches:
             settings |= {name: bool(inputs.get(name)) for name in ("output_hidden_states", "use_cache")}
             settings["training"] = self._model.training

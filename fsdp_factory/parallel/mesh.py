@@ -15,6 +15,7 @@ sum over the ranks that hold it, divided by the size of the stage, and no layer 
 import functools
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.runtime.process_groups import group_of, host_group
+from fsdp_factory.runtime.ranks import together
 from .collectives import Group
 
 
@@ -41,6 +43,12 @@ class Mesh:
     def hosts(self) -> Group:
         """For CPU tensors, so that no rank waits for its device. All must ask together the first time."""
         return Group(host_group(self.device) if self.stage.size > 1 else None)
+
+    def together(self) -> AbstractContextManager[None]:
+        """If the block raises on any rank, it raises on all. No rank waits for its device."""
+        return (
+            together(torch.device("cpu"), self.hosts.process_group) if self.hosts.size > 1 else nullcontext()
+        )
 
     def of_each_batch(self, value: int) -> list[list[int]]:
         """Every rank's value, by data rank. It goes by way of the hosts."""

@@ -1,8 +1,10 @@
 """One optimizer step's forward and backward passes, with gradient accumulation."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,20 +15,30 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.adapters.wrappers import inner_model
+from fsdp_factory.models.inputs import ROUTED_EXPERTS
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.context.deferred_cache import fill_caches
+from fsdp_factory.parallel.expert.replay import RouterReplay, stacked
 from fsdp_factory.parallel.forward_context import TokenNormalizer, current_context
 from fsdp_factory.parallel.lockstep import Calls
 from fsdp_factory.parallel.recompute import without_cache
-from fsdp_factory.runtime.ranks import together
 from fsdp_factory.runtime.transfer import with_host_copies
 from . import gradients
 from .checkpoint.record import Run
-from .loss.additivity import ITEMS
+from .loss.additivity import ITEMS, LocalNormalizer
 from .loss.objective import Objective
+from .loss.scores import Scores, TokenLogits
 from .loss.targets import count_candidates, loss_of
+from .scoring import Batch, Scoring, inputs_of, whole_head
 
-Batch = Mapping[str, Any]
+
+class _Step(NamedTuple):
+    given: list[Batch]
+    inputs: list[Batch]
+    """What the model gets of each."""
+    counts: list[int]
+    """As `count_candidates`, over all ranks."""
+    scoring: Scoring | None
 
 
 class Stepper:
@@ -36,11 +48,12 @@ class Stepper:
         objective: Objective,
         context_parallel: ContextParallel,
         calls: Calls,
+        replay: RouterReplay,
         is_quantized: bool,
     ) -> None:
         self._model = inner_model(run.model)
         self._objective = objective
-        self._context_parallel, self._calls = context_parallel, calls
+        self._context_parallel, self._calls, self._replay = context_parallel, calls, replay
         self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
         self._candidate_of_term: dict[int, int] = {}
         self.overflowed = False
@@ -50,15 +63,15 @@ class Stepper:
             run.mesh.dp_size / 2 ** (run.mesh.dp_size.bit_length() - 1) if is_quantized else 1.0
         )
 
-    def forward_backward(self, micro_batches: Iterable[Batch]) -> Tensor:
-        batches, candidates = self._admit(micro_batches)
+    def forward_backward(self, micro_batches: Iterable[Batch], scoring: Scoring | None) -> Tensor:
+        step = self._admit(micro_batches, scoring, has_backward=True)
         self._sharded.settle()
-        self._objective.additivity.find_rule(batches, self._mesh.dp_size * len(batches))
+        self._objective.additivity.find_rule(step.inputs, self._mesh.dp_size * len(step.inputs))
         # Earlier gradients stand aside while this step's may yet be unscaled, redone or dropped.
         earlier, scale = gradients.take(self._shards), self.loss_scale / self._odd_factor
         try:
             with self._sharded.backward_follows(), self._sharded.loss_scaled(scale):
-                loss = self._run_with_true_counts(batches, candidates)
+                loss = self._run_with_true_counts(step)
         except BaseException:
             self._sharded.recover()
             gradients.take(self._shards)
@@ -71,13 +84,34 @@ class Stepper:
             gradients.add_back(self._shards, earlier)
         return loss
 
+    @torch.no_grad()
+    def token_logprobs(self, batch: Batch, scoring: Scoring) -> Scores:
+        step = self._admit([batch], scoring, has_backward=False)
+        with self._sharded.head_kept(), self._replay.recording(scoring.records_routes) as recorded:
+            _, scores = self._scores(step, 0, LocalNormalizer())
+        return replace(scores, routed_experts=stacked(recorded, batch)) if recorded else scores
+
+    @torch.no_grad()
+    def as_teacher(self, batch: Batch) -> TokenLogits:
+        own = {name: value for name, value in batch.items() if name != ROUTED_EXPERTS}
+        (inputs,) = self._admit([own], Scoring(), has_backward=False).inputs
+        with self._sharded.head_kept():
+            return self._call(
+                inputs, LocalNormalizer(), 1.0, functools.partial(whole_head, inputs["labels"])
+            ).scored
+
     def before_call(self, inputs: Batch, is_of_a_part: bool) -> None:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
         fill_caches(inputs)
         lean = current_context().loss
         if lean and lean.model is self._model and lean.normalizer:  # `forward_backward` has done the rest
             return
-        self._calls.before_call(inputs)
+        has_routes = inputs.get(ROUTED_EXPERTS) is not None
+        self._calls.before_call(inputs, {ROUTED_EXPERTS: has_routes, "asleep": self._sharded.is_asleep})
+        self._sharded.require_awake()
+        if has_routes:
+            with self._mesh.together():
+                self._replay.admit(inputs)
         if not is_of_a_part:
             self._objective.additivity.find_rule([inputs], self._mesh.dp_size)
 
@@ -96,25 +130,30 @@ class Stepper:
             yield
 
     @phase("check batches")
-    def _admit(self, micro_batches: Iterable[Batch]) -> tuple[list[Batch], Tensor]:
-        """Checks the batches on all ranks before any starts a pass. Returns the global candidate counts."""
+    def _admit(self, micro_batches: Iterable[Batch], scoring: Scoring | None, has_backward: bool) -> _Step:
+        """Checks the batches on all ranks before any starts a pass."""
         mesh = self._mesh
-        with (
-            together(torch.device("cpu"), mesh.hosts.process_group) if mesh.hosts.size > 1 else nullcontext()
-        ):
-            if not torch.is_grad_enabled():
-                raise PlanError(
-                    "forward_backward was called under no_grad. To evaluate, use model(**batch).loss."
-                )
-            batches = [] if isinstance(micro_batches, Mapping) else list(micro_batches)
-            if not batches or not all(isinstance(batch, Mapping) for batch in batches):
+        with mesh.together():
+            self._sharded.require_awake()
+            if has_backward:
+                self._require_gradients()
+            given = [] if isinstance(micro_batches, Mapping) else list(micro_batches)
+            if not given or not all(isinstance(batch, Mapping) for batch in given):
                 raise PlanError(
                     "forward_backward takes a list of one or more dicts, as in forward_backward([batch])."
+                    if has_backward
+                    else "token_logprobs takes one batch, as a dict."
                 )
+            if scoring:
+                scoring.check(self._model)
+            batches: list[Batch] = [inputs_of(batch, self._model) if scoring else batch for batch in given]
             batches = with_host_copies([{k: v for k, v in batch.items() if k != ITEMS} for batch in batches])
             batches = [self._context_parallel.admit(self._objective.admit(batch)) for batch in batches]
+            for batch in batches:
+                self._replay.admit(batch, bool(scoring and scoring.records_routes))
             counts = [sum(column) for column in zip(*map(count_candidates, batches), strict=True)]
-        digest, has_hooks = self._calls.of_step()
+        options = scoring.settings() if scoring else {}
+        digest, has_hooks = self._calls.of_step(options)
         facts = [len(batches), sum(batch.get("labels") is not None for batch in batches), digest]
         totals = torch.tensor([*facts, *(n * n for n in facts), has_hooks, *counts], device="cpu")
         mesh.hosts.all_reduce_(totals)
@@ -129,22 +168,31 @@ class Stepper:
             raise PlanError(
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
-        self._calls.before_step(batches, all(is_plain))
-        return batches, totals[7:] / mesh.sizes.ranks_per_batch
+        self._calls.before_step(batches, options, all(is_plain))
+        return _Step(given, batches, (totals[7:] // mesh.sizes.ranks_per_batch).tolist(), scoring)
 
-    def _run_with_true_counts(self, batches: list[Batch], candidates: Tensor) -> Tensor:
+    def _require_gradients(self) -> None:
+        if not torch.is_grad_enabled():
+            raise PlanError(
+                "forward_backward was called under no_grad. To evaluate, use model(**batch).loss."
+            )
+        if not any(parameter.requires_grad for parameter in self._shards.parameters.values()):
+            raise PlanError("all of this model's parameters are frozen. To evaluate it, use token_logprobs.")
+
+    def _run_with_true_counts(self, step: _Step) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.
 
         Only the head knows what it counts, so the number is predicted from the labels and then checked
         against what the head did count. A wrong prediction costs a second run, and is learnt from.
         """
-        if len(batches) == 1:
-            return self._run(batches, None)[0]
+        if len(step.inputs) == 1:
+            return self._run(step, None)[0]
+        candidates = torch.tensor(step.counts, dtype=torch.float32, device="cpu")
 
         def predicted(term: int) -> Tensor:
             return candidates[self._candidate_of_term.get(term, self._objective.usual_count)]
 
-        loss, own_counts = self._run(batches, predicted)
+        loss, own_counts = self._run(step, predicted)
         counts = torch.tensor([[float(count) for count in own] for own in own_counts], device="cpu").sum(0)
         counts = self._mesh.hosts.all_reduce_(counts) / self._mesh.batch.size
         if all(_same(predicted(term), count) for term, count in enumerate(counts)):
@@ -158,20 +206,22 @@ class Stepper:
                     "several micro-batches runs twice. The result is exact; one batch a step runs once."
                 )
         gradients.take(self._shards)
-        return self._run(batches, counts.__getitem__)[0]
+        return self._run(step, counts.__getitem__)[0]
 
     def _run(
-        self, batches: list[Batch], total_of_term: Callable[[int], Tensor] | None
+        self, step: _Step, total_of_term: Callable[[int], Tensor] | None
     ) -> tuple[Tensor, list[list[Tensor]]]:
         """Returns the global loss, and for each batch the number of targets in each of its terms."""
-        scale = self.loss_scale / (len(batches) * self._odd_factor)
-        losses, counts = [], []
-        for turn, batch in enumerate(batches, 1):
-            normalizer = TokenNormalizer(self._mesh, total_of_term, len(batches))
-            accumulating = self._sharded.micro_batch_follows() if turn < len(batches) else nullcontext()
-            with self._objective.lean(normalizer, scale), accumulating:
-                loss = loss_of(self._model(**without_cache(self._model, dict(batch))))
-                if loss is None:
+        count, losses, counts = len(step.inputs), [], []
+        scale = self.loss_scale / (count * self._odd_factor)
+        for turn, batch in enumerate(step.inputs):
+            normalizer = TokenNormalizer(self._mesh, total_of_term, count)
+            with self._sharded.micro_batch_follows() if turn + 1 < count else nullcontext():
+                if step.scoring:
+                    loss = self._users_loss(step, turn, normalizer, scale)
+                elif (own := loss_of(self._call(batch, normalizer, scale))) is not None:
+                    loss = own
+                else:
                     raise PlanError(
                         f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
                     )
@@ -180,6 +230,31 @@ class Stepper:
             losses.append(loss.detach().float() / normalizer.parts)
             counts.append(normalizer.counts)
         return self._mesh.sum_over_data_ranks(torch.stack(losses).sum()), counts
+
+    def _call(self, batch: Batch, normalizer: TokenNormalizer, scale: float, score: Any = None) -> Any:
+        with self._objective.lean(normalizer, scale, score):
+            return self._model(**without_cache(self._model, dict(batch)))
+
+    def _scores(
+        self, step: _Step, turn: int, normalizer: TokenNormalizer, scale: float = 1.0
+    ) -> tuple[Tensor, Scores]:
+        """Also returns the model's auxiliary loss."""
+        scoring, inputs = step.scoring, step.inputs[turn]
+        assert scoring is not None
+        teacher = scoring.teacher.as_teacher(step.given[turn]) if scoring.teacher else None
+        score = functools.partial(scoring.statistics, inputs["labels"], teacher, self._objective.chunk_size)
+        output = self._call(inputs, normalizer, scale, score)
+        return output.loss, scoring.scores(output.scored, inputs["labels"], step.counts[0], step.counts[2])
+
+    def _users_loss(self, step: _Step, turn: int, normalizer: TokenNormalizer, scale: float) -> Tensor:
+        assert step.scoring is not None
+        auxiliary, scores = self._scores(step, turn, normalizer, scale)
+        # A sum of nothing, so that backward runs on a rank whose share does not depend on the scores.
+        anchor = scores.logprobs[:0].sum()
+        with self._mesh.together():
+            share = step.scoring.share(scores, step.given[turn])
+        self._sharded.unshard_head()
+        return share * normalizer.parts + auxiliary + anchor
 
     @property
     def loss_scale(self) -> float:

@@ -1,6 +1,7 @@
 """Private names that a backward which FSDP does not expect needs, and a call of a part of the model."""
 
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,6 +19,8 @@ from .torch_internals import parameter_groups
 _PACKAGES = ("fsdp_factory", "torch", "transformers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _AMONG_USERS = "sees_what_users_see"
+CALL_SLOT = "_compiled_call_impl"
+"""The attribute that a call of a module runs in place of its hooks and forward."""
 
 
 def begin_backward(unit: Any, grad: Tensor) -> None:
@@ -29,6 +32,8 @@ def on_reduction(unit: nn.Module, note: Callable[[nn.Parameter], None]) -> None:
     """Before each reduce-scatter, `note` gets the stored parameters for which this rank has a gradient."""
 
     def post_backward(group: Any, run: Hook, *args: Any) -> None:
+        if getattr(group, "_orig_dtype", True) is None:  # all were frozen, or switched off, at its first call
+            group._init_mp_dtypes()
         for own in group.fsdp_params:
             if hasattr(own, "_unsharded_param") and own._unsharded_param.grad is not None:
                 note(own.sharded_param)
@@ -97,8 +102,19 @@ def is_users(hook: Any) -> bool:
 
 
 def _package_of(hook: Any) -> str:
-    hook = getattr(hook, "__wrapped__", hook)
-    return (getattr(without_partials(hook), "__module__", None) or "").partition(".")[0]
+    return source_of(hook).partition(".")[0]
+
+
+def source_of(hook: Any) -> str:
+    """The Python module that defines it."""
+    return getattr(without_partials(inspect.unwrap(hook)), "__module__", None) or ""
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Hook]]:
+    """Of all kinds, those for its state too."""
+    return [
+        table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)
+    ]
 
 
 def has_users_hooks(module: nn.Module) -> bool:
@@ -162,10 +178,10 @@ def _with_hooks(module: nn.Module, tables: Mapping[str, Any]) -> Iterator[None]:
 
 def wrap_call(module: nn.Module, wrapper: Hook) -> None:
     """`module(...)` runs `wrapper(call, ...)`, outside the module's hooks. As `Module.compile` does."""
-    call = vars(module).get("_compiled_call_impl") or module._call_impl
-    vars(module)["_compiled_call_impl"] = functools.partial(wrapper, call)
+    call = vars(module).get(CALL_SLOT) or module._call_impl
+    vars(module)[CALL_SLOT] = functools.partial(wrapper, call)
 
 
 def called_as(module: nn.Module, stand_in: Hook) -> AbstractContextManager[None]:
     """`module(...)` runs `stand_in` alone, without the module's hooks or FSDP's."""
-    return overridden(module, "_compiled_call_impl", stand_in)
+    return overridden(module, CALL_SLOT, stand_in)

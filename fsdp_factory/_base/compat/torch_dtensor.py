@@ -70,12 +70,12 @@ def _parameters(operator: Any) -> tuple[list[str], list[str]]:
 
 
 def store_as(unit: nn.Module, convert: Callable[[Any], Any]) -> None:
-    """Has FSDP show `convert(parameter)` for each. The result's `with_shard` wraps the gradient."""
+    """Has FSDP store `convert(parameter)` for each. The result's `with_shard` wraps the gradient."""
     for own in fsdp_parameters(unit):
-        shown = convert(own.sharded_param)
-        own.sharded_param = nn.Parameter(shown, own.sharded_param.requires_grad)
+        own.sharded_param = convert(own.sharded_param)
         own.to_sharded_dtensor = own.sharded_param.with_shard
         own.to_sharded()
+        own.reset_sharded_param()
 
 
 def rebind(tensor: DTensor, local: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import Variable
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.utils import _pytree
 
@@ -116,6 +117,11 @@ def timeout_of(group: Any) -> timedelta:
 def groups_made() -> int:
     """On all ranks. It names the next group, so ranks that disagree could never make another."""
     return dist.distributed_c10d._world.group_count
+
+
+def forget_sharding(module: nn.Module) -> None:
+    """torch keeps a table of the modules that `fully_shard` has had, and refuses them a second time."""
+    _module_state_mapping.pop(module, None)
 
 
 def has_run(root: Any) -> bool:

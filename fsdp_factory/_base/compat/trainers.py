@@ -51,6 +51,12 @@ def accumulate_within(trainer: Any, context: Callable[[], AbstractContextManager
     trainer._defer_fsdp_gradient_reduction = context
 
 
+def convert_vllm_weights(generation: Any, convert: Callable[[Any], Any]) -> None:
+    """`convert` gets the names and tensors that TRL's `VLLMGeneration` is about to send."""
+    named = generation._iter_named_params
+    generation._iter_named_params = lambda: convert(named())
+
+
 def use_one_device(args: Any) -> None:
     """A single process that sees several GPUs would use `DataParallel`."""
     args._n_gpu = min(args.n_gpu, 1)

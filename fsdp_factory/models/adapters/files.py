@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +19,46 @@ from ..hf_files.save import Export, ExportStep, Gather, export_of, outputs_of, p
 from ..hf_files.writer import ADAPTER
 from ..origin import origin_of
 from ..structure import enclosing, parameter_aliases, tensor_at
-from .wrappers import adapted_names, bare, copied_from, find_wrappers, inner_model, is_peft_model
+from .wrappers import (
+    adapted_names,
+    bare,
+    copied_from,
+    find_wrappers,
+    inner_model,
+    is_auxiliary,
+    is_peft_model,
+)
 
 PREFIX = "base_model.model."
 """What a `PeftModel` puts before the inner model's names."""
+DEFAULT = "default"
+"""PEFT's name for an adapter that was given none."""
 
 
-def keys_to_save(outer: Any) -> dict[str, str]:
+def adapter_names(outer: Any) -> list[str]:
+    """The active one first."""
+    return sorted(outer.peft_config, key=lambda name: name != outer.active_adapter)
+
+
+def keys_to_save(outer: Any, adapter: str) -> dict[str, str]:
     """PEFT's own, and whatever else the source cannot give back. PEFT loads those too."""
     model = outer.get_base_model()
     origin, renamed = origin_of(model), adapted_names(model)
-    keys = _pefts_keys(outer, with_embeddings=origin.vocabulary_change is not None)
+    keys = _pefts_keys(outer, adapter, with_embeddings=origin.vocabulary_change is not None)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     changed = {renamed.get(name, name) for name in origin.beyond_source} | trained
-    replaced = {renamed[name] for name in copied_from(model).values()}
+    replaced = {renamed[name] for own, name in copied_from(model).items() if f".{adapter}." in own}
     of_base = changed.intersection(renamed.values()) - replaced - set(keys.values())
     return keys | {PREFIX + name: name for name in sorted(of_base)}
 
 
-def _pefts_keys(outer: Any, with_embeddings: bool) -> dict[str, str]:
+def _pefts_keys(outer: Any, adapter: str, with_embeddings: bool) -> dict[str, str]:
     """For each key that PEFT would write, the inner model's tensor. Asks PEFT, with numbers for tensors."""
     from peft import get_peft_model_state_dict
 
     names = list(outer.get_base_model().state_dict())
     numbered = {f"{PREFIX}{name}": torch.tensor(number) for number, name in enumerate(names)}
-    chosen = get_peft_model_state_dict(
-        outer, numbered, outer.active_adapter, save_embedding_layers=with_embeddings
-    )
+    chosen = get_peft_model_state_dict(outer, numbered, adapter, save_embedding_layers=with_embeddings)
     return {key: names[int(number)] for key, number in chosen.items()}
 
 
@@ -58,11 +71,11 @@ def read_adapter_settings(folder: Path) -> dict[str, Any]:
         ) from None
 
 
-def read_adapter(outer: Any, folder: Path) -> dict[str, Tensor]:
+def read_adapter(outer: Any, adapter: str, folder: Path) -> dict[str, Tensor]:
     """By name in the inner model. The tensors are memory maps."""
     if not (file := next(filter(Path.is_file, map(folder.joinpath, ADAPTER.entries)), None)):
         raise PlanError(f"peft_config={str(folder)!r} holds no {ADAPTER.entries[0]}.")
-    stored, model, own = open_weights(file), outer.get_base_model(), _pefts_keys(outer, False)
+    stored, model, own = open_weights(file), outer.get_base_model(), _pefts_keys(outer, adapter, False)
     names = {PREFIX + name: name for name in adapted_names(model).values()} | own
     faults = {
         "lacks": own.keys() - stored.keys(),
@@ -76,43 +89,58 @@ def read_adapter(outer: Any, folder: Path) -> dict[str, Tensor]:
     return {names[key]: tensor for key, tensor in stored.items()}
 
 
-def check_same_scale(outer: Any, file: Path) -> None:
+def check_same_scale(config: Any, file: Path) -> None:
     """These change what an adapter's weights mean, but not their shapes."""
-    saved, config = read_json(file, limits.SETTINGS_BYTES), outer.active_peft_config
+    saved = read_json(file, limits.SETTINGS_BYTES)
     for name in ("lora_alpha", "alpha", "alpha_pattern", "use_rslora"):
         if name in saved and saved[name] != (own := getattr(config, name, None)):
             raise PlanError(f"the checkpoint's adapter has {name}={saved[name]!r}, and this one {own!r}.")
 
 
-def save_config(outer: Any, folder: Path) -> None:
-    config, cls = copy.deepcopy(outer.active_peft_config), type(outer.get_base_model())
+def save_config(outer: Any, adapter: str, folder: Path) -> None:
+    config, cls = copy.deepcopy(outer.peft_config[adapter]), type(outer.get_base_model())
     config.inference_mode = True
     # With no task, this is how AutoPeftModel finds the base model's class.
     mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else mapping)
 
 
-def choose_export(
+def choose_exports(
     outer: Any,
-    unsharded: Any,
+    unsharded: Callable[[], Any],
     keymap: KeyMap,
     gather: Gather,
-    adapter_keys: Mapping[str, str] | None,
+    recorded_keys: Mapping[str, Mapping[str, str]] | None,
     dtype: torch.dtype | None,
     merge: bool,
-) -> Export:
-    """`unsharded` is the inner model on meta, as it was before any pass. `gather` goes by its names."""
-    if not is_peft_model(outer):
+    selected: Sequence[str] | None,
+) -> dict[str, Export]:
+    """By subfolder. `unsharded` makes the inner model on meta, without passes. `gather` goes by its names."""
+    names = adapter_names(outer) if is_peft_model(outer) else []
+    if selected is not None and (merge or isinstance(selected, str) or not set() < {*selected} <= {*names}):
+        raise PlanError(
+            f"selected_adapters={selected!r} must be a list of some of {names}. With merge=True, choose with "
+            "model.set_adapter."
+        )
+    if not names:
         if merge:
             raise PlanError("there is no adapter to merge. Leave merge out.")
-        return export_of(outer, keymap, gather, dtype)
+        return {"": export_of(outer, keymap, gather, dtype)}
+    model = inner_model(outer)
     if merge:
-        return _merged(inner_model(outer), copy.deepcopy(unsharded), keymap, gather, dtype)
-    steps = [
-        ExportStep((name,), functools.partial(_renamed, key), {key: _as_stored(unsharded, name, dtype)})
-        for key, name in (adapter_keys or keys_to_save(outer)).items()
-    ]
-    return Export(steps, gather, functools.partial(save_config, outer), ADAPTER)
+        return {"": _merged(model, unsharded(), keymap, gather, dtype)}
+
+    def export(adapter: str) -> Export:
+        steps = [
+            ExportStep((name,), functools.partial(_renamed, key), {key: _as_stored(model, name, dtype)})
+            for key, name in (
+                recorded_keys[adapter] if recorded_keys else keys_to_save(outer, adapter)
+            ).items()
+        ]
+        return Export(steps, gather, functools.partial(save_config, outer, adapter), ADAPTER)
+
+    chosen = (name for name in names if selected is None or name in selected)
+    return {"" if name == DEFAULT or len(names) == 1 else name: export(name) for name in chosen}
 
 
 def _renamed(key: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -121,15 +149,16 @@ def _renamed(key: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _as_stored(model: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
-    tensor = tensor_at(model, name).detach().to("meta")
-    return tensor.to(dtype or torch.float32) if tensor.is_floating_point() else tensor
+    own = tensor_at(model, name)
+    return torch.empty(
+        own.shape, dtype=dtype or torch.float32 if own.is_floating_point() else own.dtype, device="meta"
+    )
 
 
 def _merged(model: Any, twin: Any, keymap: KeyMap, gather: Gather, dtype: torch.dtype | None) -> Export:
     wrappers, names = find_wrappers(twin), adapted_names(twin)
-    if lacking := [
-        p for p, w in wrappers.items() if any(getattr(w, "lora_bias", {}).values()) and w.bias is None
-    ]:
+    biased = (p for p, w in wrappers.items() if any(map(getattr(w, "lora_bias", {}).get, w.active_adapters)))
+    if lacking := [path for path in biased if wrappers[path].bias is None]:
         raise PlanError(f"lora_bias cannot be merged into {lacking[0]}, which has no bias. Save the adapter.")
     with bare(twin):
         was_tied = _untie(twin, wrappers)
@@ -149,6 +178,8 @@ def _merged(model: Any, twin: Any, keymap: KeyMap, gather: Gather, dtype: torch.
         }
         full |= {id(p): nn.Parameter(full[id(p)].float(), False) for p in wrapper.parameters()}
         wrapper = copy.deepcopy(wrapper, full)
+        if is_auxiliary(wrapper) and not wrapper.active_adapters:  # it is another adapter's
+            return wrapper.original_module
         if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
             return wrapper.unload_and_optionally_merge_module(
                 merge=True, safe_merge=False, adapter_names=None

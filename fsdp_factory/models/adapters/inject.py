@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ from ..initialize import drop_parameters
 from ..origin import origin_of
 from ..structure import ancestors, first_names, map_parameters, parameter_aliases, state_aliases, tensor_at
 from ..weights import NewWeights, Weights, fill_from_first_rank, materialize_buffers
-from .files import read_adapter, read_adapter_settings
-from .wrappers import adapted_names, bare, copied_from
+from .files import DEFAULT, read_adapter, read_adapter_settings
+from .wrappers import adapted_names, bare, copied_from, inner_model, is_peft_model
 
 _TYPES = ("LORA", "IA3", "LOHA", "LOKR")
 """Those that live wholly in wrappers of single layers, and treat each token by itself."""
@@ -33,38 +34,70 @@ def adapt(model: PreTrainedModel, args: ModelArguments) -> Any:
     """Returns the model, or the `PeftModel` around it."""
     frozen, outer = _to_freeze(model, args.freeze_modules or ()), model
     if (given := args.peft_config) is not None:
-        folder = Path(given).expanduser() if isinstance(given, str) else None
-        settings = _saved_settings(folder) if folder else given
-        assert not isinstance(settings, str)
-        outer = _inject(model, _parse(settings), args.seed, is_saved=folder is not None)
-        if folder:
-            origin_of(model).adapter_values = read_adapter(outer, folder)
-            origin_of(model).beyond_source.update(origin_of(model).adapter_values)
+        materialize_buffers(model, {}, args.seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(args.seed)
+            for name, settings in _by_name(given).items():
+                outer = add_adapter(outer, name, settings)
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
     return outer
 
 
-def adapter_on_meta(model: PreTrainedModel, folder: Path) -> Any:
-    """The `PeftModel` of a saved config, on meta, for its structure alone."""
-    settings = _saved_settings(folder)
-    kept = {
-        name: settings[name] for name in ("init_lora_weights", "base_model_name_or_path") if name in settings
-    }
-    outer = _inject(
-        model, _parse({n: value for n, value in settings.items() if n not in kept}), 0, is_saved=True
-    )
-    vars(outer.active_peft_config).update(kept)
+def add_adapter(outer: Any, name: str, given: Mapping[str, Any] | str) -> Any:
+    """To a model or a `PeftModel`, from settings or a folder. Returns the `PeftModel`."""
+    folder = Path(given).expanduser() if isinstance(given, str) else None
+    outer = _inject(outer, name, settings_of(given), is_saved=folder is not None)
+    if folder:
+        origin, values = origin_of(inner_model(outer)), read_adapter(outer, name, folder)
+        origin.adapter_values |= values
+        origin.beyond_source.update(values)
+    return outer
+
+
+def settings_of(given: Mapping[str, Any] | str) -> Mapping[str, Any]:
+    return _saved_settings(Path(given).expanduser()) if isinstance(given, str) else given
+
+
+def starts_from_weights(settings: Mapping[str, Any]) -> bool:
+    is_computed = settings.get("init_lora_weights") not in _DRAWN
+    return bool(is_computed or settings.get("use_dora") or settings.get("trainable_token_indices"))
+
+
+def adapters_on_meta(model: PreTrainedModel, folders: Mapping[str, Path]) -> Any:
+    """The `PeftModel` of some saved configs, on meta, for its structure alone. The first is active."""
+    outer = model
+    materialize_buffers(model, {}, 0)
+    for name, folder in folders.items():
+        settings = _saved_settings(folder)
+        kept = {
+            own: settings.pop(own)
+            for own in {"init_lora_weights", "base_model_name_or_path"} & settings.keys()
+        }
+        with torch.random.fork_rng(devices=[]):
+            outer = _inject(outer, name, settings, is_saved=True)
+        vars(outer.peft_config[name]).update(kept)
     drop_parameters(model)
     return outer
 
 
-def check_adapter_configs(configs: Iterable[Any]) -> None:
-    for config in configs:
+def check_adapter_configs(configs: Mapping[str, Any]) -> None:
+    for name, config in configs.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w -]+", name)):
+            raise PlanError(
+                f"an adapter's name is its folder's too. Use letters, digits, - and _, not {name!r}."
+            )
         _known_type(config.peft_type)
         for field in ("alora_invocation_tokens", "layer_replication", "megatron_config", "arrow_config"):
             if getattr(config, field, None):
                 raise PlanError(f"peft_config: {field} cannot be used with a sharded model. Leave it out.")
+
+
+def _by_name(given: Any) -> Mapping[str, Any]:
+    """Those of PEFT's own fields that hold a dict are named for what they hold."""
+    are_dicts = isinstance(given, Mapping) and all(isinstance(own, Mapping) for own in given.values())
+    are_several = are_dicts and not all(name.endswith(("_pattern", "_config", "_indices")) for name in given)
+    return given if are_several else {DEFAULT: given}
 
 
 def _known_type(given: object) -> str:
@@ -106,36 +139,39 @@ def _parse(settings: Mapping[str, Any]) -> Any:
         config = classes[kind](**copy.deepcopy(own) | {"base_model_name_or_path": None})
     except (ValueError, TypeError) as error:
         raise PlanError(f"peft_config: {error}") from error
-    check_adapter_configs([config])
     return config
 
 
-def _inject(model: PreTrainedModel, config: Any, seed: int, is_saved: bool) -> Any:
+def _inject(outer: Any, name: str, settings: Mapping[str, Any], is_saved: bool) -> Any:
     """PEFT draws the adapters itself. Weights that are still to be read look like NaN, and take no memory."""
+    model, config = inner_model(outer), _parse(settings)
+    check_adapter_configs({name: config})
     from peft import get_peft_model
 
-    asked, has_weights = copy.deepcopy(config), not next(model.parameters()).is_meta
-    if not has_weights:
-        materialize_buffers(model, {}, seed)
-        map_parameters(model, lambda parameter: torch.tensor(torch.nan).expand(parameter.shape))
+    asked, on_meta = copy.deepcopy(config), [own for own, p in model.named_parameters() if p.is_meta]
+    map_parameters(model, lambda own: torch.tensor(torch.nan).expand(own.shape) if own.is_meta else own)
+    unread = set(map(model.get_parameter, on_meta))
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed)
-            outer = get_peft_model(model, config)
+        with torch.device("cpu"):
+            if is_peft_model(outer):
+                config.base_model_name_or_path = outer.active_peft_config.base_model_name_or_path
+                type(outer).add_adapter(outer, name, config)
+            else:
+                outer = get_peft_model(model, config, name)
     except (ValueError, TypeError, RuntimeError) as error:
-        reads_weights = not has_weights and config.to_dict().get("init_lora_weights") not in _DRAWN
+        reads_weights = bool(unread) and config.to_dict().get("init_lora_weights") not in _DRAWN
         hint = f" This init_lora_weights may need the model's weights. {_WHOLE_FIRST}" * reads_weights
         raise PlanError(f"peft_config does not fit {type(model).__name__}: {error}{hint}") from error
-    if not is_saved:
-        _refuse_unmatched(outer, asked)
-    if not has_weights:
-        _back_to_meta(model, config, is_saved)
+    if not (is_saved or (settings.get("base_model_name_or_path") and len(outer.peft_config) > 1)):
+        _refuse_unmatched(outer, name, asked)
+    if unread:
+        _back_to_meta(model, config, unread, is_saved)
     return outer
 
 
-def _refuse_unmatched(outer: Any, asked: Any) -> None:
+def _refuse_unmatched(outer: Any, adapter: str, asked: Any) -> None:
     """PEFT is content if any one name matches."""
-    final, tuner, problems = outer.active_peft_config, outer.base_model, Problems()
+    final, tuner, problems = outer.peft_config[adapter], outer.base_model, Problems()
     found = {
         "target_modules": tuner.targeted_module_names,
         "target_parameters": tuner.targeted_parameter_names,
@@ -152,13 +188,13 @@ def _refuse_unmatched(outer: Any, asked: Any) -> None:
     problems.raise_if_any()
 
 
-def _back_to_meta(model: PreTrainedModel, config: Any, is_saved: bool) -> None:
+def _back_to_meta(model: PreTrainedModel, config: Any, unread: set[nn.Parameter], is_saved: bool) -> None:
     to_be_read = {*adapted_names(model).values(), *copied_from(model)}
     if getattr(config, "init_lora_weights", None) not in _DRAWN:
         raise PlanError(f"init_lora_weights={config.init_lora_weights!r} needs the weights. {_WHOLE_FIRST}")
     for name, tied in parameter_aliases(model).items():
         parameter = model.get_parameter(name)
-        if name in to_be_read:
+        if name in to_be_read or parameter in unread:
             on_meta = nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
             for alias in tied:
                 put(model, alias, on_meta)

@@ -133,15 +133,16 @@ class Source(NamedTuple):
 
 
 class Saver:
-    """`choose(dtype, merge)` says what to write."""
+    """`choose(dtype, merge, adapters)` says what to write, by subfolder. The active adapter comes first."""
 
     def __init__(
         self,
-        choose: Callable[[torch.dtype | None, bool], Export],
+        choose: Callable[[torch.dtype | None, bool, Sequence[str] | None], dict[str, Export]],
         device: torch.device,
         source: Source | None = None,
+        check: Callable[[], object] = tuple,
     ) -> None:
-        self._choose, self._device, self._source = choose, device, source
+        self._choose, self._device, self._source, self._check = choose, device, source, check
 
     @on_all_ranks("save_pretrained")
     @torch.no_grad()
@@ -153,25 +154,45 @@ class Saver:
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = "5GB",
         merge: bool = False,
+        selected_adapters: Sequence[str] | None = None,
         **options: object,
     ) -> None:
         """Writes ordinary Hugging Face files, with the source's keys and, unless `dtype` is given, dtypes.
 
-        Of a model with an adapter it writes the adapter, or with `merge` a plain model that includes it.
+        Of a model with adapters it writes those, or with `merge` a plain model that includes the active one.
         Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
         """
-        writer, stored = None, None
+        with together(self._device):
+            self._check()
+            _check_request(folder := Path(save_directory).expanduser(), options)
+            exports = self._choose(parse_dtype(dtype), merge, selected_adapters)
+        for subfolder, export in exports.items():
+            self._save(folder / subfolder, export, max_shard_size)
+
+    def named_tensors(self, dtype: torch.dtype | str | None, merge: bool) -> Iterator[tuple[str, Tensor]]:
+        """What `save_pretrained` would write, on every rank. Bad arguments raise before the first tensor."""
+        with together(self._device):
+            self._check()
+            export = next(iter(self._choose(parse_dtype(dtype), merge, None).values()))
+        stored = self._open_source(export)
+
+        def stream() -> Iterator[tuple[str, Tensor]]:
+            for step in export.steps:
+                self._check()
+                yield from self._converted(step, _gathered(step, export.gather), stored)
+
+        return stream()
+
+    def _save(self, folder: Path, export: Export, max_shard_size: int | str) -> None:
+        writer, stored = None, dict[str, Tensor]()
+        expected = {key: tensor for step in export.steps for key, tensor in step.outputs.items()}
         with ExitStack() as publish:
             with together(self._device):
-                folder = Path(save_directory).expanduser()
-                _check_request(folder, options)
-                export = self._choose(_parse_dtype(dtype), merge)
-                expected = {key: tensor for step in export.steps for key, tensor in step.outputs.items()}
                 if not dist.is_initialized() or dist.get_rank() == 0:
                     staging = publish.enter_context(staged(folder, export.files))
                     export.describe(staging)
                     writer = WeightWriter(staging, expected, export.files, max_shard_size)
-                    stored = self._source.open() if self._source and export.files is MODEL else None
+                    stored = self._open_source(export)
             with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
                 for step in export.steps:
                     self._write(step, export.gather, writer, stored)
@@ -180,24 +201,35 @@ class Saver:
                 publish.close()
 
     def _write(
-        self,
-        step: ExportStep,
-        gather: Gather,
-        writer: WeightWriter | None,
-        stored: Mapping[str, Tensor] | None,
+        self, step: ExportStep, gather: Gather, writer: WeightWriter | None, stored: Mapping[str, Tensor]
     ) -> None:
-        # Casting shards before the gather sends and holds fewer bytes.
-        dtypes = {tensor.dtype for tensor in step.outputs.values()}
-        dtype = dtypes.pop() if len(dtypes) == 1 else None
-        tensors = {name: gather(name, dtype) for name in step.names}
+        tensors = _gathered(step, gather)
         with together(self._device):
             if writer:
-                for key, tensor in step.convert(tensors).items():
-                    if step.outputs[key].dtype == torch.float16 and tensor.half().isinf().any():
-                        raise PlanError(f"{key} has values that fp16 cannot hold. Save with dtype='bf16'.")
-                    if self._source and stored and key in stored:
-                        tensor = self._source.unrounded(tensor.to(step.outputs[key].dtype), stored[key])
+                for key, tensor in self._converted(step, tensors, stored):
                     writer.write(key, tensor)
+
+    def _open_source(self, export: Export) -> dict[str, Tensor]:
+        return self._source.open() if self._source and export.files is MODEL else {}
+
+    def _converted(
+        self, step: ExportStep, tensors: Mapping[str, Tensor], stored: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
+        for key, own in step.convert(tensors).items():
+            tensor = own.to(step.outputs[key].dtype)
+            if tensor.dtype == torch.float16 and tensor.isinf().any():
+                raise PlanError(f"{key} has values that fp16 cannot hold. Save with dtype='bf16'.")
+            if self._source and key in stored:
+                tensor = self._source.unrounded(tensor, stored[key]).to(tensor.device)
+            yield key, tensor.contiguous()
+
+
+@torch.no_grad()
+def _gathered(step: ExportStep, gather: Gather) -> dict[str, Tensor]:
+    # Casting shards before the gather sends and holds fewer bytes.
+    dtypes = {tensor.dtype for tensor in step.outputs.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    return {name: gather(name, dtype) for name in step.names}
 
 
 def _check_request(folder: Path, options: dict[str, object]) -> None:
@@ -207,17 +239,17 @@ def _check_request(folder: Path, options: dict[str, object]) -> None:
         if name not in _DEFAULTS_OF_TRANSFORMERS or value is not _DEFAULTS_OF_TRANSFORMERS[name]:
             raise PlanError(
                 f"save_pretrained of a sharded model cannot take {name}={value!r:.40}. Its options are "
-                "dtype, max_shard_size and merge; convert or upload the folder afterwards."
+                "dtype, max_shard_size, merge and selected_adapters; convert or upload the folder afterwards."
             )
 
 
-def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None:
         return None
     for name, known in DTYPES.items():
         if str(dtype).lower() in (name, str(known), str(known).removeprefix("torch.")):
             return known
-    raise PlanError(f"dtype={dtype!r} cannot be saved. Use one of {', '.join(DTYPES)}.")
+    raise PlanError(f"dtype={dtype!r} cannot hold the weights. Use one of {', '.join(DTYPES)}.")
 
 
 def save_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype, untie: bool = False) -> None:

@@ -23,6 +23,7 @@ from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
 from fsdp_factory._base.compat.torch_dtensor import local_of, store_as
 from fsdp_factory._base.compat.torch_internals import (
+    forget_sharding,
     gather_as_plain_tensors,
     is_view,
     map_tensors,
@@ -47,6 +48,8 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """`fully_shard` on each unit. Its reduce-scatter, and HSDP's all-reduce, only sum; `_average` divides."""
     plan, compute_dtype = layout.config.fsdp_plan, layout.compute_dtype
     _split_parameters(model, layout, mesh)
+    for module in model.modules():
+        forget_sharding(module)
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if plan.cpu_offload else OffloadPolicy()
     for name, unit in reversed(layout.units.items()):
         module = model.get_submodule(name)
@@ -88,7 +91,7 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
 
     def sliced(parameter: nn.Parameter) -> Tensor:
         name = names[id(parameter)]
-        placement, dtype = layout.placements[name], stored_dtype(parameter, layout.dtype_of(name))
+        placement, dtype = layout.placements[name], layout.stored_dtypes[name]
         grid, split = placement.grid, placement.split
         own = torch.empty(
             placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
@@ -130,12 +133,6 @@ def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: dict[
     is_cast = getattr(next(tensors_in((args, kwargs.get("hidden_states"))), None), "dtype", None) == dtype
     named = {name: map_tensors(functools.partial(cast_by_name, name), own) for name, own in kwargs.items()}
     return map_tensors(cast, args), named
-
-
-def stored_dtype(parameter: Tensor, compute_dtype: torch.dtype) -> torch.dtype:
-    if not parameter.is_floating_point():
-        return parameter.dtype
-    return torch.float32 if parameter.requires_grad else compute_dtype
 
 
 def without_views(module: nn.Module, args: Any, output: Any) -> Any:
@@ -185,22 +182,24 @@ def _average(mesh: Mesh, summed: Tensor) -> None:
 
 
 def _refuse_copy(*_: Any) -> NoReturn:
-    raise PlanError("a sharded model cannot be copied. Call ModelFactory.create again for a second one.")
+    raise PlanError("a sharded model cannot be copied. Use engine.frozen_copy(), or call create again.")
 
 
-def allocate(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
+def allocate(model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, nn.Parameter]) -> None:
+    """`kept` has the parameters that are there already, from an earlier sharding of this model."""
     buffers = list(model.named_buffers(remove_duplicate=False))
     moved = {id(buffer): buffer.to(mesh.device) for _, buffer in buffers}
-    model.to_empty(device="cpu" if layout.config.fsdp_plan.cpu_offload else mesh.device)
     for name, buffer in buffers:
         put(model, name, moved[id(buffer)])
     names = {parameter: name for name, parameter in model.named_parameters()}
+    device = "cpu" if layout.config.fsdp_plan.cpu_offload else mesh.device
 
-    def shown(stored: Any) -> ShardedTensor:
-        placement = layout.placements[names[stored]]
-        return ShardedTensor.of(
-            mesh.of(placement.grid), placement, stored.placements, local_of(stored).detach()
-        )
+    def shown(stored: Any) -> Tensor:
+        if (name := names[stored]) in kept:
+            return kept[name].requires_grad_(stored.requires_grad)
+        placement, local = layout.placements[name], torch.empty_like(local_of(stored), device=device)
+        shard = ShardedTensor.of(mesh.of(placement.grid), placement, stored.placements, local)
+        return nn.Parameter(shard, stored.requires_grad)
 
     for name in layout.units:
         store_as(model.get_submodule(name), shown)

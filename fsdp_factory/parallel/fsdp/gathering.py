@@ -21,7 +21,22 @@ def all_gather_full(shard: Tensor, placement: Placement, fsdp_group: Group, grou
     if fsdp_group.size > 1:
         size = placement.unsharded_shape(group.rank)[placement.shard_dim]
         shard = fsdp_group.all_gather(shard, placement.shard_dim, size)
-    return shard if placement.split is None else group.all_gather_split(shard, placement.split)
+    if (split := placement.split) is None:
+        return shard
+    if split.is_even and split.dim == 0:
+        return group.all_gather(shard, 0, placement.shape[0])
+    # One rank's part at a time, since joining all of them afterwards would hold the tensor twice.
+    full = shard.new_empty(placement.shape)
+    for mp_rank in reversed(range(group.size)):
+        part = (
+            shard.contiguous()
+            if mp_rank == group.rank
+            else shard.new_empty(placement.unsharded_shape(mp_rank))
+        )
+        dist.broadcast(part, group=group.process_group, group_src=mp_rank)
+        for chunk in placement.unsharded_chunks(mp_rank):
+            full[chunk.in_full] = part[chunk.in_local]
+    return full
 
 
 def gather_over(mesh: DeviceMesh, shard: Tensor, placement: Placement) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -33,8 +33,10 @@ from fsdp_factory._base.compat.torch_internals import (
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.initialize import drop_parameters
+from fsdp_factory.models.structure import contains
 from fsdp_factory.runtime.device import free_memory
 from fsdp_factory.runtime.watchdog import on_all_ranks
+from ..forward_context import current_context
 from ..layout import Layout
 from ..mesh import Mesh
 from .apply import allocate, shard_units
@@ -52,7 +54,9 @@ _LEAST_LOSS_SCALE = 8
 class FullySharded:
     """Shards a model, and allocates the shards without filling them."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    def __init__(
+        self, model: PreTrainedModel, layout: Layout, mesh: Mesh, kept: Mapping[str, Any] = {}
+    ) -> None:
         self._layout, self._mesh, self.device = layout, mesh, mesh.device
         self._awaits_backward = self._is_in_backward = self._accumulates = False
         self._loss_scale: float | None = None
@@ -62,11 +66,15 @@ class FullySharded:
         """Within `gathered`, the state of the shards as of the last call."""
         self._depth = 0
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in layout.units}
+        self._head = [
+            name for name in self._units if name and contains(name, layout.head.output_layer or ROOT)
+        ]
+        self.is_asleep = self.is_replaced = False
         drop_parameters(model)
         shard_units(model, layout, mesh)
-        self._replicated = ReplicatedParameters(model, layout, mesh)
+        self._replicated = ReplicatedParameters(model, layout, mesh, kept)
         self._set_prefetch()
-        allocate(model, layout, mesh)
+        allocate(model, layout, mesh, kept)
         self._replicated.attach()
         self.shards = Shards(model, layout, mesh)
         self._stored, self._reduced = self.shards.parameters.values(), ReducedGradients(self.shards, mesh)
@@ -89,6 +97,28 @@ class FullySharded:
     def is_running(self) -> bool:
         """Whether a call of the model is under way."""
         return self._depth > 0
+
+    def require_awake(self) -> None:
+        if self.is_asleep:
+            raise PlanError(
+                "the engine is asleep, and its weights are on the host. Call engine.wake() first."
+            )
+
+    def require_idle(self, purpose: str) -> None:
+        """Leaves the modules with their shards."""
+        self.require_awake()
+        if self.is_running or is_in_backward() or self._gathered_from is not None:
+            raise PlanError(
+                f"{purpose} cannot be done within a call of the model, or within engine.gathered()."
+            )
+        self.settle()
+        self.reshard()
+
+    def follow_shards(self) -> None:
+        """After they have moved, lets go of the memory that they had."""
+        self._replicated.release()
+        for unit in self._units.values():
+            follow_rebinding(unit)
 
     def reshard(self) -> None:
         self._awaits_backward = False
@@ -191,6 +221,15 @@ class FullySharded:
         """Keeps gathered the units with which backward starts at once."""
         return self._keeping("forward", first_in_backward(self._units, self._layout.head.output_layer))
 
+    def head_kept(self) -> AbstractContextManager[None]:
+        """Keeps the output layer gathered to the end of a call, for its deferred logits."""
+        return self._keeping("forward", self._head)
+
+    def unshard_head(self) -> None:
+        """For a backward that computes deferred logits again. A call since their own may have freed it."""
+        for name in self._head:
+            self._units[name].unshard()
+
     @contextmanager
     def micro_batch_follows(self, keep_gathered: bool = True) -> Iterator[None]:
         """Around a backward that is not the step's last. Sums over replicas wait for that one.
@@ -218,6 +257,8 @@ class FullySharded:
     @on_all_ranks("generate")
     def _generate(self, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside a call of the root, since it calls parts such as an encoder before the model itself."""
+        with self._mesh.together():
+            self.require_awake()
         model, outputs = self._units[ROOT], list[Any]()
         args, kwargs = map_tensors(
             lambda tensor: tensor.to(self._mesh.device), (args, kwargs)
@@ -259,7 +300,9 @@ class FullySharded:
         if self._gathered_from is not None:
             if self._depth == 1:  # and not between two tokens
                 self._show_gathered(False)
-        elif model.training and any(tensor.requires_grad for tensor in tensors_in(output)):
+        elif (model.training or current_context().loss) and any(
+            tensor.requires_grad for tensor in tensors_in(output)
+        ):
             self._show_gathered(False)
         else:
             self.reshard()
@@ -288,6 +331,11 @@ class FullySharded:
             self._reduced.close(self._loss_scale or 1.0)
 
     def _check_backward(self, grad: Tensor) -> None:
+        self.require_awake()
+        if self.is_replaced:
+            raise PlanError(
+                "an adapter was added or deleted between this forward and its backward. Do so before."
+            )
         if torch.is_grad_enabled():
             raise PlanError(
                 "create_graph=True cannot be used on a sharded model: its weights are freed as backward "
@@ -321,8 +369,8 @@ class ParameterGuard:
             if late := [name for name, parameter in model.named_parameters() if parameter not in self._known]:
                 raise PlanError(
                     f"{abridge(late, 2)} came into the model after it was sharded, and would differ among "
-                    "ranks. Give adapters as peft_config in the model arguments, and not to a trainer. For "
-                    "other layers, register a model class that has them."
+                    "ranks. Give adapters as peft_config in the model arguments, or to engine.add_adapter. "
+                    "For other layers, register a model class that has them."
                 )
         if gone := [name for name in self._stored if name not in present]:
             raise PlanError(

@@ -5,7 +5,7 @@ tensors. As FSDP does for shards, a plain copy in the compute dtype stands in du
 Gradients are reduced once, when backward ends, so it does not matter which ranks used a parameter.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +31,8 @@ class _Replica:
 
 
 class ReplicatedParameters:
-    def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-        self._model, self._mesh, self._placements = model, mesh, layout.placements
+    def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, Any]) -> None:
+        self._model, self._mesh, self._placements, self._kept = model, mesh, layout.placements, kept
         self._reduce_dtype = DTYPES[layout.config.fsdp_plan.reduce_dtype]
         tied = parameter_aliases(model)
         self._replicas = [self._replicate(tied[name], layout.dtype_of(name)) for name in layout.replicated]
@@ -54,6 +54,10 @@ class ReplicatedParameters:
         self._deferred = None
         self._end_pass()
 
+    def release(self) -> None:
+        for replica in self._replicas:
+            replica.working.data = replica.working.new_empty(0)
+
     def _end_pass(self) -> None:
         for replica in self._replicas:
             replica.working.grad = None
@@ -66,7 +70,9 @@ class ReplicatedParameters:
         stored = ShardedTensor.of(dense, self._placements[names[0]], [Replicate()] * dense.ndim, local)
         return _Replica(
             names,
-            stored=nn.Parameter(stored, original.requires_grad),
+            stored=self._kept.get(names[0], nn.Parameter(stored, False)).requires_grad_(
+                original.requires_grad
+            ),
             working=nn.Parameter(local.new_empty(0), original.requires_grad),
             dtype=dtype if local.is_floating_point() else local.dtype,
         )

@@ -31,9 +31,10 @@ def apply_sequence_parallel(
         states, inputs = kwargs.get("output_hidden_states"), by_name(model.forward, args, kwargs)
         wants_states = model.config.output_hidden_states if states is None else states is not False
         is_unproved = any(inputs.get(name) is not None for name in layout.unsplit_inputs)
-        hooked = current_context().hooked
+        hooked, routing = current_context().hooked, current_context().routing
         is_hooked = hooked and any(not hooked.isdisjoint(block.modules()) for block in blocks)
-        is_split = torch.is_grad_enabled() and not (wants_states or is_unproved or is_hooked)
+        is_routed = routing and routing.needs_whole_sequence
+        is_split = torch.is_grad_enabled() and not (wants_states or is_unproved or is_hooked or is_routed)
         with updated_context(sp={} if is_split else None):
             return forward(*args, **kwargs)
 

@@ -20,7 +20,7 @@ from fsdp_factory._base.boxes import shape_of
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import enclosing
-from fsdp_factory.parallel.fsdp.apply import sent_dtype, stored_dtype
+from fsdp_factory.parallel.fsdp.apply import sent_dtype
 from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, plan_prefetch
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.placement import Placement
@@ -75,7 +75,7 @@ def storage_of(
             parameter, placement = reduced.model.get_parameter(name), layout.placements[name]
             count = 1 + copies[enclosing(name, copies)]
             elements = math.prod(shape_of(placement.shard_box(0, 0)))
-            dtype = stored_dtype(parameter, layout.compute_dtype) if is_sharded else parameter.dtype
+            dtype = layout.stored_dtypes[name] if is_sharded else parameter.dtype
             own = (
                 _buffers(parameter, placement, layout, elements, dtype, accumulates, hardware)
                 if is_sharded

@@ -19,14 +19,13 @@ from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config import limits
 from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
-from fsdp_factory.models.adapters.files import check_same_scale, choose_export
-from fsdp_factory.models.adapters.inject import adapter_on_meta
-from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
+from fsdp_factory.models.adapters.files import check_same_scale, choose_exports
+from fsdp_factory.models.adapters.inject import adapters_on_meta
+from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.hf_files.files import CONFIG_FILE
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.hf_files.keymap import map_keys
 from fsdp_factory.models.hf_files.save import Saver, Source
-from fsdp_factory.models.hf_files.writer import ADAPTER
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.structure import first_names, parameter_aliases, state_aliases
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
@@ -77,11 +76,13 @@ class Restore:
     def __init__(self, run: Run, checkpoint: Checkpoint, companions: Companions) -> None:
         self._run, self._companions, self._folder = run, companions, checkpoint.folder
         with together(run.mesh.device):
+            run.sharded.require_awake()
             record = Record.read(checkpoint)
             self._weights = StoredTensors(checkpoint, MODEL)
             self._check_model(record, self._weights.metas)
-            if is_peft_model(run.model):
-                check_same_scale(run.model, checkpoint.file(f"{CONFIG}/{ADAPTER.config}"))
+            for name, (file, _) in record.adapters().items():
+                configs = run.model.peft_config  # an older record does not tell its adapter's name
+                check_same_scale(configs.get(name, run.model.active_peft_config), checkpoint.file(file))
             if changed := _changed_settings(inner_model(run.model).config, checkpoint):
                 log.warning(f"The model's config differs from the checkpoint's in {abridge(changed)}.")
             self._values = read_values(checkpoint, VALUES)
@@ -206,8 +207,10 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
             f"leads to a {type(model).__name__}. Give its --model-id, and --import what registers it."
         )
     keymap = map_keys(model, {key: tensor.on_meta() for key, tensor in record.source.items()})
-    if f"{CONFIG}/{ADAPTER.config}" in checkpoint.manifest.files:
-        outer = adapter_on_meta(model, configs)
+    if adapters := record.adapters():
+        outer = adapters_on_meta(
+            model, {name: checkpoint.file(file).parent for name, (file, _) in adapters.items()}
+        )
     for _, *others in parameter_aliases(model).values():
         for name in stored.metas.keys() & others:  # the run's source held them apart
             put(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
@@ -216,5 +219,6 @@ def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) 
     def gather(name: str, dtype: torch.dtype | None) -> Tensor:
         return stored.full_tensor(first_name[name], dtype)
 
-    choose = functools.partial(choose_export, outer, model, keymap, gather, record.adapter_keys)
+    keys = {name: own for name, (_, own) in adapters.items()}
+    choose = functools.partial(choose_exports, outer, lambda: copy.deepcopy(model), keymap, gather, keys)
     return Saver(choose, _HOST, Source.if_finer(record.source_folder, keymap, stored.metas.values()))

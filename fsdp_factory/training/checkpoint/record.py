@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.adapters.files import DEFAULT
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.hf_files.keymap import KeyMap
+from fsdp_factory.models.hf_files.writer import ADAPTER
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.mesh import Mesh
@@ -78,8 +80,21 @@ class Record(BaseModel):
     """What `save_pretrained` would write of the model without its adapter, by key."""
     adapter_keys: dict[str, str] | None
     """For each key of the adapter's file, the tensor."""
+    adapter_name: str = DEFAULT
+    """Of that adapter, which was the active one."""
+    other_adapters: dict[str, dict[str, str]] = {}
+    """As `adapter_keys`, by name. Each one's config is in a folder of that name."""
     source_folder: str = ""
     """From which the model was read, and where an export finds frozen weights unrounded."""
+
+    def adapters(self) -> dict[str, tuple[str, dict[str, str]]]:
+        """Each one's config file and keys, the active one first."""
+        if self.adapter_keys is None:
+            return {}
+        others = {
+            name: (f"{CONFIG}/{name}/{ADAPTER.config}", own) for name, own in self.other_adapters.items()
+        }
+        return {self.adapter_name: (f"{CONFIG}/{ADAPTER.config}", self.adapter_keys)} | others
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Record":

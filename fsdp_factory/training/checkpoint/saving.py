@@ -17,7 +17,7 @@ import torch.distributed as dist
 from fsdp_factory._base import log
 from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.torch_checkpoint import METADATA_FILE, files_of
-from fsdp_factory.models.adapters.files import keys_to_save, save_config
+from fsdp_factory.models.adapters.files import DEFAULT, adapter_names, keys_to_save, save_config
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.save import outputs_of, save_configs
 from fsdp_factory.models.hf_files.writer import flush
@@ -132,6 +132,7 @@ def save(
     require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
     folder = folder.resolve()  # the working directory may change while it is written
     with together(run.mesh.device):
+        run.sharded.require_awake()
         store.check_destination(folder, keep_last)
         snapshot = _take(run, companions, extra)
         if asynchronous:
@@ -169,13 +170,16 @@ def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
 
 def _record(run: Run) -> Record:
     model = inner_model(run.model)
+    active, *others = adapter_names(run.model) if is_peft_model(run.model) else [DEFAULT]
     return Record(
         model_class=type(model).__name__,
         plan=run.plan.model_dump(mode="json"),
         world_size=run.mesh.sizes.world,
         dp_size=run.mesh.dp_size,
         source={key: SourceTensor.of(tensor) for key, tensor in outputs_of(run.keymap).items()},
-        adapter_keys=keys_to_save(run.model) if is_peft_model(run.model) else None,
+        adapter_keys=keys_to_save(run.model, active) if is_peft_model(run.model) else None,
+        adapter_name=active,
+        other_adapters={name: keys_to_save(run.model, name) for name in others},
         source_folder=origin_of(model).folder,
     )
 
@@ -183,8 +187,8 @@ def _record(run: Run) -> Record:
 def _describe(run: Run, folder: Path) -> None:
     folder.mkdir()
     save_configs(inner_model(run.model), folder, run.keymap.main_dtype)
-    if is_peft_model(run.model):
-        save_config(run.model, folder)
+    for turn, name in enumerate(adapter_names(run.model) if is_peft_model(run.model) else ()):
+        save_config(run.model, name, folder / name if turn else folder)
 
 
 def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, saver: BackgroundSaver) -> None:
@@ -217,7 +221,7 @@ def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, saver: Backg
 def _digests(state: Path, snapshot: _Snapshot, rank: int) -> dict[str, store.Digest]:
     files = [*map(state.joinpath, snapshot.files), *state.glob(f"*/{files_of(rank)}")]
     if rank == 0:
-        files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).iterdir())]
+        files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).rglob("*"))]
     # One of these waits for the disk and the other for the CPU. An executor would refuse at exit.
     failures: list[OSError] = []
     (flusher := threading.Thread(target=_flush_all, args=(files, failures))).start()

@@ -17,7 +17,7 @@ from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.tensor.apply import localize
 from fsdp_factory.runtime.transfer import to_device
 
-_SLICES = 8
+SLICES = 8
 """Of a chunk, for the softmax, whose fp32 copies would otherwise be larger than the chunk itself."""
 
 
@@ -64,7 +64,7 @@ class _Softmax:
         if self.group.size > 1:
             return self._at_once(raw, targets)
         likelihoods = []
-        for logits, own in zip(raw.chunk(_SLICES), targets.chunk(_SLICES), strict=True):
+        for logits, own in zip(raw.chunk(SLICES), targets.chunk(SLICES), strict=True):
             likelihood, grad = self._at_once(logits.detach(), own)
             logits.copy_(grad)
             likelihoods.append(likelihood)
@@ -134,7 +134,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if needs_weight and is_one_chunk:
                 grad_weight = grad.T @ hidden
             elif grad_weight is not None:
-                _addmm_(grad_weight, grad.T, hidden[rows])
+                addmm_(grad_weight, grad.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del grad  # before the next chunk's logits exist
@@ -150,7 +150,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None)
 
 
-def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
+def addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif _sums_in_fp32(total.device, left.dtype):

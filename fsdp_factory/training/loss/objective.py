@@ -2,8 +2,9 @@
 
 import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT, has_stock_causal_loss
@@ -34,7 +36,17 @@ from fsdp_factory.runtime.transfer import to_device, to_host
 from . import balance
 from .additivity import ITEMS, Additivity
 from .chunked import chunked_cross_entropy
+from .scores import TokenLogits
 from .targets import GlobalMeans, check_labels, loss_of, refuse_unread_weights
+
+
+@dataclass
+class ScoredOutput(ModelOutput):
+    """What a call with a `LossState.score` returns. FSDP's backward starts from it."""
+
+    loss: Tensor
+    """The model's auxiliary terms."""
+    scored: Any = None
 
 
 class Objective:
@@ -42,7 +54,7 @@ class Objective:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
+        self.chunk_size, self._output_layer = layout.config.chunk_loss_size, layout.head.output_layer
         self._vocabulary_group = mesh.tp if self._output_layer in layout.tensor.gathered else Group(None)
         self._balance_module = balance.find_balance_loss(model)
         self._full_head = FullHead(model, layout, mesh)
@@ -61,9 +73,14 @@ class Objective:
             check_labels(batch, self._model.get_submodule(self._output_layer).out_features)
         return batch
 
-    def lean(self, normalizer: TokenNormalizer | None, backward_scale: float) -> AbstractContextManager[None]:
+    def lean(
+        self,
+        normalizer: TokenNormalizer | None,
+        backward_scale: float,
+        score: Callable[..., Any] | None = None,
+    ) -> AbstractContextManager[None]:
         """Around one micro-batch's call, whose logits then stay uncomputed."""
-        return entered(ForwardContext(LossState(self._model, normalizer, backward_scale)))
+        return entered(ForwardContext(LossState(self._model, normalizer, backward_scale, score)))
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if lean := current_context().loss:
@@ -91,11 +108,15 @@ class Objective:
         model = self._model
         is_stock, inputs = has_stock_causal_loss(model), by_name(forward, args, kwargs)
         terms = self.additivity.for_terms(normalizer, inputs)
+        score, left_out = getattr(current_context().loss, "score", None), list[bool]()
+
+        def causal_loss(*args: Any, **kwargs: Any) -> Tensor:
+            left_out.append(is_scored := bool(score) and not left_out)
+            return self._causal_loss(terms, is_scored, *args, **kwargs)
+
         with ExitStack() as stack:
             if is_stock:
-                stack.enter_context(
-                    overridden(model, LOSS_FUNCTION_SLOT, functools.partial(self._causal_loss, terms))
-                )
+                stack.enter_context(overridden(model, LOSS_FUNCTION_SLOT, causal_loss))
             if not (is_stock and self._output_layer):
                 stack.enter_context(GlobalMeans(terms))
             balance_module = self._balance_module
@@ -109,16 +130,33 @@ class Objective:
                 over_ranks = _no_loss if normalizer.is_trial else over_ranks
                 stack.enter_context(overridden(balance_module, balance.FUNCTION_NAME, over_ranks))
             output = forward(*args, **kwargs)
-        loss = loss_of(output)
-        if loss is None or normalizer.parts == 1:
-            return output
-        if not balance_module:
-            self._refuse_unpooled_balance(output)
-        return _with_loss(output, self.additivity.as_part(loss, normalizer, inputs, not self.row_weight))
+        if score and not left_out:
+            return self._scored(score, output, self._without_own_loss(output))
+        if (loss := loss_of(output)) is not None and normalizer.parts > 1:
+            if not balance_module:
+                self._refuse_unpooled_balance(output)
+            output = _with_loss(
+                output, self.additivity.as_part(loss, normalizer, inputs, not self.row_weight)
+            )
+        return self._scored(score, output, loss_of(output)) if score else output
+
+    def _scored(self, score: Callable[..., Any], output: Any, loss: Any) -> ScoredOutput:
+        logits, state = output["logits"] if isinstance(output, Mapping) else output[1], current_context().cp
+        sharding = state.sharding if state and not state.gathers_output else None
+        return ScoredOutput(loss, score(TokenLogits.of(logits, self._vocabulary_group), sharding))
+
+    def _without_own_loss(self, output: Any) -> Tensor:
+        if torch.is_grad_enabled() and isinstance(getattr(output, "aux_loss", None), Tensor):
+            raise PlanError(
+                f"{type(self._model).__name__} computes its cross-entropy itself, so its router loss cannot "
+                "be added to a loss_fn's. Set config_overrides={'output_router_logits': False}."
+            )
+        return torch.zeros((), device=self._mesh.device)
 
     def _causal_loss(
         self,
         normalizer: TokenNormalizer,
+        is_left_out: bool,
         logits: Tensor,
         labels: Tensor,
         vocab_size: int,
@@ -133,6 +171,8 @@ class Objective:
             targets = F.pad(targets[..., 1:], (0, 1), value=ignore_index)
         targets = targets.reshape(-1)
         weight = normalizer.weight((targets != ignore_index).sum())
+        if is_left_out:
+            return torch.zeros((), device=logits.device)
         group = Group(None)
         if (state := current_context().cp) and not state.gathers_output:
             if len(targets) != len(state.sharding.documents):
@@ -147,7 +187,7 @@ class Objective:
                 raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
             expected = weight * lean.backward_scale * group.size
             total = chunked_cross_entropy(
-                logits, targets, ignore_index, self._chunk_size, expected, self._vocabulary_group
+                logits, targets, ignore_index, self.chunk_size, expected, self._vocabulary_group
             )
         else:
             flat, targets = logits.float().reshape(-1, vocab_size), to_device(targets, logits.device)

@@ -108,27 +108,27 @@ def refuse_unread_weights(batch: Mapping[str, Any], model: Any) -> None:
     # Beside positions, the mask says where packed documents end, which the engine reads.
     known = {"labels", "shift_labels", *["attention_mask"] * ("position_ids" in names)}
     for name in filter(_MEANT_FOR_THE_LOSS.fullmatch, names):
-        if name not in known and not any(_mentions(code, name) for code in _readers(model)):
+        if name not in known and not any(_mentions(code, name) for code in readers(model)):
             raise PlanError(
                 f"the batch has {name}, which {type(model).__name__} does not read. Leave it out. To drop "
-                f"tokens from the loss, set their labels to {IGNORE_INDEX}; to weigh them, compute the loss "
-                "from model(...).logits."
+                f"tokens from the loss, set their labels to {IGNORE_INDEX}; to weigh them, give a loss_fn."
             )
 
 
-def _readers(model: Any) -> Iterator[Any]:
-    yield from (vars(cls).get("forward") for cls in type(model).__mro__)
-    yield vars(model).get(LOSS_FUNCTION_SLOT)
+def readers(model: Any) -> Iterator[Any]:
+    """The Python functions to which a call's keywords may come."""
+    found = [*(vars(cls).get("forward") for cls in type(model).__mro__), vars(model).get(LOSS_FUNCTION_SLOT)]
     for module in model.modules():
         own = existing_chain(module)
-        yield from (
+        found += (
             type(module).forward,
             vars(module).get("forward"),
             own and own.foreign,
             *hooks_of(module)[0],
         )
+    functions = (inspect.unwrap(without_partials(function)) for function in found)
+    return (function for function in functions if hasattr(function, "__code__"))
 
 
 def _mentions(function: Any, name: str) -> bool:
-    code = getattr(inspect.unwrap(without_partials(function)), "__code__", None)
-    return code is not None and name in (*code.co_varnames, *code.co_consts)
+    return name in (*function.__code__.co_varnames, *function.__code__.co_consts)

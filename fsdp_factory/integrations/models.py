@@ -1,0 +1,89 @@
+"""The models that a trainer would load or adapt by itself, each whole on every rank, made sharded instead."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification
+
+from fsdp_factory._base.compat.trainers import replacing_in_trl, trl_trainer_of
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.arguments import Arguments
+from fsdp_factory.engine.build import parts_of
+from fsdp_factory.engine.engine import ParallelEngine, store_in_fp32
+from fsdp_factory.engine.factory import ModelFactory
+from fsdp_factory.engine.root_module import ENGINE
+from .vllm import sharded_generation
+
+_RENAMED = {"revision": "model_revision", "token": "hf_hub_token"} | {
+    name: name for name in ("attn_implementation", "cache_dir", "trust_remote_code")
+}
+"""From the options of `from_pretrained` to our model arguments."""
+_UNUSED = ("device_map", "low_cpu_mem_usage", "use_safetensors")
+
+
+@dataclass
+class TrainerModels:
+    """Serves one trainer's constructor."""
+
+    trainer: Any
+    model: Any
+    """A name, until it is loaded."""
+    parallel_args: object
+    optimization_args: object
+    has_adapter: bool
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.model, str) or self.parallel_args is self.optimization_args is None):
+            raise PlanError(
+                "parallel_args and optimization_args are for a model that is given by its name. Pass the "
+                "name, or give them to ModelFactory.create."
+            )
+
+    def created(self, **model_args: Any) -> Any:
+        arguments = {"model_name_or_path": self.model} | model_args
+        self.model = ModelFactory.create(arguments, self.parallel_args, self.optimization_args)
+        return self.model
+
+    @contextmanager
+    def in_trl(self) -> Iterator[None]:
+        replacements: dict[str, Any] = {
+            "create_model_from_path": self._load,
+            "get_peft_model": self._adapt,
+            "VLLMGeneration": sharded_generation,
+        }
+        with ExitStack() as stack:
+            for name, replacement in replacements.items():
+                stack.enter_context(replacing_in_trl(name, replacement))
+            yield
+        reference: Any = getattr(self.trainer, "ref_model", None)
+        if getattr(self.trainer.args, "sync_ref_model", False) and hasattr(reference, ENGINE):
+            store_in_fp32(reference)  # a small step of an average is lost in the rounding of bf16
+
+    def _load(self, load: Any, name: str, architecture: Any = None, **options: Any) -> Any:
+        if isinstance(self.model, str):
+            return self._policy(architecture, options)
+        if trl_trainer_of(self.trainer) == "DistillationTrainer":  # its teachers are other models
+            return load(name, architecture, **options)
+        is_averaged = getattr(self.trainer.args, "sync_ref_model", False)
+        dtype = None if is_averaged else parts_of(self.model).layout.compute_dtype
+        return ParallelEngine.of(self.model).frozen_copy(dtype)
+
+    def _policy(self, architecture: Any, options: dict[str, Any]) -> Any:
+        if options.pop("quantization_config", None) is not None:
+            raise PlanError("a sharded model cannot have a quantization_config. Leave it out.")
+        parallel = Arguments.parse(self.model, self.parallel_args).parallel
+        if (dtype := options.pop("dtype", None)) not in (None, "auto") and parallel.param_dtype is None:
+            self.parallel_args = parallel.model_dump(exclude_unset=True) | {"param_dtype": dtype}
+        own = {_RENAMED[name]: options.pop(name) for name in _RENAMED.keys() & options}
+        return self.created(
+            **own,
+            config_overrides={name: value for name, value in options.items() if name not in _UNUSED},
+            task="sequence-classification" if architecture is AutoModelForSequenceClassification else None,
+            freeze_modules=["*"] if self.has_adapter else None,  # or it would be held in fp32 until then
+        )
+
+    def _adapt(self, _: Any, model: Any, peft_config: Any, **__: Any) -> Any:
+        self.model = ParallelEngine.of(model).add_adapter("default", peft_config)
+        return self.model
