@@ -15,9 +15,10 @@ from fsdp_factory._base.writing import write_whole
 from fsdp_factory.runtime.workers.pool import WorkerPool
 from .starters import NAMES
 from .table import faults, write_table
-from .trials import MODES, RANKS, try_type
+from .trials import MODES, RANKS, REPLAY, try_type
 
 ROOT = Path(__file__).parent.parent
+EVERY_MODE = [*MODES, REPLAY]
 
 
 @functools.cache
@@ -38,7 +39,9 @@ def record(folder, modes, model_type):
 def main():
     parser = argparse.ArgumentParser(prog="./dev sweep", description=__doc__)
     parser.add_argument("types", nargs="*", help="run these again (default: those with no record)")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="for the types named")
+    parser.add_argument(
+        "--modes", nargs="+", choices=EVERY_MODE, default=EVERY_MODE, help="for the types named"
+    )
     parser.add_argument("--records", type=Path, default=ROOT / "build/sweep", help="empty it to start anew")
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count(), 8), help="types at a time; each takes 2 GB"
@@ -48,7 +51,7 @@ def main():
         parser.error(f"the sweep has no {', '.join(sorted(unknown))}")
     flags.records.mkdir(parents=True, exist_ok=True)
     left = flags.types or [name for name in NAMES if not (flags.records / f"{name}.json").exists()]
-    modes = flags.modes if flags.types else list(MODES)
+    modes = flags.modes if flags.types else EVERY_MODE
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(functools.partial(record, flags.records, modes), left))
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fsdp_factory._base.writing import write_whole
-from .trials import MODES, OTHER_CP_TYPES, RANKS
+from .trials import MODES, OTHER_CP_TYPES, RANKS, REPLAY
 
 _REASONS = {
     r"attention heads": "its head counts do not divide by 2",
@@ -20,6 +20,7 @@ _REASONS = {
     r"encoder-decoder": "it is an encoder-decoder model",
     r"position_embeddings \(Embedding\)": "its positions do not start at 0",
     r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
+    r"no topk call decides": "its router does not choose with `topk`",
     r"no backbone apart": "it has no backbone apart from its head",
 }
 _VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
@@ -33,7 +34,8 @@ what its type's default does not, so verify the one that you train.
 
 "yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. "KV cache" is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
-"Packed CP" is a packed step under each `cp_type`.
+"Packed CP" is a packed step under each `cp_type`. "Replay" is [router replay](post-training.md#router-replay): random experts
+are forced under EP, CP and recomputation, and then under TP and SP, as far as the type takes those.
 """
 
 
@@ -73,10 +75,13 @@ def write_table(records, path):
 def row(name, record):
     outcomes = record["modes"]
     cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"]), _packed_cp(outcomes)]
+    cells.append(_cell(outcomes.get(REPLAY)))
     reasons = {}
     for mode, outcome in outcomes.items():
         if outcome["status"] == "refused":
-            reasons.setdefault(_reason(outcome["cause"]), []).append(mode.upper())
+            reasons.setdefault(_reason(outcome["cause"]), []).append(
+                mode.title() if mode == REPLAY else mode.upper()
+            )
     if (refusal := _refusal_to_pack(outcomes["fsdp"])) and "CP" not in reasons.get(_reason(refusal), ()):
         reasons.setdefault(_reason(refusal), []).append("Packing")
     remarks = [f"{', '.join(modes)}: {reason}" for reason, modes in reasons.items()]
@@ -97,6 +102,7 @@ def _totals(records):
             {n: r for n, r in records.items() if not r["attention_only"]},
         ),
         "EP, types with experts": ("ep", records),
+        "Router replay, types with experts": (REPLAY, records),
     }
     lines = ["| Causal language models | Parity | Refused | Wrong, crashed or hung |", "|---|---|---|---|"]
     for label, (mode, own) in groups.items():
@@ -130,7 +136,7 @@ def _totals(records):
 
 
 def _rows(records):
-    head = ["| Type | FSDP | TP | CP | EP | Packing | Packed CP | Remarks |", "|---" * 8 + "|"]
+    head = ["| Type | FSDP | TP | CP | EP | Packing | Packed CP | Replay | Remarks |", "|---" * 9 + "|"]
     return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
 
 

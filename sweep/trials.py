@@ -11,6 +11,7 @@ from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.toolkit.verify.api import undisturbed
 from fsdp_factory.toolkit.verify.model_under_test import ModelUnderTest
 from fsdp_factory.toolkit.verify.trial import Trial
+from .replay import try_replay
 from .starters import BATCHES, DRAFTERS, starter
 from .traits import has_experts, mixes_by_attention_alone
 
@@ -21,11 +22,13 @@ MODES = {
     "cp": {"cp_size": RANKS, "recompute": True},
     "ep": {"ep_size": RANKS},
 }
+REPLAY = "replay"
+"""Router replay, for causal models with experts."""
 OTHER_CP_TYPES = ("ring", "kvallgather")
 """With these, only the packed step is run."""
 
 
-def try_type(pool, model_type, modes=tuple(MODES)):
+def try_type(pool, model_type, modes=(*MODES, REPLAY)):
     """A record of each mode's outcome, or of why plain transformers cannot train the type."""
     if model_type in DRAFTERS:
         return {"unrunnable": "it drafts from another model's keys and values, and has no loss"}
@@ -41,11 +44,15 @@ def try_type(pool, model_type, modes=tuple(MODES)):
         model = subject.skeleton
         outcomes = {}
         for mode in modes:
-            if mode != "ep" or has_experts(model):
-                try:
+            if mode in ("ep", REPLAY) and not has_experts(model):
+                continue
+            try:
+                if mode != REPLAY:
                     outcomes[mode] = _try_mode(Trial(pool, subject, folder, make_batch), subject, MODES[mode])
-                except Exception:  # one type must not end the sweep
-                    outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
+                elif "+" not in model_type:
+                    outcomes[mode] = try_replay(pool, type(model), folder / "model")
+            except Exception:  # one type must not end the sweep
+                outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
         for kind in OTHER_CP_TYPES if outcomes.get("cp", {}).get("packs") else ():
             parallel = MODES["cp"] | {"cp_type": kind}
             outcomes[kind] = _try_mode(Trial(pool, subject, folder, make_batch), subject, parallel, True)

@@ -23,9 +23,18 @@ CALL_SLOT = "_compiled_call_impl"
 """The attribute that a call of a module runs in place of its hooks and forward."""
 
 
-def begin_backward(unit: Any, grad: Tensor) -> None:
-    """As the hook on a unit's outputs does: gathers it, and has FSDP finish when this backward ends."""
-    unit._get_fsdp_state()._pre_backward(grad)
+def backward_hook(unit: Any) -> Callable[[Tensor], object]:
+    """That on a unit's outputs: it gathers the unit, and has FSDP finish when this backward ends."""
+    return unit._get_fsdp_state()._pre_backward
+
+
+def before_unshard_in_backward(unit: nn.Module, check: Callable[[], None]) -> None:
+    def pre_backward(run: Hook, *args: Any) -> None:
+        check()
+        run(*args)
+
+    for group in parameter_groups(unit):
+        group.pre_backward = functools.partial(pre_backward, group.pre_backward)
 
 
 def on_reduction(unit: nn.Module, note: Callable[[nn.Parameter], None]) -> None:

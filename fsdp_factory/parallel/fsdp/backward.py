@@ -18,7 +18,7 @@ from transformers import Cache
 from fsdp_factory._base.chain import has_foreign_forward
 from fsdp_factory._base.compat.torch_autograd import (
     among_users,
-    begin_backward,
+    backward_hook,
     has_users_hooks,
     node_number,
     nodes_made,
@@ -45,7 +45,7 @@ class BackwardEntries:
         self, model: nn.Module, units: Mapping[str, Any], on_entry: Callable[[Tensor], None]
     ) -> None:
         self._units, self._on_entry, self._stored = units, on_entry, list(model.parameters())
-        self._is_tied = False
+        self._begin, self._is_tied = {name: backward_hook(unit) for name, unit in units.items()}, False
         self._units_around = {
             module: [unit for unit in reversed([name, *ancestors(name)]) if unit in units]
             for name, module in model.named_modules()
@@ -116,7 +116,7 @@ class BackwardEntries:
         for name in units:
             if name not in begun:
                 begun.add(name)
-                begin_backward(self._units[name], grad)
+                self._begin[name](grad)
         if is_first:
             after_backward(begun.clear)
             self._on_entry(grad)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, wrap_method
-from fsdp_factory._base.compat.torch_autograd import on_reduction
+from fsdp_factory._base.compat.torch_autograd import before_unshard_in_backward, on_reduction
 from fsdp_factory._base.compat.torch_backports import reset_iter_state
 from fsdp_factory._base.compat.torch_dtensor import follow_rebinding, local_of
 from fsdp_factory._base.compat.torch_internals import (
@@ -79,6 +79,7 @@ class FullySharded:
         self.shards = Shards(model, layout, mesh)
         self._stored, self._reduced = self.shards.parameters.values(), ReducedGradients(self.shards, mesh)
         for unit in self._units.values():
+            before_unshard_in_backward(unit, self._require_unchanged)
             on_reduction(unit, self._reduced.note_used)
         if any(own.split for own in layout.placements.values()):
             SplitParameters(model, layout, self.shards)
@@ -330,12 +331,15 @@ class FullySharded:
         if not self._accumulates:
             self._reduced.close(self._loss_scale or 1.0)
 
-    def _check_backward(self, grad: Tensor) -> None:
+    def _require_unchanged(self) -> None:
         self.require_awake()
         if self.is_replaced:
             raise PlanError(
                 "an adapter was added or deleted between this forward and its backward. Do so before."
             )
+
+    def _check_backward(self, grad: Tensor) -> None:
+        self._require_unchanged()
         if torch.is_grad_enabled():
             raise PlanError(
                 "create_graph=True cannot be used on a sharded model: its weights are freed as backward "

@@ -55,6 +55,11 @@ class Companions(NamedTuple):
 RECORD, VALUES, CONFIG, MODEL, OPTIMIZER = "run.json", "values.pt", "config", "model", "optimizer"
 
 
+def adapter_folder(turn: int) -> str:
+    """For the config of each in `Record.adapters`."""
+    return f"adapter-{turn}" if turn else CONFIG
+
+
 def rank_file(rank: int) -> str:
     return f"ranks/{rank}.pt"
 
@@ -83,18 +88,19 @@ class Record(BaseModel):
     adapter_name: str = DEFAULT
     """Of that adapter, which was the active one."""
     other_adapters: dict[str, dict[str, str]] = {}
-    """As `adapter_keys`, by name. Each one's config is in a folder of that name."""
+    """As `adapter_keys`, by name."""
     source_folder: str = ""
     """From which the model was read, and where an export finds frozen weights unrounded."""
 
     def adapters(self) -> dict[str, tuple[str, dict[str, str]]]:
         """Each one's config file and keys, the active one first."""
-        if self.adapter_keys is None:
-            return {}
-        others = {
-            name: (f"{CONFIG}/{name}/{ADAPTER.config}", own) for name, own in self.other_adapters.items()
+        keys = (
+            {} if self.adapter_keys is None else {self.adapter_name: self.adapter_keys} | self.other_adapters
+        )
+        return {
+            name: (f"{adapter_folder(turn)}/{ADAPTER.config}", own)
+            for turn, (name, own) in enumerate(keys.items())
         }
-        return {self.adapter_name: (f"{CONFIG}/{ADAPTER.config}", self.adapter_keys)} | others
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Record":

@@ -38,6 +38,7 @@ from .record import (
     Record,
     Run,
     SourceTensor,
+    adapter_folder,
     capture_rng,
     rank_file,
 )
@@ -188,7 +189,7 @@ def _describe(run: Run, folder: Path) -> None:
     folder.mkdir()
     save_configs(inner_model(run.model), folder, run.keymap.main_dtype)
     for turn, name in enumerate(adapter_names(run.model) if is_peft_model(run.model) else ()):
-        save_config(run.model, name, folder / name if turn else folder)
+        save_config(run.model, name, folder.parent / adapter_folder(turn))
 
 
 def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, saver: BackgroundSaver) -> None:
@@ -221,7 +222,8 @@ def _write(snapshot: _Snapshot, state: Path, keep_last: int | None, saver: Backg
 def _digests(state: Path, snapshot: _Snapshot, rank: int) -> dict[str, store.Digest]:
     files = [*map(state.joinpath, snapshot.files), *state.glob(f"*/{files_of(rank)}")]
     if rank == 0:
-        files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).rglob("*"))]
+        files += [*state.glob(f"*/{METADATA_FILE}"), *filter(Path.is_file, (state / CONFIG).iterdir())]
+        files += state.glob("adapter-*/*")
     # One of these waits for the disk and the other for the CPU. An executor would refuse at exit.
     failures: list[OSError] = []
     (flusher := threading.Thread(target=_flush_all, args=(files, failures))).start()
