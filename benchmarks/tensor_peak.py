@@ -1,5 +1,6 @@
 """Measuring what the planner predicts. It shares no code with the planner."""
 
+import collections
 import weakref
 
 import torch
@@ -59,6 +60,22 @@ def steady_step(model, batches):
         "gradients": _local_bytes(p.grad for p in model.parameters() if p.grad is not None),
         "optimizer": _local_bytes(moments),
     }
+
+
+def streaming_peak(engine):
+    """What streaming the weights holds beside the shards, in units of the largest full tensor.
+
+    It is the lowest of three passes, since gloo's threads let go of a collective's buffers late at random.
+    """
+    parameters, peaks = list(engine.model.parameters()), []
+    for _ in range(3):
+        with TensorPeak() as meter:
+            for parameter in parameters:
+                parameter.to_local().detach()
+            shards = meter.live
+            collections.deque(engine.named_full_tensors(), 0)
+        peaks.append(meter.peak - shards)
+    return min(peaks) / max(parameter.numel() * parameter.element_size() for parameter in parameters)
 
 
 def _local_bytes(tensors):

@@ -21,6 +21,7 @@ _REASONS = {
     r"position_embeddings \(Embedding\)": "its positions do not start at 0",
     r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
     r"no topk call decides": "its router does not choose with `topk`",
+    r"more than once for each": "its layers run in a loop",
     r"no backbone apart": "it has no backbone apart from its head",
 }
 _VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
@@ -34,7 +35,8 @@ what its type's default does not, so verify the one that you train.
 
 "yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. "KV cache" is
 [context parallelism through the cache](long-context.md#models-with-their-own-attention).
-"Packed CP" is a packed step under each `cp_type`. "Replay" is [router replay](post-training.md#router-replay): random experts
+"Packed CP" is a packed step under each `cp_type`. "Replay" is
+[router replay](post-training.md#router-replay): random experts
 are forced under EP, CP and recomputation, and then under TP and SP, as far as the type takes those.
 """
 

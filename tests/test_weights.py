@@ -1,11 +1,10 @@
 """Handing weights to a sampler, making room for it, and copying the model."""
 
-import weakref
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.tensor_peak import streaming_peak
 from fsdp_factory import ParallelEngine, PlanError, StepMeter
 from .support import zoo
 from .support.parity import (
@@ -32,14 +31,13 @@ def _streamed(path, parallel, out, options, **model_args):
     model = create(path, parallel, **model_args)
     engine = ParallelEngine.of(model)
     _train(engine, torch.optim.SGD(model.parameters(), 0.1), text_batches(engine.dp_size))
-    before, streamed, earlier = full_tensors(engine), {}, []
+    before, streamed = full_tensors(engine), {}
     for key, tensor in engine.named_full_tensors(**options):
         assert type(tensor) is torch.Tensor
         assert tensor.is_contiguous()
         assert not tensor.requires_grad
-        assert options.get("merge") or not any(own() is not None for own in earlier), "the stream holds on"
         streamed[key] = tensor.clone()
-        earlier.append(weakref.ref(tensor.zero_()))
+        tensor.zero_()
     assert_identical(full_tensors(engine), before)
     model.save_pretrained(out, **options)
     return streamed
@@ -63,6 +61,18 @@ def test_the_stream_is_what_is_saved(
     results = ranks(world).run(_streamed, checkpoint(family), parallel, tmp_path, options, **model_args)
     (file,) = tmp_path.glob("*.safetensors")
     assert_identical(results, [load_file(file)] * world)
+
+
+def _held_by_the_stream(path, parallel):
+    return streaming_peak(ParallelEngine.of(create(path, parallel)))
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel"), [("qwen3", {}), ("phi3", TP), ("mixtral", {"ep_size": 2})], ids=str
+)
+def test_the_stream_holds_at_most_two_full_tensors(ranks, checkpoint, family, parallel):
+    path = checkpoint(family, intermediate_size=256, num_hidden_layers=3)
+    assert all(1 <= peak <= 2 for peak in ranks(4).run(_held_by_the_stream, path, parallel))
 
 
 def _with_naps(path, parallel, naps, out):
@@ -148,7 +158,7 @@ def _copied(path, parallel, batches, out, **model_args):
     assert_identical(ParallelEngine.of(copy).token_logprobs(batch).logprobs, scores)
     assert len(copy(**batch, output_hidden_states=True).hidden_states) == 3
     assert copy.generate(batch["input_ids"], min_new_tokens=3).shape[1] == batch["input_ids"].shape[1] + 3
-    assert not (calls or copy.training or any(own.requires_grad for own in copy.parameters()))
+    assert not any([calls, copy.training, *(own.requires_grad for own in copy.parameters())])
     assert meter.read().tokens
     return step
 

@@ -45,6 +45,8 @@ def test_what_trainers_call_their_parts():
     assert hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")
     losses = (cls.compute_loss for cls in (transformers.Trainer, trl.SFTTrainer))
     assert [f"{f.__module__}.{f.__qualname__}" for f in losses] == [trainers.TRAINER_LOSS, trainers.SFT_LOSS]
+    for function in ("create_model_from_path", "get_peft_model", "VLLMGeneration"):
+        assert f" {function}(" in inspect.getsource(trl.GRPOTrainer.__init__)
     source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)
     for word in (trainers.FUSED_HEAD, trainers.TRL_BALANCE_MODULE, "self.get_output_embeddings()"):
         assert word in source

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import FOREIGN, Forward, chain, has_foreign_implementation
 from fsdp_factory._base.compat.hf_models import attention_of, set_attention
 from fsdp_factory._base.compat.torch_internals import tensors_in
-from fsdp_factory.models.custom_experts import find_custom_experts
+from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
 from fsdp_factory.models.inputs import signal_shape
 from fsdp_factory.models.structure import (
     configs_in,
@@ -63,7 +63,9 @@ class ProxyModel:
             and not has_foreign_implementation(m)
         }
         experts = [module for module in modules.values() if is_experts(module)]
-        customs = {modules[name]: custom for name, custom in find_custom_experts(self.model).items()}
+        self.customs = find_custom_experts(self.model)
+        self.expert_counts = count_experts(self.model, self.customs)
+        customs = {modules[name]: custom for name, custom in self.customs.items()}
         unused = [m.weight for m in (*self.linears.values(), *embeddings.values())]
         unused += [parameter for module in customs for parameter in module.parameters()]
         _fill_parameters(

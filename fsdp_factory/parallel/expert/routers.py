@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fsdp_factory._base.errors import PlanError, abridge
-from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
+from fsdp_factory._base.errors import PlanError
 from ..dry_run.proxy import BATCH, LENGTH, ProxyModel
 from .compute import routing_arguments
 
@@ -54,13 +53,11 @@ def find_routers(proxy: ProxyModel) -> list[Router]:
     candidates, _ = _run(proxy, {})
     if not candidates:
         raise PlanError("it has no experts with stacked weights")
-    generator = torch.Generator().manual_seed(0)
-    forced = {
-        router: torch.rand(BATCH * LENGTH, router.expert_count, generator=generator)
-        .topk(router.top_k)
-        .indices
-        for router in dict.fromkeys(filter(None, candidates.values()))
-    }
+    generator, forced = torch.Generator().manual_seed(0), dict[Router, Tensor]()
+    for name, router in candidates.items():
+        if router:  # it may score further choices, such as to skip the experts
+            scores = torch.rand(BATCH * LENGTH, proxy.expert_counts[name], generator=generator)
+            forced[router] = scores.topk(router.top_k).indices
     _, received = _run(proxy, forced)
     deaf = [
         name
@@ -68,7 +65,7 @@ def find_routers(proxy: ProxyModel) -> list[Router]:
         if not (_are_same(received[name], forced[router]) if router else _has_table(proxy.model, name))
     ]
     if deaf or not forced:
-        raise PlanError(f"no topk call decides which tokens {abridge(deaf or list(candidates), 1)} get")
+        raise PlanError(f"no topk call decides which tokens go to {(deaf or list(candidates))[0]}")
     return list(forced)
 
 
@@ -76,8 +73,8 @@ def _run(
     proxy: ProxyModel, forced: Mapping[Router, Tensor]
 ) -> tuple[dict[str, Router | None], dict[str, Tensor]]:
     """By module of experts: the last call before it that could be its router's, and what it was given."""
-    model, customs = proxy.model, find_custom_experts(proxy.model)
-    counts, candidates, received = count_experts(model, customs), dict[str, Router | None](), {}
+    model, customs, counts = proxy.model, proxy.customs, proxy.expert_counts
+    candidates, received = dict[str, Router | None](), dict[str, Tensor]()
     calls, turns = list[Router](), list[tuple[str, int]]()
 
     def choose(scores: Tensor, own: Tensor) -> Tensor | None:
@@ -89,9 +86,10 @@ def _run(
         return forced[call].view(own.shape) if call in forced else None
 
     def note(name: str, hidden: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
-        is_fixed = _has_table(model, name)
-        fitting = (call for call in reversed(calls) if call.expert_count == counts[name] and not is_fixed)
-        candidates[name], received[name] = next(fitting, None), chosen
+        if name in received:
+            raise PlanError(f"{name} runs more than once for each token")
+        fitting = (call for call in reversed(calls) if call.top_k <= counts[name] <= call.expert_count)
+        candidates[name], received[name] = None if _has_table(model, name) else next(fitting, None), chosen
         return hidden
 
     def before_experts(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -116,9 +114,9 @@ def _run(
 
 def _are_same(received: Tensor, forced: Tensor) -> bool:
     """Custom experts get their tokens sorted."""
-    if received.shape == forced.shape:
-        return any(received.long().equal(own) for own in (forced, forced.sort(0).values))
-    return received.long().flatten().sort().values.equal(forced.flatten().sort().values)
+    return any(
+        received.long().flatten().equal(own) for own in (forced.flatten(), forced.flatten().sort().values)
+    )
 
 
 def _has_table(model: nn.Module, experts: str) -> bool:

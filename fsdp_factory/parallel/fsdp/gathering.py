@@ -27,16 +27,21 @@ def all_gather_full(shard: Tensor, placement: Placement, fsdp_group: Group, grou
         return group.all_gather(shard, 0, placement.shape[0])
     # One rank's part at a time, since joining all of them afterwards would hold the tensor twice.
     full = shard.new_empty(placement.shape)
-    for mp_rank in reversed(range(group.size)):
-        part = (
-            shard.contiguous()
-            if mp_rank == group.rank
-            else shard.new_empty(placement.unsharded_shape(mp_rank))
-        )
-        dist.broadcast(part, group=group.process_group, group_src=mp_rank)
-        for chunk in placement.unsharded_chunks(mp_rank):
-            full[chunk.in_full] = part[chunk.in_local]
+    for chunk in placement.unsharded_chunks(group.rank):
+        full[chunk.in_full] = shard[chunk.in_local]
+    del shard
+    for mp_rank in range(group.size):
+        _broadcast_part(full, placement, group, mp_rank)
     return full
+
+
+def _broadcast_part(full: Tensor, placement: Placement, group: Group, mp_rank: int) -> None:
+    part, chunks = full.new_empty(placement.unsharded_shape(mp_rank)), placement.unsharded_chunks(mp_rank)
+    for chunk in chunks if mp_rank == group.rank else ():
+        part[chunk.in_local] = full[chunk.in_full]
+    dist.broadcast(part, group=group.process_group, group_src=mp_rank)
+    for chunk in chunks if mp_rank != group.rank else ():
+        full[chunk.in_full] = part[chunk.in_local]
 
 
 def gather_over(mesh: DeviceMesh, shard: Tensor, placement: Placement) -> Tensor:

@@ -116,7 +116,7 @@ class Shards:
 
     def _gather(self, held: Tensor, placement: Placement) -> Tensor:
         groups = self._mesh.shard_group(placement.grid), self._mesh.model_parallel_group(placement.grid)
-        return all_gather_full(held.to(self._mesh.device, copy=True), placement, *groups)
+        return all_gather_full(held.to(self._mesh.device, copy=placement.is_whole), placement, *groups)
 
 
 def _require_shape(name: str, shape: tuple[int, ...], given: object) -> None:
