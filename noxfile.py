@@ -22,6 +22,7 @@ BENCHMARKS = (
     "compare",
     "cells",
     "checkpoints",
+    "post_training",
     "generation",
     "long_context",
     "low_precision",

@@ -67,6 +67,17 @@ def test_the_long_context_example_learns_from_a_packed_row(workplace, learning):
     assert losses[-1] < losses[0] * learning(0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.real
+def test_the_grpo_example_raises_its_reward(workplace, request):
+    is_real = request.config.getoption("all")  # a tiny model with random weights never earns one
+    run = launch(ROOT / "examples/grpo.py", "--steps", 8 if is_real else 2, ranks=2, cwd=workplace)
+    assert run.returncode == 0, run.stderr
+    rewards = [float(own) for own in re.findall(r"reward (\S+),", run.stdout)]
+    assert rewards[-1] > rewards[0] + 0.4 if is_real else len(rewards) == 2
+    assert (workplace / "out-grpo/model.safetensors").exists()
+
+
 @needs_trainers
 @pytest.mark.slow
 @pytest.mark.real

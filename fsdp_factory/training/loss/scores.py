@@ -131,7 +131,7 @@ class _Chunked(torch.autograd.Function):
             for own, raw, theirs in softmax.slices(logits.raw(chunk), chunk):
                 ours = softmax.tempered(replay(logits.steps, raw))
                 sums[own] = _local_sums(ours, theirs, index[own], softmax.has_entropy)
-            del raw  # before the next chunk's logits exist
+                del ours, raw, theirs  # before the next ones exist
         statistics, ctx.partitions = _combined(sums, is_own[:, 0], logits.group, softmax)
         ctx.index, ctx.is_own, ctx.statistics = index, is_own, statistics.clone()
         return statistics
@@ -156,6 +156,7 @@ class _Chunked(torch.autograd.Function):
                     final = replay(logits.steps, leaf := raw.detach().requires_grad_())
                 own_grad = _gradient(ctx, softmax, own, softmax.tempered(final), theirs, grad[own])
                 raw.copy_(torch.autograd.grad(final, leaf, own_grad.to(final.dtype))[0])
+                del raw, theirs, leaf, final, own_grad
             if grad_hidden is not None:
                 grad_hidden[chunk] = buffer if weight is None else buffer @ weight
             if grad_weight is not None:
@@ -164,7 +165,7 @@ class _Chunked(torch.autograd.Function):
                 grad_weight = buffer.T @ hidden
             if grad_bias is not None:
                 grad_bias += buffer.sum(0, dtype=torch.float32)
-            del buffer, raw, leaf, final
+            del buffer
         return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
