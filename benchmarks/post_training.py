@@ -4,7 +4,6 @@ The peer is plain transformers, whose logits are whole. All sides compute the sa
 """
 
 import argparse
-import math
 import statistics
 import sys
 import tempfile
@@ -38,17 +37,12 @@ def main() -> None:
         transformers.AutoModelForCausalLM.from_config(CONFIG).save_pretrained(path)
         for layout, (ranks, dtype) in LAYOUTS.items():
             sides = SIDES if (ranks, dtype) == (1, "fp32") else SIDES[:-1]
-            rounds = [
-                on_ranks(
-                    ranks, "post_training_worker.py", path, dtype, args.tokens, *sides[:: -1 if turn % 2 else 1]
-                )
-                for turn in range(args.rounds)
-            ]
+            worker = ("post_training_worker.py", path, dtype, args.tokens)
+            rounds = [on_ranks(ranks, *worker, *sides[:: (-1) ** turn]) for turn in range(args.rounds)]
             for side in sides:
                 pairs = [(own[side], own[SIDES[0]]) for own in rounds]
-                if not all(
-                    math.isclose(a[key], b[key], rel_tol=1e-3 if dtype == "fp32" else 1e-2) for a, b in pairs for key in ("loss", "norm")
-                ):
+                errors = (abs(a[key] / b[key] - 1) for a, b in pairs for key in ("loss", "norm"))
+                if not max(errors) < (1e-3 if dtype == "fp32" else 1e-2):
                     sys.exit(f"{side} and {SIDES[0]} disagree on the loss or gradient norm")
                 ratios = " | ".join(
                     spread([a[key] / b[key] for a, b in pairs]) for key in ("peak", "seconds")

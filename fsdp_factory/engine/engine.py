@@ -41,7 +41,7 @@ from fsdp_factory.training.checkpoint.record import Companions, Run
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.data.packing import PackingCollator
 from fsdp_factory.training.loss.scores import Scores
-from fsdp_factory.training.scoring import LossFunction, Scoring
+from fsdp_factory.training.scoring import LossFunction, ScoreRequest
 from .agreement import require_same_versions
 from .build import Parts, WeightsPath, build, parts_of
 from .display import engine_page
@@ -152,7 +152,7 @@ class ParallelEngine:
             if temperature != 1 or entropy or teacher is not None:
                 raise PlanError("temperature, entropy and teacher say which scores a loss_fn gets. Give one.")
             return self._parts.stepper.forward_backward(micro_batches, None)
-        scoring = Scoring(temperature, entropy, self._stepper_of(teacher), loss_fn=loss_fn)
+        scoring = ScoreRequest(temperature, entropy, self._stepper_of(teacher), loss_fn=loss_fn)
         return self._parts.stepper.forward_backward(micro_batches, scoring)
 
     @on_all_ranks("token_logprobs")
@@ -170,7 +170,7 @@ class ParallelEngine:
         The scores also get what is asked for: the entropy, the KL divergences to a `teacher`, and the experts
         that each token was sent to, which a later batch can force as its "routed_experts".
         """
-        scoring = Scoring(temperature, entropy, self._stepper_of(teacher), routed_experts)
+        scoring = ScoreRequest(temperature, entropy, self._stepper_of(teacher), routed_experts)
         return self._parts.stepper.token_logprobs(batch, scoring)
 
     def _stepper_of(self, teacher: nn.Module | None) -> Any:

@@ -60,7 +60,7 @@ class Changes:
 class _Before:
     def __init__(self, module: nn.Module) -> None:
         self._module, self._class, self._attributes = module, type(module), dict(vars(module))
-        self._hooks = {key for table in hook_tables(module) for key in table}
+        self._hook_ids = {key for table in hook_tables(module) for key in table}
         self._chain = (own := existing_chain(module)) and own.snapshot()
         self._changed: dict[str, Any] = {}
 
@@ -82,7 +82,7 @@ class _Before:
         """Settings that were changed since, such as a dropout's rate, stay as they are."""
         module, now, later = self._module, vars(self._module), list[Any]()
         for table in hook_tables(module):
-            for key in [key for key in table if key not in self._hooks]:
+            for key in [key for key in table if key not in self._hook_ids]:
                 if not (source := source_of(table[key])).startswith(
                     "transformers"
                 ):  # it notes that it has them

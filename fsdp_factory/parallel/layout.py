@@ -164,12 +164,14 @@ def _stored_dtypes(
     model: PreTrainedModel, compute_dtype: torch.dtype, exact: Collection[str]
 ) -> dict[str, torch.dtype]:
     """fp32 for what trains, or may once its adapter is switched on."""
-    of_base = {own for name, own in adapted_names(model).items() if name not in exact}
+    renamed, has_several = adapted_names(model), len(getattr(model, "peft_config", ())) > 1
+    exact, of_base = set(map(renamed.__getitem__, exact)), set(renamed.values())
 
     def stored(name: str, parameter: torch.Tensor) -> torch.dtype:
         if not parameter.is_floating_point():
             return parameter.dtype
-        return compute_dtype if name in of_base and not parameter.requires_grad else torch.float32
+        may_train = parameter.requires_grad or (has_several and name not in of_base)
+        return torch.float32 if may_train or name in exact else compute_dtype
 
     return {name: stored(name, parameter) for name, parameter in model.named_parameters()}
 

@@ -19,7 +19,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX, ROUTED_EXPERTS
 from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.runtime.transfer import to_device, to_host
-from .loss.scores import Scores, Softmax, Statistics, TokenLogits
+from .loss.scores import Scores, ChunkedSoftmax, Statistics, TokenLogits
 from .loss.targets import readers
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _PASSED_ON = {*TransformersKwargs.__annotations__, "position_ids", "seq_idx", "u
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreRequest:
     """What a caller has asked for."""
 
     temperature: float = 1.0
@@ -83,7 +83,7 @@ class Scoring:
                 f"{logits.vocabulary_size}. If their tokenizer is the same, give both one vocab_size."
             )
         teacher = teacher and teacher.of_tokens(places).split_over(logits.group)
-        found = Softmax(self.temperature, self.entropy, teacher, chunk_size).statistics(
+        found = ChunkedSoftmax(self.temperature, self.entropy, teacher, chunk_size).statistics(
             logits.of_tokens(counted), targets
         )
         found = found.new_zeros(len(logits.hidden), found.shape[1]).index_copy(0, counted, found)

@@ -29,16 +29,16 @@ from .loss.additivity import ITEMS, LocalNormalizer
 from .loss.objective import Objective
 from .loss.scores import Scores, TokenLogits
 from .loss.targets import count_candidates, loss_of
-from .scoring import Batch, Scoring, inputs_of, whole_head
+from .scoring import Batch, ScoreRequest, inputs_of, whole_head
 
 
-class _Step(NamedTuple):
+class _MicroBatches(NamedTuple):
     given: list[Batch]
     inputs: list[Batch]
     """What the model gets of each."""
     counts: list[int]
     """As `count_candidates`, over all ranks."""
-    scoring: Scoring | None
+    scoring: ScoreRequest | None
 
 
 class Stepper:
@@ -63,7 +63,7 @@ class Stepper:
             run.mesh.dp_size / 2 ** (run.mesh.dp_size.bit_length() - 1) if is_quantized else 1.0
         )
 
-    def forward_backward(self, micro_batches: Iterable[Batch], scoring: Scoring | None) -> Tensor:
+    def forward_backward(self, micro_batches: Iterable[Batch], scoring: ScoreRequest | None) -> Tensor:
         step = self._admit(micro_batches, scoring, has_backward=True)
         self._sharded.settle()
         self._objective.additivity.find_rule(step.inputs, self._mesh.dp_size * len(step.inputs))
@@ -85,7 +85,7 @@ class Stepper:
         return loss
 
     @torch.no_grad()
-    def token_logprobs(self, batch: Batch, scoring: Scoring) -> Scores:
+    def token_logprobs(self, batch: Batch, scoring: ScoreRequest) -> Scores:
         step = self._admit([batch], scoring, has_backward=False)
         with self._sharded.head_kept(), self._replay.recording(scoring.records_routes) as recorded:
             _, scores = self._scores(step, 0, LocalNormalizer())
@@ -94,7 +94,7 @@ class Stepper:
     @torch.no_grad()
     def as_teacher(self, batch: Batch) -> TokenLogits:
         own = {name: value for name, value in batch.items() if name != ROUTED_EXPERTS}
-        (inputs,) = self._admit([own], Scoring(), has_backward=False).inputs
+        (inputs,) = self._admit([own], ScoreRequest(), has_backward=False).inputs
         with self._sharded.head_kept():
             return self._call(
                 inputs, LocalNormalizer(), 1.0, functools.partial(whole_head, inputs["labels"])
@@ -130,7 +130,9 @@ class Stepper:
             yield
 
     @phase("check batches")
-    def _admit(self, micro_batches: Iterable[Batch], scoring: Scoring | None, has_backward: bool) -> _Step:
+    def _admit(
+        self, micro_batches: Iterable[Batch], scoring: ScoreRequest | None, has_backward: bool
+    ) -> _MicroBatches:
         """Checks the batches on all ranks before any starts a pass."""
         mesh = self._mesh
         with mesh.together():
@@ -169,7 +171,7 @@ class Stepper:
                 "some ranks' batches have no labels. For a batch with no target, set them all to -100."
             )
         self._calls.before_step(batches, options, all(is_plain))
-        return _Step(given, batches, (totals[7:] // mesh.sizes.ranks_per_batch).tolist(), scoring)
+        return _MicroBatches(given, batches, (totals[7:] // mesh.sizes.ranks_per_batch).tolist(), scoring)
 
     def _require_gradients(self) -> None:
         if not torch.is_grad_enabled():
@@ -179,7 +181,7 @@ class Stepper:
         if not any(parameter.requires_grad for parameter in self._shards.parameters.values()):
             raise PlanError("all of this model's parameters are frozen. To evaluate it, use token_logprobs.")
 
-    def _run_with_true_counts(self, step: _Step) -> Tensor:
+    def _run_with_true_counts(self, step: _MicroBatches) -> Tensor:
         """Accumulating needs the step's number of targets before the first backward.
 
         Only the head knows what it counts, so the number is predicted from the labels and then checked
@@ -209,7 +211,7 @@ class Stepper:
         return self._run(step, counts.__getitem__)[0]
 
     def _run(
-        self, step: _Step, total_of_term: Callable[[int], Tensor] | None
+        self, step: _MicroBatches, total_of_term: Callable[[int], Tensor] | None
     ) -> tuple[Tensor, list[list[Tensor]]]:
         """Returns the global loss, and for each batch the number of targets in each of its terms."""
         count, losses, counts = len(step.inputs), [], []
@@ -236,7 +238,7 @@ class Stepper:
             return self._model(**without_cache(self._model, dict(batch)))
 
     def _scores(
-        self, step: _Step, turn: int, normalizer: TokenNormalizer, scale: float = 1.0
+        self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, scale: float = 1.0
     ) -> tuple[Tensor, Scores]:
         """Also returns the model's auxiliary loss."""
         scoring, inputs = step.scoring, step.inputs[turn]
@@ -246,7 +248,9 @@ class Stepper:
         output = self._call(inputs, normalizer, scale, score)
         return output.loss, scoring.scores(output.scored, inputs["labels"], step.counts[0], step.counts[2])
 
-    def _users_loss(self, step: _Step, turn: int, normalizer: TokenNormalizer, scale: float) -> Tensor:
+    def _users_loss(
+        self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, scale: float
+    ) -> Tensor:
         assert step.scoring is not None
         auxiliary, scores = self._scores(step, turn, normalizer, scale)
         # A sum of nothing, so that backward runs on a rank whose share does not depend on the scores.

@@ -34,6 +34,7 @@ def test_the_table_lists_every_private_name_that_we_use():
             "_active_adapter",
             "_disable_adapters",
             "_forward_redirection",
+            "_iter_named_params",
         ),  # of PEFT and TRL, which may be absent
         "_apply_post_expert_norm",  # asked only of experts that say that they have it
     }

@@ -122,7 +122,7 @@ def source_of(hook: Any) -> str:
 def hook_tables(module: nn.Module) -> list[dict[int, Hook]]:
     """Of all kinds, those for its state too."""
     return [
-        table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)
+        table for name, table in vars(module).items() if name.endswith("hooks") and isinstance(table, dict)
     ]
 
 

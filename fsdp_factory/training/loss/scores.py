@@ -92,7 +92,7 @@ class Statistics(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Softmax:
+class ChunkedSoftmax:
     temperature: float
     has_entropy: bool
     teacher: TokenLogits | None
@@ -101,7 +101,7 @@ class Softmax:
     @phase("loss")
     def statistics(self, logits: TokenLogits, targets: Tensor) -> Tensor:
         """[tokens, 4], as in `Statistics`."""
-        return _Chunked.apply(logits.hidden, logits.weight, logits.bias, logits, targets, self)
+        return _ChunkedScores.apply(logits.hidden, logits.weight, logits.bias, logits, targets, self)
 
     def chunks(self, count: int) -> Iterator[slice]:
         size = -(-self.chunk_size // (2 if self.teacher else 1))  # so that both fit where one did
@@ -121,7 +121,7 @@ class Softmax:
         return logits.to(torch.float32, copy=True).div_(self.temperature).clamp_(min=-1e9)
 
 
-class _Chunked(torch.autograd.Function):
+class _ChunkedScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         logits, targets, softmax = ctx.arguments = arguments[3:]
@@ -186,7 +186,7 @@ def _local_sums(ours: Tensor, theirs: Tensor | None, index: Tensor, has_entropy:
     return torch.stack([chosen, peak, *sums, their_peak, *their_sums], 1)
 
 
-def _combined(sums: Tensor, is_own: Tensor, group: Group, softmax: Softmax) -> tuple[Tensor, Tensor]:
+def _combined(sums: Tensor, is_own: Tensor, group: Group, softmax: ChunkedSoftmax) -> tuple[Tensor, Tensor]:
     """The statistics, and both logarithms of the partition function. Two all-reduces serve all chunks."""
     chosen, peak, total, mean, gap, their_peak, their_total, their_gap = sums.unbind(1)
     zero, group = torch.zeros_like(peak), group if len(sums) else Group(None)
@@ -207,7 +207,7 @@ def _combined(sums: Tensor, is_own: Tensor, group: Group, softmax: Softmax) -> t
 
 
 def _gradient(
-    ctx: Any, softmax: Softmax, tokens: slice, ours: Tensor, theirs: Tensor | None, grad: Tensor
+    ctx: Any, softmax: ChunkedSoftmax, tokens: slice, ours: Tensor, theirs: Tensor | None, grad: Tensor
 ) -> Tensor:
     """Of some tokens' logits, which it overwrites. Each statistic's is a factor times the probabilities."""
     given, found = (Statistics(*own[:, :, None].unbind(1)) for own in (grad, ctx.statistics[tokens]))
