@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.training.checkpoint.loading import checkpoint_saver
+from fsdp_factory.training.checkpoint.export import checkpoint_saver
 from .support import zoo
 from .support.parity import (
     assert_identical,
@@ -126,6 +126,7 @@ def _saved(path, batches, out):
     again = create(path, {}, peft_config={"default": FIRST, "second": HEAD})
     ParallelEngine.of(again).load_checkpoint(out / "checkpoint")
     assert_identical(full_tensors(ParallelEngine.of(again)), weights)
+    assert again.active_adapter == "second"
 
     model.set_adapter("default")
     model.delete_adapter("second")
@@ -160,6 +161,27 @@ def test_several_adapters_are_saved_as_peft_does_and_come_back(ranks, checkpoint
         {name: own(**batches[0][0]).logits for name, own in models.items()}, adapters | merged
     )
     assert [file.name for file in (tmp_path / "one").iterdir()] == ["second"]
+
+
+def _adapted_after_training(path, batches, out):
+    model = create(path, {"param_dtype": "bf16"})
+    engine, optimizer = ParallelEngine.of(model), torch.optim.AdamW(model.parameters(), 1e-5)
+    engine.forward_backward(batches[engine.dp_rank])
+    model.lm_head.weight.grad = None
+    optimizer.step()
+    trained = dict(engine.named_full_tensors())
+    model = engine.add_adapter("default", FIRST | {"init_lora_weights": True})
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    assert_identical(dict(engine.named_full_tensors(merge=True)), trained)
+    engine.save_checkpoint(out / "checkpoint", optimizer)
+    model.save_pretrained(out)
+    return trained
+
+
+def test_a_first_adapter_loses_nothing_of_earlier_training(ranks, checkpoint, tmp_path):
+    trained = ranks(2).run(_adapted_after_training, checkpoint("qwen3"), text_batches(2), tmp_path)[0]
+    loaded = peft.PeftModel.from_pretrained(zoo.plain(checkpoint("qwen3")), tmp_path)
+    assert_identical(loaded.merge_and_unload().state_dict(), trained)
 
 
 def _refused(path, batches):

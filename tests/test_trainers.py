@@ -392,3 +392,39 @@ def test_sigterm_in_the_middle_of_different_steps_saves_one_whole_step(ranks, ch
     )
     assert resumed[2] == whole[2][8:]
     assert_same_run(resumed, whole, ["loss"])
+
+
+def _with_our_optimizer(path, out, parallel, options, **settings):
+    trainer = trainers.build("trainer", path, out, parallel, learning_rate=0.01, weight_decay=0.1, **settings)
+    vars(trainer).update(options)
+    trainer.train(options.get("resume"))
+    return type(trainer.optimizer.optimizer).__name__, trainers.weights(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"optim": "adafactor"}, "Adafactor"),
+        ({"optim": "muon", "optim_args": "ns_dtype=fp32, split={'*.q_proj': 2}"}, "Muon"),
+        ({"optim": "adamw_8bit"}, "AdamW8bit"),
+    ],
+)
+def test_optim_reaches_ours_through_lean_checkpoints(ranks, checkpoint, tmp_path, settings, kind):
+    path, options = checkpoint("qwen3"), {"save_asynchronously": True, "save_trainable_only": True}
+    settings = settings | {
+        "adam_epsilon": 1e-3,
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "save_total_limit": 2,
+    }
+    found, weights = ranks(2).run(_with_our_optimizer, path, tmp_path, {"tp_size": 2}, options, **settings)[0]
+    assert (found, sorted(own.name for own in tmp_path.iterdir())) == (kind, ["checkpoint-2", "checkpoint-3"])
+    options |= {"resume": tmp_path / "checkpoint-2"}
+    assert_tensors_close(
+        ranks(2).run(_with_our_optimizer, path, tmp_path, {}, options, **settings)[0][1], weights, 1e-4
+    )
+    if kind == "Adafactor":
+        ((_, stock),) = ranks(1).run(
+            _with_our_optimizer, path, tmp_path / "stock", None, {}, optim="adafactor"
+        )
+        assert_tensors_close(weights, stock, 1e-4)

@@ -205,6 +205,19 @@ def test_a_reference_is_the_model_in_memory_and_in_fp32_if_it_is_averaged(ranks,
     ]
 
 
+def _resumed(path, out):
+    settings = SYNCED | {"save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 1}
+    runs = [_trainer("DPO", path, out, {}, "name", False, settings) for _ in range(2)]
+    runs[0].train()
+    runs[1].train(out / "checkpoint-2")
+    return [trainers.weights(own.model) for own in runs]
+
+
+def test_an_averaged_reference_is_resumed(ranks, checkpoint, tmp_path):
+    straight, resumed = ranks(2).run(_resumed, checkpoint("qwen3"), tmp_path)[0]
+    assert_tensors_close(resumed, straight)
+
+
 def _by_name(path, out):
     args = transformers.TrainingArguments(str(out), use_cpu=True)
     with pytest.raises(PlanError, match="given by its name"):

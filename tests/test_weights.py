@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.tensor_peak import streaming_peak
-from fsdp_factory import ParallelEngine, PlanError, StepMeter
+from fsdp_factory import ParallelEngine, ParallelEngineConfig, PlanError, StepMeter
 from .support import zoo
 from .support.parity import (
     assert_identical,
@@ -183,6 +183,16 @@ def test_a_copy_is_the_model_as_it_was_and_leaves_it_whole(
         torch.testing.assert_close(steps[0].loss, expected.loss)
     else:
         assert_parity(steps, expected)
+
+
+def _copy_of_my_own(path):
+    engine = ParallelEngine(ParallelEngineConfig(), zoo.plain(path))
+    return full_tensors(ParallelEngine.of(engine.frozen_copy()))
+
+
+def test_a_model_from_transformers_own_loader_is_copied_too(ranks, checkpoint):
+    path = checkpoint("qwen3")
+    assert_identical(ranks(2).run(_copy_of_my_own, path)[0], dict(zoo.plain(path).named_parameters()))
 
 
 def _averaged(path, dtype):

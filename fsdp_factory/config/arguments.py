@@ -20,6 +20,7 @@ from .fields import (
     Count,
     Dispatcher,
     DTypeName,
+    FrozenFormat,
     GatherMode,
     Location,
     Names,
@@ -111,6 +112,8 @@ class ModelArguments(_Section):
     adapters, a dict of configs by name."""
     freeze_modules: Patterns | None = None
     """Modules that are not trained, and so are stored in `param_dtype`."""
+    quantize_frozen: FrozenFormat | None = None
+    """`nf4` or `int8`: how the frozen linear layers and experts of the blocks are stored and gathered."""
     quant_recipe_name: RecipeName | None = None
     """FP8 training: `mxfp8`, `mxfp8-32x32`, `float8`, `float8-rowwise` or `hif8_pertensor`."""
     quant_format: QuantFormat = "E4M3"

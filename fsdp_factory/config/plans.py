@@ -10,6 +10,7 @@ from .fields import (
     Count,
     Dispatcher,
     DTypeName,
+    FrozenFormat,
     GatherMode,
     Pattern,
     QuantFormat,
@@ -101,6 +102,7 @@ class ParallelEngineConfig(_FrozenPlan):
     chunk_mbs: Size | None = None
     """Rows that a block works through at a time. None is all."""
     quantization_plan: QuantizeConfig = QuantizeConfig()
+    quantize_frozen: FrozenFormat | None = None
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     compile: bool = False
     timeout: Seconds | None = None

@@ -12,19 +12,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fsdp_factory._base.compat.hf_models import ORIGIN_KEY
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.files import open_weights
+from fsdp_factory.models.hf_files.source import digests
 from fsdp_factory.runtime.ranks import from_all_ranks, require_agreement, together
 
 _OWN_TO_EACH_HOST = {"model_name_or_path", "model_revision", "cache_dir", "hf_hub_token", "peft_config"}
 """What they lead to is compared in their place."""
 _INCIDENTAL = {ORIGIN_KEY, "transformers_version", "base_model_name_or_path", "revision"}
-_BYTES_COMPARED = 2**30
-_WINDOW_BYTES = 2**16
 
 
 def require_same_versions() -> None:
@@ -54,23 +52,11 @@ def require_same_weights(path: Path | None, extra_files: Iterable[str], device: 
     copies = from_all_ranks(zlib.crc32(repr(copy).encode()))
     if len(set(copies)) == 1:  # the very same files
         return
-    digests = None
+    found = None
     with together(device):
         if copies.index(copies[dist.get_rank()]) == dist.get_rank():
-            digests = _digests(open_weights(path, extra_files) if path else {})
-    require_agreement(digests, "weights", "Give all hosts the same files, or one folder that they share.")
-
-
-def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Of a large checkpoint, windows spread over each tensor."""
-    stride = sum(tensor.nbytes for tensor in tensors.values()) // _BYTES_COMPARED + 1
-    digests = {}
-    for key, tensor in tensors.items():
-        data, crc32 = tensor.detach().reshape(-1).view(torch.uint8).numpy(), 0
-        for start in range(0, len(data), _WINDOW_BYTES * stride):
-            crc32 = zlib.crc32(data[start : start + _WINDOW_BYTES].data, crc32)
-        digests[key] = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}, checksum {crc32:08x}"
-    return digests
+            found = digests(open_weights(path, extra_files) if path else {})
+    require_agreement(found, "weights", "Give all hosts the same files, or one folder that they share.")
 
 
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -43,6 +43,7 @@ from fsdp_factory.parallel.recompute import apply_recompute
 from fsdp_factory.parallel.rng import seed_each_forward
 from fsdp_factory.parallel.tensor.apply import apply_tensor_parallel
 from fsdp_factory.runtime.ranks import downloading, require_agreement, together
+from fsdp_factory.training.checkpoint.frozen import FrozenWeights
 from fsdp_factory.training.checkpoint.record import Run
 from fsdp_factory.training.checkpoint.saving import background_saver
 from fsdp_factory.training.gradients import LossScaler
@@ -142,6 +143,11 @@ def build(
             with bare(model):
                 features = apply_features(model, config.features)
             layout = resolve_layout(config, model, world, device.type)
+            if config.quantize_frozen and not layout.quantized:
+                raise PlanError(
+                    f"quantize_frozen={config.quantize_frozen!r}, but no linear layer of a block is "
+                    "frozen. Give peft_config or freeze_modules too."
+                )
             if layout.compiled:
                 check_compiler(device)
 
@@ -200,11 +206,13 @@ def assemble(
             return weightless_copy(model)
 
     choose = functools.partial(choose_exports, outer, unsharded, weights.keymap, shards.full_tensor, None)
-    source = Source.if_finer(origin_of(model).folder, weights.keymap, shards.parameters.values())
-    saver = Saver(choose, mesh.device, source, sharded.require_awake)
+    files = origin_of(model).files
+    source = Source.if_finer(files.folder, weights.keymap, shards.parameters.values())
+    saver = Saver(choose, mesh.device, files, source, sharded.require_awake)
     outer.save_pretrained = model.save_pretrained = saver.save_pretrained
     scaler = scaler or (LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None)
-    run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler)
+    frozen = FrozenWeights(model, weights.keymap, shards, mesh)
+    run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler, frozen)
     stepper = Stepper(run, made["loss"], made["cp"], made["call"], made["routing"], arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic, made["cp"].unpadding.is_on)

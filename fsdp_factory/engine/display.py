@@ -191,7 +191,7 @@ def _memory(layout: Layout, parameters: Mapping[str, nn.Parameter]) -> Iterator[
 def _stored(layout: Layout, parameters: Mapping[str, nn.Parameter], rank: int) -> dict[str, int]:
     weights = trainable = 0
     for name, parameter in parameters.items():
-        chunks = layout.placements[name].chunks(rank)
+        chunks = layout.stored(name).chunks(rank)
         held = sum(math.prod(shape_of(chunk.in_local)) for chunk in chunks) * parameter.element_size()
         weights, trainable = weights + held, trainable + held * parameter.requires_grad
     return {"weights": weights, "gradients": trainable, "optimizer": 2 * trainable}

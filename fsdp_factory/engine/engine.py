@@ -41,6 +41,7 @@ from fsdp_factory.training.checkpoint.record import Companions, Run
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
 from fsdp_factory.training.data.packing import PackingCollator
 from fsdp_factory.training.loss.scores import Scores
+from fsdp_factory.training.optim.build import build_optimizer, refuse_blockwise_optimizers
 from fsdp_factory.training.scoring import LossFunction, ScoreRequest
 from .agreement import require_same_versions
 from .build import Parts, WeightsPath, build, parts_of
@@ -103,6 +104,7 @@ class ParallelEngine:
             log.warning(warning)
         warn_of_slow_dtype(device, layout.compute_dtype)
         log.info(str(self._parts.summary))
+        refuse_blockwise_optimizers()
         watch_cells()
         dump_on_sigusr1()
 
@@ -183,6 +185,16 @@ class ParallelEngine:
             )
         return parts_of(teacher).stepper
 
+    def optimizer(
+        self, name: str, *, decay: Callable[[str], bool] | None = None, **options: Any
+    ) -> torch.optim.Optimizer:
+        """For the parameters that train: "adamw", "adamw_8bit", "adafactor" or "muon".
+
+        Its update is that of one process. `decay` says, by a parameter's name, whether it takes weight decay;
+        by default all but norms and biases do. `options` are the optimizer's own, such as `lr`.
+        """
+        return build_optimizer(self._run, name, decay, options)
+
     @on_all_ranks("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips to the norm of the full gradient, and returns that norm, which is the same on all ranks.
@@ -235,7 +247,7 @@ class ParallelEngine:
         self._run.sharded.require_awake()
 
     @on_all_ranks("sleep")
-    def sleep(self, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def sleep(self, optimizer: Any = None) -> None:
         """Moves the weights, the gradients and the optimizer's state to the host, until `wake`."""
         self._parts.sleep.begin(optimizer)
 
@@ -294,15 +306,19 @@ class ParallelEngine:
         *,
         keep_last: int | None = None,
         asynchronous: bool = False,
+        trainable_only: bool = False,
     ) -> Future[None] | None:
         """Saves all that resuming needs, on this layout or another. A failure leaves earlier saves whole.
 
         `keep_last` then removes the oldest of the folders that are named alike but for a number. With
-        `asynchronous`, it returns a future once the state is copied.
+        `asynchronous`, it returns a future once the state is copied. `trainable_only` leaves out the frozen
+        weights that the model's source still has. The optimizer and the scheduler may be lists.
         """
         require_names("checkpoints")
         companions = Companions(optimizer, scheduler, dataloader)
-        return saving.save(self._run, Path(path).expanduser(), companions, extra, keep_last, asynchronous)
+        return saving.save(
+            self._run, Path(path).expanduser(), companions, extra, keep_last, asynchronous, trainable_only
+        )
 
     @on_all_ranks("load_checkpoint")
     def load_checkpoint(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fsdp_factory._base.chain import naming_conflicts
 from fsdp_factory._base.errors import PlanError, abridge
-from fsdp_factory.models.adapters.wrappers import adapted_names, copied_from, inner_model
+from fsdp_factory.models.adapters.wrappers import adapted_names, copied_from, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy
 from fsdp_factory.models.hf_files.keymap import Destination, copy_chunks
 from fsdp_factory.models.origin import origin_of
@@ -18,6 +18,8 @@ from fsdp_factory.models.structure import first_names, map_parameters, parameter
 from fsdp_factory.models.weights import fill_from_first_rank
 from fsdp_factory.parallel.layout import Layout, resolve_layout
 from fsdp_factory.runtime.ranks import together
+from fsdp_factory.training.checkpoint.optimizer import RETIRED
+from fsdp_factory.training.checkpoint.record import Run
 from .agreement import require_same_config
 from .build import Parts, apply_passes, assemble, require_same_layout
 
@@ -29,7 +31,8 @@ def frozen_copy(parts: Parts, dtype: torch.dtype | None) -> Parts:
         run.sharded.require_idle("frozen_copy")
         with parts.changes.undone():
             outer = weightless_copy(run.model, copy.copy(origin_of(inner_model(run.model))))
-    outer.requires_grad_(False).eval()
+    for module in outer.requires_grad_(False).modules():
+        module.training = False  # `eval` would have transformers look for kernels for the meta device
     stored = {
         name: dtype if dtype and own.is_floating_point and name not in layout.kept_in_fp32 else own
         for name, own in layout.stored_dtypes.items()
@@ -52,6 +55,7 @@ def rebuild(
     with together(device):
         run.sharded.require_idle("adding or deleting an adapter")
         parts.changes.require_unwrapped()
+    trained = set[str]() if is_peft_model(run.model) else _trained(run)
     places = {_place(model, name): name for name in old.parameters}
     values = {name: old.full_tensor(name).cpu() for name in old.parameters if needs_weights}
     with restored(run.model, only_after_errors=True), naming_conflicts(model):
@@ -61,12 +65,15 @@ def rebuild(
             outer = change(run.model)
             layout = resolve_layout(parts.asked, model, run.mesh.sizes.world, device.type)
             held = {n: places[own] for n in layout.placements if (own := _place(model, n)) in places}
-            # What was frozen only since `create` keeps its bits. A first adapter freezes as `create` does.
-            finer = (n for n in held if outer is run.model and old.parameters[held[n]].dtype == torch.float32)
-            finer = (
-                (n for n, own in layout.stored_dtypes.items() if own.is_floating_point) if in_fp32 else finer
+            # No bit is lost: only a first adapter rounds weights, and only those that the source has.
+            finer = (name for name, own in held.items() if old.parameters[own].dtype == torch.float32)
+            exact = [name for name in finer if outer is run.model or held[name] in trained]
+            exact += [n for n, own in layout.stored_dtypes.items() if in_fp32 and own.is_floating_point]
+            layout = replace(
+                layout,
+                stored_dtypes=layout.stored_dtypes | dict.fromkeys(exact, torch.float32),
+                quantized={name: layout.quantized[name] for name in layout.quantized.keys() - exact},
             )
-            layout = replace(layout, stored_dtypes=layout.stored_dtypes | dict.fromkeys(finer, torch.float32))
             kept = _kept(parts, layout, model, held)
         require_same_config(outer)
         require_same_layout(outer, layout)
@@ -74,8 +81,19 @@ def rebuild(
         applied = apply_passes(outer, layout, device, kept)
     rebuilt = assemble(applied, weights, parts.asked, parts.features, run.scaler)
     run.sharded.is_replaced = True
+    origin_of(model).beyond_source |= trained
+    for parameter in set(old.parameters.values()).difference(kept.values()):
+        setattr(parameter, RETIRED, True)
     put_back()
     return rebuilt
+
+
+def _trained(run: Run) -> set[str]:
+    """The parameters that training has taken away from the source, which an adapter's file must then hold."""
+    names = {name for name, own in run.shards.parameters.items() if own.requires_grad}
+    if origin_of(run.model).files.folder:
+        return names.difference(run.frozen.in_source(names))
+    return names if run.sharded.has_had_backward else set()
 
 
 def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -85,11 +103,11 @@ def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def _kept(parts: Parts, layout: Layout, model: nn.Module, held: Mapping[str, str]) -> dict[str, nn.Parameter]:
-    old, before = parts.run.shards.parameters, parts.layout.placements
+    old, before = parts.run.shards.parameters, parts.layout
     kept = {
         name: old[own]
         for name, own in held.items()
-        if (layout.placements[name], layout.stored_dtypes[name]) == (before[own], old[own].dtype)
+        if (layout.stored(name), layout.stored_dtypes[name]) == (before.stored(own), old[own].dtype)
     }
     trained = (
         n for n, own in held.items() if old[own].requires_grad and model.get_parameter(n).requires_grad
@@ -122,7 +140,10 @@ class _HeldWeights:
     ) -> None:
         self.keymap, self._run, self._sources, self._given = parts.run.keymap, parts.run, sources, given
         self._alike = {
-            n for n, own in sources.items() if layout.placements[n] == parts.layout.placements[own]
+            name
+            for name, own in sources.items()
+            if layout.stored(name) == parts.layout.stored(own)
+            and (name in layout.quantized) == (own in parts.layout.quantized)
         }
 
     @torch.no_grad()
@@ -131,7 +152,8 @@ class _HeldWeights:
         for name, source in self._sources.items():
             if name in self._alike:
                 chunks = old.chunks(source, old.parameters[source])
-                for (_, target), (_, chunk) in zip(destinations[name], chunks, strict=True):
+                targets = getattr(destinations[name], "stored", destinations[name])
+                for (_, target), (_, chunk) in zip(targets, chunks, strict=True):
                     target.copy_(chunk)
             else:
                 copy_chunks(destinations[name], old.full_tensor(source))

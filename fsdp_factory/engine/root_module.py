@@ -219,6 +219,10 @@ def _refuse(owner: object, reason: str, *methods: str) -> None:
 
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 """Those that treat each element by itself, and so do the same to a shard as to the whole."""
+OUR_OPTIMIZERS = {"adafactor": "adafactor", "muon": "muon"} | dict.fromkeys(
+    ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit"), "adamw_8bit"
+)
+"""Those that the mixin takes from `engine.optimizer`."""
 _UNFIT = {
     "fsdp": "the model is sharded already",
     "deepspeed": "the model is sharded already",
@@ -251,12 +255,16 @@ def check_trainer(trainer: Any, mesh: Mesh) -> Problems:
             f"{world} on {device.type}. Start with torchrun, and set use_cpu={device.type == 'cpu'} in the "
             "training arguments."
         )
-    if args.optim not in _OPTIMIZERS:
-        problems.append(f"optim={args.optim.value!r} needs full weights. Use {', '.join(_OPTIMIZERS)}.")
+    if args.optim not in (known := (*_OPTIMIZERS, *OUR_OPTIMIZERS)):
+        problems.append(f"optim={_optim(args)!r} is not made for shards. Use {', '.join(known)}.")
     if world > 1 and (name := trl_trainer_of(trainer)):
         problems.extend(_unfit_in_trl(name, args, mesh))
     use_one_device(args)
     return problems
+
+
+def _optim(args: Any) -> str:
+    return getattr(args.optim, "value", args.optim)
 
 
 def _unfit_in_trl(name: str, args: Any, mesh: Mesh) -> Iterator[str]:
@@ -290,6 +298,8 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
         uses.append("a sharded output layer")
     if getattr(args, "use_vllm", False):
         uses.append("use_vllm=True")
+    if args.optim in OUR_OPTIMIZERS:
+        uses.append(f"optim={_optim(args)!r}")
     if uses:
         problems.append(f"a stock {name} would train wrongly with {' and '.join(uses)}. {fix}.")
     elif args.save_strategy != "no" and not args.save_only_model:

@@ -59,6 +59,10 @@ def summarize(
             "trainable",
             trainable < count and f"{trainable:,} parameters; the rest are stored in {plan.param_dtype}",
         ),
+        (
+            "quantized",
+            layout.quantized and f"{layout.config.quantize_frozen}: {_modules(list(layout.quantized))}",
+        ),
         ("units", f"{_modules(units)} and the root" if units else "the root alone, gathered whole"),
         ("unsharded", layout.replicated and _modules(list(layout.replicated))),
         ("recompute", layout.recomputed and _recompute(layout, mesh.device)),

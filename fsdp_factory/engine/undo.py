@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from fsdp_factory._base.chain import existing_chain
@@ -13,7 +12,7 @@ from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.copies import restored
-from fsdp_factory.models.structure import map_parameters
+from fsdp_factory.models.structure import map_parameters, unrounded_meta
 
 _OF_PASSES = ("torch.distributed", *(f"fsdp_factory.{own}" for own in ("_base", "features", "parallel")))
 """Where their hooks come from."""
@@ -33,7 +32,7 @@ class Changes:
         """Leaves the parameters on meta. Returns what puts back the hooks and forwards that came since."""
         root = inner_model(self._outer)
         later = [own for module, before in self._modules.items() for own in before.undo(module is root)]
-        map_parameters(self._outer, lambda own: torch.empty(own.shape, dtype=_unrounded(own), device="meta"))
+        map_parameters(self._outer, unrounded_meta)
 
         def put_back() -> None:
             for table, key, value in later:
@@ -105,7 +104,3 @@ class _Before:
         if self._chain:
             self._chain()
         return later
-
-
-def _unrounded(parameter: torch.Tensor) -> torch.dtype:
-    return torch.float32 if parameter.is_floating_point() else parameter.dtype

@@ -13,15 +13,22 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
+from fsdp_factory.engine.build import parts_of
+from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.engine.root_module import ENGINE
+from fsdp_factory.models.adapters.wrappers import is_peft_model
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.runtime.process_groups import host_group
-from fsdp_factory.runtime.ranks import together
+from fsdp_factory.runtime.ranks import from_first_rank, together
 from fsdp_factory.training.checkpoint import loading
 from fsdp_factory.training.checkpoint.record import VALUES, Companions, capture_rng, restore_rng
+from fsdp_factory.training.checkpoint.saving import background_saver
 from fsdp_factory.training.checkpoint.store import Checkpoint, read_values
 from fsdp_factory.training.data.loader import ShardedDataLoader
 from .base import TrainerPart
 from .data import InOrderLoader
+
+_REFERENCE = "reference/model"
 
 
 @dataclass
@@ -54,15 +61,19 @@ class _SaveOnSigterm(TrainerCallback):
 class TrainerCheckpoints(TrainerPart):
     _resumption: _Resumption | None = None
     _train_loader: ShardedDataLoader | None = None
+    _is_saving = save_trainable_only = save_asynchronously = False
 
     def _stop_together(self) -> None:
         if own := self.pop_callback(JITCheckpointCallback):
             self.add_callback(_SaveOnSigterm(own, Group(host_group(self._engine.device))))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not resume_from_checkpoint:
-            self._resumption = None
-            return super().train(None, *args, **kwargs)
+        self._resumption = self._resumption_from(resume_from_checkpoint) if resume_from_checkpoint else None
+        output = super().train(self._resumption and str(self._resumption.checkpoint.folder), *args, **kwargs)
+        self._finish_saving(self.args.output_dir)
+        return output
+
+    def _resumption_from(self, resume_from_checkpoint: Any) -> _Resumption:
         path = self.args.output_dir if resume_from_checkpoint is True else resume_from_checkpoint
         try:
             checkpoint = loading.find(self._sharded_run, Path(path).expanduser(), with_optimizer=True)
@@ -79,8 +90,7 @@ class TrainerCheckpoints(TrainerPart):
                 )
             if self.is_world_process_zero():
                 _restore_text(checkpoint.folder / TRAINER_STATE_NAME, extra["trainer_state"])
-        self._resumption = _Resumption(checkpoint, extra)
-        return super().train(str(checkpoint.folder), *args, **kwargs)
+        return _Resumption(checkpoint, extra)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The Trainer takes its place from the step number, which holds only while the global batch does."""
@@ -130,6 +140,10 @@ class TrainerCheckpoints(TrainerPart):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         assert self._resumption is not None
+        folder = self._resumption.checkpoint.folder / _REFERENCE
+        if (reference := self._averaged_reference()) and from_first_rank(folder.exists()):
+            own = loading.newest_whole(folder, self._engine.device, with_optimizer=False)
+            loading.Restore(parts_of(reference).run, own, Companions()).run()
         companions = Companions(self.optimizer, self.lr_scheduler)
         loading.Restore(self._sharded_run, self._resumption.checkpoint, companions).run()
         self._resumption.random = capture_rng(self._engine.device)
@@ -149,7 +163,11 @@ class TrainerCheckpoints(TrainerPart):
         """The Trainer writes its own files first. Ours make the folder whole, and then old ones go."""
         args, run_folder = self.args, self._get_output_dir(trial=trial)
         folder = Path(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        with overridden(args, "save_total_limit", None):
+        self._finish_saving(run_folder)
+        # A whole model's files would take the time or the room that these two options are to save.
+        is_lean = (self.save_trainable_only or self.save_asynchronously) and not args.save_only_model
+        save_model = self.save_model if is_peft_model(self.model) or not is_lean else _make_folder
+        with overridden(args, "save_total_limit", None), overridden(self, "save_model", save_model):
             super()._save_checkpoint(model, trial)
         if not args.save_only_model or args.load_best_model_at_end:
             with together(self._engine.device):
@@ -165,10 +183,33 @@ class TrainerCheckpoints(TrainerPart):
             optimizer, scheduler = (
                 (None, None) if args.save_only_model else (self.optimizer, self.lr_scheduler)
             )
-            self._engine.save_checkpoint(folder, optimizer, scheduler, extra=extra)
-        if args.should_save:
+            if (reference := self._averaged_reference()) and not args.save_only_model:
+                ParallelEngine.of(reference).save_checkpoint(folder / _REFERENCE)
+            is_last = self.control.should_training_stop  # the Trainer then tidies its folders
+            self._is_saving = self.save_asynchronously and not is_last
+            options = {"asynchronous": self._is_saving, "trainable_only": self.save_trainable_only}
+            self._engine.save_checkpoint(folder, optimizer, scheduler, extra=extra, **options)
+        if not self._is_saving:
+            self._rotate(run_folder)
+
+    def _averaged_reference(self) -> Any:
+        """TRL's, if it follows the model, and so cannot be made again from the source."""
+        reference = getattr(self, "ref_model", None)
+        return (
+            reference if getattr(self.args, "sync_ref_model", False) and hasattr(reference, ENGINE) else None
+        )
+
+    def _finish_saving(self, run_folder: str) -> None:
+        """Old checkpoints go only once the new one is whole."""
+        if self._is_saving:
+            self._is_saving = False
+            background_saver().finish()
+            self._rotate(run_folder)
+
+    def _rotate(self, run_folder: str) -> None:
+        if self.args.should_save:
             rotate_checkpoints(
-                run_folder, args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True
+                run_folder, self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True
             )
 
     def _batching(self) -> dict[str, int]:
@@ -183,6 +224,10 @@ class TrainerCheckpoints(TrainerPart):
 
     _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _in_our_checkpoint
     _load_from_checkpoint = _load_scaler = _in_our_checkpoint
+
+
+def _make_folder(folder: str, **_: Any) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
 
 
 def _restore_text(file: Path, text: str) -> None:

@@ -11,9 +11,8 @@ from fsdp_factory._base.compat.trainers import replacing_in_trl, trl_trainer_of
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.engine.build import parts_of
-from fsdp_factory.engine.engine import ParallelEngine, store_in_fp32
+from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.factory import ModelFactory
-from fsdp_factory.engine.root_module import ENGINE
 from .vllm import sharded_generation
 
 _RENAMED = {"revision": "model_revision", "token": "hf_hub_token"} | {
@@ -57,9 +56,6 @@ class TrainerModels:
             for name, replacement in replacements.items():
                 stack.enter_context(replacing_in_trl(name, replacement))
             yield
-        reference: Any = getattr(self.trainer, "ref_model", None)
-        if getattr(self.trainer.args, "sync_ref_model", False) and hasattr(reference, ENGINE):
-            store_in_fp32(reference)  # a small step of an average is lost in the rounding of bf16
 
     def _load(self, load: Any, name: str, architecture: Any = None, **options: Any) -> Any:
         if isinstance(self.model, str):
@@ -71,14 +67,14 @@ class TrainerModels:
         return ParallelEngine.of(self.model).frozen_copy(dtype)
 
     def _policy(self, architecture: Any, options: dict[str, Any]) -> Any:
-        if options.pop("quantization_config", None) is not None:
-            raise PlanError("a sharded model cannot have a quantization_config. Leave it out.")
+        quantized = _frozen_format(options.pop("quantization_config", None))
         parallel = Arguments.parse(self.model, self.parallel_args).parallel
         if (dtype := options.pop("dtype", None)) not in (None, "auto") and parallel.param_dtype is None:
             self.parallel_args = parallel.model_dump(exclude_unset=True) | {"param_dtype": dtype}
         own = {_RENAMED[name]: options.pop(name) for name in _RENAMED.keys() & options}
         return self.created(
             **own,
+            quantize_frozen=quantized,
             config_overrides={name: value for name, value in options.items() if name not in _UNUSED},
             task="sequence-classification" if architecture is AutoModelForSequenceClassification else None,
             freeze_modules=["*"] if self.has_adapter else None,  # or it would be held in fp32 until then
@@ -87,3 +83,14 @@ class TrainerModels:
     def _adapt(self, _: Any, model: Any, peft_config: Any, **__: Any) -> Any:
         self.model = ParallelEngine.of(model).add_adapter("default", peft_config)
         return self.model
+
+
+def _frozen_format(config: Any) -> str | None:
+    """From bitsandbytes' config, of which only the format counts."""
+    if getattr(config, "load_in_8bit", False):
+        return "int8"
+    if getattr(config, "load_in_4bit", False) and config.bnb_4bit_quant_type == "nf4":
+        return "nf4"
+    if config is not None:
+        raise PlanError("quantization_config must be a BitsAndBytesConfig for 8 bits, or for 4 with 'nf4'.")
+    return None

@@ -21,7 +21,7 @@ from fsdp_factory._base.compat.trainers import (
     trl_trainer_of,
 )
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.engine.engine import ParallelEngine, store_in_fp32
 from fsdp_factory.engine.meter import StepMeter
 from fsdp_factory.engine.root_module import check_trainer
 from fsdp_factory.models.adapters.wrappers import inner_model
@@ -29,12 +29,13 @@ from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
 from .data import TrainerData
 from .models import TrainerModels
+from .optimizers import TrainerOptimizers
 from .trl import TRLTrainers
 
 _LOGGED = ("tokens_per_second", "tflops", "utilization", "peak_memory")
 
 
-class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
+class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerOptimizers, TrainerCheckpoints):
     """Goes before the trainer's class: `class Mine(ParallelTrainerMixin, SFTTrainer)`."""
 
     follows_any_layout = True
@@ -53,15 +54,19 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
         parallel_args: object = None,
         optimization_args: object = None,
         meter: StepMeter | None = None,
+        save_trainable_only: bool = False,
+        save_asynchronously: bool = False,
         **kwargs: Any,
     ) -> None:
         """`model` is a sharded model, or a name to create with `parallel_args` and `optimization_args`.
 
-        A `meter`'s readings join the training logs.
+        A `meter`'s readings join the training logs. The last two are for step checkpoints, as in
+        `engine.save_checkpoint`.
         """
         if not isinstance(meter, StepMeter | None):
             raise PlanError(f"meter={meter!r} is no StepMeter. Pass meter=StepMeter(model).")
         self._meter = meter
+        self.save_trainable_only, self.save_asynchronously = save_trainable_only, save_asynchronously
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         models = TrainerModels(self, model, parallel_args, optimization_args, bool(kwargs.get("peft_config")))
         if isinstance(model, str) and not trl_trainer_of(self):
@@ -71,6 +76,8 @@ class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerCheckpoints):
             super().__init__(*[model, *args] if args else [], **kwargs if args else kwargs | {"model": model})
         if meter and ParallelEngine.of(meter.model) is not self._engine:
             raise PlanError("the meter is another model's. Pass meter=StepMeter(model) for this one.")
+        if reference := self._averaged_reference():
+            store_in_fp32(reference)  # a small step of an average is lost in the rounding of bf16
         setattr(self, SHARDED_FLAG, True)
         self._adapt_to_layout()
         self._count_targets()

@@ -11,6 +11,7 @@ from torch import Tensor
 from fsdp_factory._base.chain import Forward, wrap_method
 from fsdp_factory._base.compat.trainers import convert_vllm_weights
 from fsdp_factory.engine.build import parts_of
+from fsdp_factory.models.adapters.wrappers import is_peft_model
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.placement import chunk_ranges
 
@@ -22,7 +23,9 @@ def sharded_generation(cls: type, model: Any, accelerator: Any, **options: Any) 
     generation = cls(model=model, accelerator=of_all_ranks, **options)
 
     def in_full(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
-        parts_of(model).run.sharded.require_idle("vLLM's weight sync")
+        (parts := parts_of(model)).run.sharded.require_idle("vLLM's weight sync")
+        if parts.layout.quantized:  # TRL would send the bytes
+            return parts.saver.named_tensors(parts.layout.compute_dtype, merge=is_peft_model(model))
         return ((name, own.detach().full_tensor().to(mesh.device)) for name, own in named)
 
     convert_vllm_weights(generation, in_full)

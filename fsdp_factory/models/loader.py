@@ -81,10 +81,11 @@ def build_skeleton(args: ModelArguments, source: ModelSource, cls: Any = None) -
         _unfreeze(model)
 
     origin = origin_of(model)
-    origin.seed, origin.quantization = args.seed, quantization
+    origin.seed, origin.files.quantization, origin.config = args.seed, quantization, stored
     origin.has_new_labels = config.num_labels != stored.num_labels
     if args.vocab_size is not None:
         origin.vocabulary_change = (stored.get_text_config().vocab_size, args.vocab_size)
+        origin.files.has_same_vocabulary = False
     return model
 
 

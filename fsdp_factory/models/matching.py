@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.boxes import Box, full_box, shape_of, with_span
-from fsdp_factory._base.compat.hf_models import extra_files, may_be_missing, never_saved
+from fsdp_factory._base.compat.hf_models import ORIGIN_KEY, extra_files, may_be_missing, never_saved
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge
 from .classes import named_class
@@ -70,7 +70,8 @@ def match_checkpoint(model: PreTrainedModel, path: Path) -> CheckpointMatch:
     """Raises unless the checkpoint has every tensor in the right shape, or the tensor is a new head's."""
     origin = origin_of(model)
     tensors = open_weights(path, extra_files(model.config))
-    stored = dequantized(tensors, origin.quantization)
+    stored = dequantized(tensors, origin.files.quantization)
+    origin.files.extra_files = extra_files(model.config)
     if len(stored) < len(tensors):
         origin.notes.append("dequantized; saving writes plain bf16")
     keymap = map_keys(model, stored)
@@ -95,7 +96,22 @@ def match_checkpoint(model: PreTrainedModel, path: Path) -> CheckpointMatch:
         origin.notes.append(f"newly initialised: {abridge(new, limit=8)}")
     if keymap.routes.unused:
         origin.notes.append(f"in the checkpoint but unused: {abridge(keymap.routes.unused)}")
+        origin.files.unloaded = list(keymap.routes.unused) if _is_as_stored(model) else []
     return CheckpointMatch(stored, keymap, provided)
+
+
+def _is_as_stored(model: PreTrainedModel) -> bool:
+    """What a model with fewer layers, another head or other tokens leaves out, it is meant to leave out."""
+    origin, name = origin_of(model), type(model).__name__
+    if (config := origin.config) is None or name not in (config.architectures or [name]):
+        return False
+    if origin.vocabulary_change or type(config) is not type(model.config):
+        return False
+    ours, theirs = (own.to_dict() | {ORIGIN_KEY: ""} for own in (model.config, config))
+    return (
+        ours == theirs
+        or construct_on_meta(type(model), config).state_dict().keys() == model.state_dict().keys()
+    )
 
 
 def _check(model: PreTrainedModel, keymap: KeyMap, missing: list[str], path: Path) -> None:

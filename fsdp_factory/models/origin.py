@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fsdp_factory.config.arguments import DEFAULT_SEED
 from .hf_files.keymap import KeyMap
+from .hf_files.source import SourceFiles
 
 _ATTRIBUTE = "_fsdp_factory_origin"
 
@@ -17,12 +18,11 @@ class Origin:
     vocabulary_change: tuple[int, int] | None = None
     """The checkpoint's size and the model's."""
     has_new_labels: bool = False
-    quantization: dict[str, Any] | None = None
-    """The checkpoint's `quantization_config`, which the model no longer has."""
+    files: SourceFiles = field(default_factory=SourceFiles)
+    config: Any = None
+    """As the files have it."""
     keymap: KeyMap | None = None
     """Set once weights are read, for export."""
-    folder: str = ""
-    """From which they were read."""
     beyond_source: set[str] = field(default_factory=set)
     """Parameters that were drawn, or came with an adapter, so that an adapter's file has to hold them."""
     adapter_values: dict[str, Tensor] = field(default_factory=dict)

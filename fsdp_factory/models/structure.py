@@ -159,6 +159,29 @@ def output_dim(module: nn.Module) -> int | None:
     return None
 
 
+def linear_weights(model: nn.Module) -> Iterator[tuple[str, int]]:
+    """Those of linear layers and stacked experts, but not routers', each with its dimension of inputs."""
+    for path, module in model.named_modules():
+        if any(own.endswith(("gate", "router")) for own in path.split(".")):
+            continue
+        if isinstance(module, nn.Linear | Conv1D):
+            yield f"{path}.weight", -2 if isinstance(module, Conv1D) else -1
+        elif is_experts(module) or "Experts" in type(module).__name__:
+            stacks = (name for name, own in module.named_parameters(path, recurse=False) if own.ndim == 3)
+            yield from ((name, -2 if getattr(module, "is_transposed", False) else -1) for name in stacks)
+
+
+VALUES_SHAPE = "_fsdp_factory_values_shape"
+"""The attribute of a parameter that is stored quantized, as bytes of another shape."""
+
+
+def unrounded_meta(tensor: Tensor) -> Tensor:
+    """On meta, what it stands for."""
+    is_float = tensor.is_floating_point() or hasattr(tensor, VALUES_SHAPE)
+    shape = getattr(tensor, VALUES_SHAPE, tensor.shape)
+    return torch.empty(shape, dtype=torch.float32 if is_float else tensor.dtype, device="meta")
+
+
 def widths(linear: Any) -> tuple[int, int]:
     """Inputs and outputs."""
     rows, columns = linear.weight.shape

@@ -38,7 +38,7 @@ class NewWeights:
         origin = origin_of(model)
         self._seed = origin.seed
         self._match = match_checkpoint(model, path) if path else None
-        origin.folder = str(path.absolute()) if path else ""
+        origin.files.folder = str(path.absolute()) if path else ""
         drop_parameters(model)
         self.keymap = origin.keymap = self._match.keymap if self._match else _own_keymap(model)
         provided = self._match.provided if self._match else {}
@@ -63,7 +63,7 @@ class ExistingWeights:
         recorded = origin_of(model).keymap
         self.keymap = recorded if recorded and _still_fits(recorded, model) else _own_keymap(model)
         if not recorded and Path(model.name_or_path).is_dir() and model.name_or_path:
-            origin_of(model).folder = str(Path(model.name_or_path).absolute())
+            origin_of(model).files.folder = str(Path(model.name_or_path).absolute())
         self._device = device
         self._tensors = {name: tensor_at(model, name).detach() for name in state_aliases(model)}
 

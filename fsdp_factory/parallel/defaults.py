@@ -64,6 +64,7 @@ def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngi
         activation_offload=parallel.activation_offload,
         chunk_mbs=parallel.chunk_mbs if parallel.enable_chunk_batch else None,
         quantization_plan=_quantization_plan(args.model),
+        quantize_frozen=args.model.quantize_frozen,
         compile=args.optimization.compile,
         timeout=parallel.timeout,
     )

@@ -24,6 +24,7 @@ from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .fp8.resolve import FP8Layout, resolve_fp8
 from .fsdp.units import Unit, form_units
 from .placement import Placement, Split
+from .quantized import QuantizedWeight, resolve_quantized
 from .selection import no_match, select, select_callable
 from .tensor.resolve import TensorLayout, resolve_tensor_layout
 
@@ -55,12 +56,18 @@ class Layout:
     compiled: tuple[str, ...]
     warnings: tuple[str, ...]
     stored_dtypes: dict[str, torch.dtype]
+    quantized: dict[str, QuantizedWeight]
     dry_run: DryRun = field(compare=False)
     """For what is checked only when a batch first needs it."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.config.fsdp_plan.param_dtype or "fp32"]
+
+    def stored(self, parameter: str) -> Placement:
+        """That of its bytes, if it is quantized."""
+        own = self.quantized.get(parameter)
+        return own.stored if own else self.placements[parameter]
 
     def dtype_of(self, parameter: str) -> torch.dtype:
         """In which it is computed with."""
@@ -91,6 +98,8 @@ def resolve_layout(
         _refuse_layerdrop(model, problems)
     if device_type == "npu":
         _refuse_flash_attention(model, problems)
+    if config.quantize_frozen and config.quantization_plan.recipe_name:
+        problems.append("quantize_frozen and quant_recipe_name would round the weights twice. Keep one.")
     check_adapters(config, model)
     reserved, renamed = unsplittable(model), adapted_names(model)
     with bare(model):
@@ -127,6 +136,7 @@ def resolve_layout(
     distributed |= expert_factor_placements(model, experts)
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
     fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer, compiled, device_type)
+    quantized = resolve_quantized(config.quantize_frozen, model, placements, replicated)
     found = {
         "data_parallel_size": sizes.dense.replicas,
         "fully_shard_parallel_size": sizes.dense.shards,
@@ -155,7 +165,8 @@ def resolve_layout(
         recomputed=recomputed,
         compiled=compiled,
         warnings=(*unmatched, *tensor.warnings, *context.warnings, *fp8.warnings),
-        stored_dtypes=_stored_dtypes(model, compute_dtype, exact),
+        stored_dtypes=_stored_dtypes(model, compute_dtype, exact) | dict.fromkeys(quantized, torch.uint8),
+        quantized=quantized,
         dry_run=dry_run,
     )
 

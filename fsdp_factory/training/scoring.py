@@ -19,7 +19,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX, ROUTED_EXPERTS
 from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.runtime.transfer import to_device, to_host
-from .loss.scores import Scores, ChunkedSoftmax, Statistics, TokenLogits
+from .loss.scores import ChunkedSoftmax, Scores, Statistics, TokenLogits
 from .loss.targets import readers
 
 if TYPE_CHECKING:

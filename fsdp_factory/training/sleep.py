@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from fsdp_factory._base.compat.torch_dtensor import local_of, rebind
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.errors import PlanError
-from .checkpoint.record import Run
+from .checkpoint.optimizer import unwrapped
+from .checkpoint.record import Run, as_list
 
 
 class Sleep:
@@ -25,14 +26,15 @@ class Sleep:
     @torch.no_grad()
     def begin(self, optimizer: Any) -> None:
         sharded, device = self._run.sharded, self._run.mesh.device
-        if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
-            raise PlanError(f"sleep takes the model's optimizer, and not a {type(optimizer).__name__}.")
+        optimizers = list(map(unwrapped, as_list(optimizer)))
+        if odd := [own for own in optimizers if not isinstance(own, torch.optim.Optimizer)]:
+            raise PlanError(f"sleep takes the model's optimizer, and not a {type(odd[0]).__name__}.")
         if not sharded.is_asleep:
             sharded.require_idle("sleep")
         sharded.is_asleep = True
-        if optimizer := getattr(optimizer, "optimizer", optimizer):  # accelerate wraps it
-            self._refusals.enter_context(optimizer.register_step_pre_hook(lambda *_: sharded.require_awake()))
-        for tensor in self._tensors(optimizer):
+        for each in optimizers:
+            self._refusals.enter_context(each.register_step_pre_hook(lambda *_: sharded.require_awake()))
+        for tensor in self._tensors(optimizers):
             if not (own := local_of(tensor)).is_cpu:
                 self._moved.append(tensor)
                 _move(
@@ -55,10 +57,10 @@ class Sleep:
         self._run.sharded.is_asleep = False
         self._refusals.close()
 
-    def _tensors(self, optimizer: Any) -> Iterator[Tensor]:
+    def _tensors(self, optimizers: list[Any]) -> Iterator[Tensor]:
         for parameter in self._run.shards.parameters.values():
             yield from tensors_in([parameter, parameter.grad])
-        yield from tensors_in(list(optimizer.state.values()) if optimizer else [])
+        yield from tensors_in([list(own.state.values()) for own in optimizers])
 
 
 def _move(tensor: Tensor, values: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -94,11 +94,12 @@ class Stepper:
     @torch.no_grad()
     def as_teacher(self, batch: Batch) -> TokenLogits:
         own = {name: value for name, value in batch.items() if name != ROUTED_EXPERTS}
-        (inputs,) = self._admit([own], ScoreRequest(), has_backward=False).inputs
-        with self._sharded.head_kept():
-            return self._call(
-                inputs, LocalNormalizer(), 1.0, functools.partial(whole_head, inputs["labels"])
-            ).scored
+        with self._sharded.head_kept(), ExitStack() as stack:
+            for module in self._model.modules():  # its dropout would be noise in the targets
+                stack.enter_context(overridden(module, "training", False))
+            (inputs,) = self._admit([own], ScoreRequest(), has_backward=False).inputs
+            score = functools.partial(whole_head, inputs["labels"])
+            return self._call(inputs, LocalNormalizer(), 1.0, score).scored
 
     def before_call(self, inputs: Batch, is_of_a_part: bool) -> None:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
@@ -246,7 +247,9 @@ class Stepper:
         teacher = scoring.teacher.as_teacher(step.given[turn]) if scoring.teacher else None
         score = functools.partial(scoring.statistics, inputs["labels"], teacher, self._objective.chunk_size)
         output = self._call(inputs, normalizer, scale, score)
-        return output.loss, scoring.scores(output.scored, inputs["labels"], step.counts[0], step.counts[2])
+        return output.loss, scoring.scores(
+            output.scored, inputs["labels"], max(step.counts[0], 1), step.counts[2]
+        )
 
     def _users_loss(
         self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, scale: float

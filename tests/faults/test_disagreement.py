@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fsdp_factory import ModelLoader, ParallelEngine, ParallelEngineConfig, PlanError
-from fsdp_factory.engine import agreement
+from fsdp_factory.models.hf_files import source
 from ..support import zoo
 from ..support.parity import (
     assert_identical,
@@ -105,8 +105,8 @@ def test_equal_copies_may_lie_anywhere_and_be_cut_differently(ranks, checkpoint,
 
 
 def test_a_large_checkpoint_is_sampled_in_every_tensor(monkeypatch):
-    monkeypatch.setattr(agreement, "_BYTES_COMPARED", 2**20)
+    monkeypatch.setattr(source, "_BYTES_COMPARED", 2**20)
     tensors = {"large": torch.zeros(2**22), "small": torch.zeros((), dtype=torch.bfloat16)}
-    before = agreement._digests(tensors)
+    before = source.digests(tensors)
     tensors["large"][2**21 :] = tensors["small"][...] = 1
-    assert all(before[key] != digest for key, digest in agreement._digests(tensors).items())
+    assert all(before[key] != digest for key, digest in source.digests(tensors).items())

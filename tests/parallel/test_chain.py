@@ -209,8 +209,8 @@ def _printed(path):
 def test_the_order(ranks, checkpoint):
     lines = ranks(4).run(_printed, checkpoint("mixtral"))[0].splitlines()
     assert [line.split(None, 1)[1] for line in lines if " > " in line] == [
-        "reentry > context > hooks > batch.check > batch.input_grads > rng > routing > tp.stored > tp.check > sp.decide"
-        " > cp.inputs > hooks.outputs > loss > later > MixtralForCausalLM.forward",
+        "reentry > context > hooks > batch.check > batch.input_grads > rng > routing > tp.stored > tp.check"
+        " > sp.decide > cp.inputs > hooks.outputs > loss > later > MixtralForCausalLM.forward",
         "cp.backbone > MixtralModel.forward",
         "tp.embedding > Embedding.forward",
         "recompute > hf.checkpointing > cp.resume > MixtralDecoderLayer.forward",

@@ -57,6 +57,15 @@ def convert_vllm_weights(generation: Any, convert: Callable[[Any], Any]) -> None
     generation._iter_named_params = lambda: convert(named())
 
 
+def add_optimizer_name(names: Any, name: str) -> None:
+    """To the enum by which `TrainingArguments` checks `optim`. It is pickled as plain text."""
+    if name not in list(names):
+        member: Any = str.__new__(names, name)
+        vars(member).update(_name_=name.upper(), _value_=name, __reduce_ex__=lambda _: (str, (name,)))
+        names._value2member_map_[name] = names._member_map_[name.upper()] = member
+        names._member_names_.append(name.upper())
+
+
 def use_one_device(args: Any) -> None:
     """A single process that sees several GPUs would use `DataParallel`."""
     args._n_gpu = min(args.n_gpu, 1)

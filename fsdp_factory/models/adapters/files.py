@@ -18,7 +18,7 @@ from ..hf_files.keymap import KeyMap, map_keys
 from ..hf_files.save import Export, ExportStep, Gather, export_of, outputs_of, plan_export, save_configs
 from ..hf_files.writer import ADAPTER
 from ..origin import origin_of
-from ..structure import enclosing, parameter_aliases, tensor_at
+from ..structure import enclosing, parameter_aliases, tensor_at, unrounded_meta
 from .wrappers import (
     adapted_names,
     bare,
@@ -149,10 +149,8 @@ def _renamed(key: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _as_stored(model: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
-    own = tensor_at(model, name)
-    return torch.empty(
-        own.shape, dtype=dtype or torch.float32 if own.is_floating_point() else own.dtype, device="meta"
-    )
+    tensor = unrounded_meta(tensor_at(model, name))
+    return tensor.to(dtype or torch.float32) if tensor.is_floating_point() else tensor
 
 
 def _merged(model: Any, twin: Any, keymap: KeyMap, gather: Gather, dtype: torch.dtype | None) -> Export:

@@ -13,6 +13,7 @@ from huggingface_hub.utils import WeakFileLock
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
 from .files import CONFIG_FILE, entry_files, files_behind
+from .source import PROCESSOR_FILES, TOKENIZER_FILES
 from .writer import ADAPTER
 
 GENERATION_FILE, CUSTOM_GENERATE = "generation_config.json", "custom_generate/generate.py"
@@ -70,6 +71,7 @@ class ModelSource:
         names = () if self.is_local else entry_files(self.folder)
         if entry := next(filter(None, map(self._download, names)), None):
             with ThreadPoolExecutor(max_workers=8) as pool:
+                pool.map(self._download, (*TOKENIZER_FILES, *PROCESSOR_FILES))  # for an export, if they come
                 list(pool.map(self._download, [*files_behind(entry), *extra_files]))
         return self.folder
 

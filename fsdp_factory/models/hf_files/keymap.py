@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -175,8 +175,11 @@ def _main_dtype(stored: Mapping[str, Stored]) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
-Destination = Sequence[tuple[Box, Tensor]]
-"""The regions of one full tensor that a rank holds, each with the memory that holds it."""
+Destination = Iterable[tuple[Box, Tensor]]
+"""The regions of one full tensor that a rank holds, each with the memory that holds it.
+
+Each must be filled before the next is asked for, since a quantized weight lends them only for that long.
+"""
 
 
 @torch.no_grad()
@@ -185,18 +188,35 @@ def read_into(
     keymap: KeyMap,
     stored: Mapping[str, Stored],
 ) -> None:
-    sizes = {name: sum(held.nbytes for _, held in chunks) for name, chunks in destinations.items()}
+    sizes = {
+        name: getattr(chunks, "nbytes", 0) or sum(held.nbytes for _, held in chunks)
+        for name, chunks in destinations.items()
+    }
     with log.progress("Loading weights", sum(sizes.values())) as bar:
         for name, assembly in keymap.assembled.items():
             if name in destinations:
                 _read_parts(destinations[name], assembly, stored)
                 bar.update(sizes[name])
         for group in keymap.computed:
-            inputs = {key: stored[key][full_box(stored[key].shape)] for key in group.conversion.keys}
-            for name, tensor in group.conversion.run(inputs).items():
+            for name, tensor in _computed(group, stored).items():
                 if name in destinations:
                     copy_chunks(destinations[name], tensor)
                     bar.update(sizes[name])
+
+
+@torch.no_grad()
+def read_tensor(destination: Destination, name: str, keymap: KeyMap, stored: Mapping[str, Stored]) -> None:
+    if name in keymap.assembled:
+        _read_parts(destination, keymap.assembled[name], stored)
+    else:
+        group = next(group for group in keymap.computed if name in group.shapes)
+        copy_chunks(destination, _computed(group, stored)[name])
+
+
+def _computed(group: Computed, stored: Mapping[str, Stored]) -> dict[str, Tensor]:
+    return group.conversion.run(
+        {key: stored[key][full_box(stored[key].shape)] for key in group.conversion.keys}
+    )
 
 
 @torch.no_grad()

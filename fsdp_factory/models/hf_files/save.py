@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +16,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.hf_models import save_remote_code
-from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.runtime.device import DTYPES
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.runtime.watchdog import on_all_ranks
-from .files import open_weights
+from .files import Stored, open_weights
 from .hub import GENERATION_FILE
 from .keymap import Assembly, Computed, KeyMap
+from .source import SourceFiles
 from .writer import MODEL, FileNames, WeightWriter, staged
 
 
@@ -139,10 +141,27 @@ class Saver:
         self,
         choose: Callable[[torch.dtype | None, bool, Sequence[str] | None], dict[str, Export]],
         device: torch.device,
+        files: SourceFiles,
         source: Source | None = None,
         check: Callable[[], object] = tuple,
     ) -> None:
         self._choose, self._device, self._source, self._check = choose, device, source, check
+        self._files = files
+
+    def _exports(
+        self, dtype: torch.dtype | str | None, merge: bool, adapters: Sequence[str] | None
+    ) -> dict[str, Export]:
+        self._check()
+        exports = self._choose(own := parse_dtype(dtype), merge, adapters)
+        if self._files.unloaded and (model := exports.get("")) and model.files is MODEL:
+            if not (stored := self._files.open()).keys() >= set(self._files.unloaded):
+                log.warning(
+                    f"{self._files.folder} can no longer be read, so {abridge(self._files.unloaded)}, "
+                    "which the model does not load, is left out."
+                )
+            kept = (_as_in_source(key, stored.get(key), own) for key in self._files.unloaded)
+            exports[""] = replace(model, steps=[*model.steps, *kept])
+        return exports
 
     @on_all_ranks("save_pretrained")
     @torch.no_grad()
@@ -163,17 +182,15 @@ class Saver:
         Call it on all ranks. Rank 0 writes, whatever `is_main_process` says.
         """
         with together(self._device):
-            self._check()
             _check_request(folder := Path(save_directory).expanduser(), options)
-            exports = self._choose(parse_dtype(dtype), merge, selected_adapters)
+            exports = self._exports(dtype, merge, selected_adapters)
         for subfolder, export in exports.items():
             self._save(folder / subfolder, export, max_shard_size)
 
     def named_tensors(self, dtype: torch.dtype | str | None, merge: bool) -> Iterator[tuple[str, Tensor]]:
         """What `save_pretrained` would write, on every rank. Bad arguments raise before the first tensor."""
         with together(self._device):
-            self._check()
-            export = next(iter(self._choose(parse_dtype(dtype), merge, None).values()))
+            export = next(iter(self._exports(dtype, merge, None).values()))
         stored = self._open_source(export)
 
         def stream() -> Iterator[tuple[str, Tensor]]:
@@ -191,6 +208,8 @@ class Saver:
                 if not dist.is_initialized() or dist.get_rank() == 0:
                     staging = publish.enter_context(staged(folder, export.files))
                     export.describe(staging)
+                    if export.files is MODEL:
+                        self._files.copy_tokenizer(staging, folder)
                     writer = WeightWriter(staging, expected, export.files, max_shard_size)
                     stored = self._open_source(export)
             with log.progress("Saving weights", sum(tensor.nbytes for tensor in expected.values())) as bar:
@@ -220,8 +239,17 @@ class Saver:
             if tensor.dtype == torch.float16 and tensor.isinf().any():
                 raise PlanError(f"{key} has values that fp16 cannot hold. Save with dtype='bf16'.")
             if self._source and key in stored:
-                tensor = self._source.unrounded(tensor, stored[key]).to(tensor.device)
-            yield key, tensor.contiguous()
+                tensor = self._source.unrounded(tensor, stored[key])
+            yield key, tensor.to(self._device).contiguous()
+
+
+def _as_in_source(key: str, stored: Stored | None, dtype: torch.dtype | None) -> ExportStep:
+    """Ranks that have lost the file still take the step."""
+    if stored is None:
+        return ExportStep((), lambda _: {}, {})
+    dtype = dtype if dtype and stored.dtype.is_floating_point else stored.dtype
+    like = torch.empty(stored.shape, dtype=dtype, device="meta")
+    return ExportStep((), lambda _: {key: stored[full_box(like.shape)].clone()}, {key: like})
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
+from fsdp_factory._base.compat.fsdp_gather import ShardHandle
 from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
 from fsdp_factory._base.compat.torch_dtensor import local_of, store_as
@@ -32,11 +33,12 @@ from fsdp_factory._base.compat.torch_internals import (
 )
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
-from fsdp_factory.models.structure import map_parameters
+from fsdp_factory.models.structure import VALUES_SHAPE, map_parameters
 from fsdp_factory.runtime.device import DTYPES
 from ..collectives import reduce_scatter
 from ..layout import Layout
 from ..mesh import Mesh
+from ..quantized import Dequantizing
 from ..tensor.apply import sum_shared_gradients
 from .tensor import ShardedTensor
 
@@ -54,7 +56,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     for name, unit in reversed(layout.units.items()):
         module = model.get_submodule(name)
         original_class: type = type(module)
-        shards = {model.get_parameter(n): Shard(layout.placements[n].shard_dim) for n in unit.parameters}
+        shards = {model.get_parameter(n): Shard(layout.stored(n).shard_dim) for n in unit.parameters}
         module.register_forward_hook(without_views)
         fully_shard(
             module,
@@ -91,7 +93,7 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
 
     def sliced(parameter: nn.Parameter) -> Tensor:
         name = names[id(parameter)]
-        placement, dtype = layout.placements[name], layout.stored_dtypes[name]
+        placement, dtype = layout.stored(name), layout.stored_dtypes[name]
         grid, split = placement.grid, placement.split
         own = torch.empty(
             placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
@@ -99,8 +101,9 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
         if grid.degree == 1 or name in layout.replicated or (split and not split.is_even):
             return own  # `allocate` gives an uneven one its full shape back
         placements = [Shard(split.dim) if split else Replicate()]
+        full = torch.empty(placement.shape, device="meta")
         return DTensor.from_local(
-            own, mesh.for_model_parallel(grid), placements, shape=parameter.shape, stride=parameter.stride()
+            own, mesh.for_model_parallel(grid), placements, shape=full.shape, stride=full.stride()
         )
 
     map_parameters(model, sliced)
@@ -197,12 +200,21 @@ def allocate(model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, nn
     def shown(stored: Any) -> Tensor:
         if (name := names[stored]) in kept:
             return kept[name].requires_grad_(stored.requires_grad)
-        placement, local = layout.placements[name], torch.empty_like(local_of(stored), device=device)
+        placement, local = layout.stored(name), torch.empty_like(local_of(stored), device=device)
         shard = ShardedTensor.of(mesh.of(placement.grid), placement, stored.placements, local)
-        return nn.Parameter(shard, stored.requires_grad)
+        parameter = nn.Parameter(shard, stored.requires_grad)
+        if name in layout.quantized:
+            setattr(parameter, VALUES_SHAPE, layout.placements[name].shape)
+        return parameter
 
     for name in layout.units:
         store_as(model.get_submodule(name), shown)
+    quantized = {model.get_parameter(name): own for name, own in layout.quantized.items()}
+    for name, unit in layout.units.items() if quantized else ():
+        for handle in ShardHandle.all_of(model.get_submodule(name)):
+            if weight := quantized.get(handle.stored):
+                mp_rank = unit.grid.coordinates(mesh.rank)[2]
+                handle.send_with(Dequantizing(handle, weight, mp_rank, layout.compute_dtype, mesh.device))
 
 
 def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -69,7 +69,7 @@ class FullySharded:
         self._head = [
             name for name in self._units if name and contains(name, layout.head.output_layer or ROOT)
         ]
-        self.is_asleep = self.is_replaced = False
+        self.is_asleep = self.is_replaced = self.has_had_backward = False
         drop_parameters(model)
         shard_units(model, layout, mesh)
         self._replicated = ReplicatedParameters(model, layout, mesh, kept)
@@ -316,7 +316,7 @@ class FullySharded:
     def _before_backward(self, grad: Tensor) -> None:
         """Runs for each call of the model that the backward reaches."""
         if not self._is_in_backward:
-            self._is_in_backward = True
+            self._is_in_backward = self.has_had_backward = True
             self._check_backward(grad)
             self._show_gathered(True)
             self._replicated.show_working()

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_factory._base.boxes import full_box
+from fsdp_factory._base.boxes import Box, full_box
 from fsdp_factory._base.errors import PlanError, did_you_mean
 from fsdp_factory.models.hf_files.keymap import Destination, copy_chunks
-from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at
+from fsdp_factory.models.structure import first_names, parameter_aliases, tensor_at, unrounded_meta
 from fsdp_factory.models.weights import fill_from_first_rank
 from fsdp_factory.runtime.ranks import together
 from ..layout import Layout
 from ..mesh import Mesh
 from ..placement import Placement
+from ..quantized import Quantizing
 from .gathering import all_gather_full
 from .tensor import Uneven
 
@@ -28,20 +29,27 @@ class Shards:
     """Holds the stored parameters themselves, so it does not matter what is gathered at the moment."""
 
     def __init__(self, model: nn.Module, layout: Layout, mesh: Mesh) -> None:
-        self._model, self._mesh, self._placements = model, mesh, layout.placements
+        self._model, self._mesh, self._layout = model, mesh, layout
+        self._placements = {name: layout.stored(name) for name in layout.placements}
         self.parameters = dict(model.named_parameters())
-        self._chunks = {name: placement.chunks(mesh.rank) for name, placement in layout.placements.items()}
+        self._chunks = {name: placement.chunks(mesh.rank) for name, placement in self._placements.items()}
         self._first_name = first_names(parameter_aliases(model))
         model.register_load_state_dict_pre_hook(self.shard_full_tensors)
 
-    def destinations(self) -> dict[str, Destination]:
+    def destinations(self, as_stored: bool = False) -> dict[str, Destination]:
+        """They take values, unless `as_stored` has quantized weights take their bytes."""
+        of_parameter = self.chunks if as_stored else self.destination
         destinations: dict[str, Destination] = {
             name: [(full_box(buffer.shape), buffer)]
             for name, buffer in self._model.named_buffers(remove_duplicate=False)
         }
-        return destinations | {name: self.chunks(name, tensor) for name, tensor in self.parameters.items()}
+        return destinations | {name: of_parameter(name, tensor) for name, tensor in self.parameters.items()}
 
-    def chunks(self, name: str, tensor: Tensor, first_copies: bool = False) -> Destination:
+    def destination(self, name: str, tensor: Tensor) -> Destination:
+        weight = self._layout.quantized.get(name)
+        return Quantizing(weight, self.chunks(name, tensor)) if weight else self.chunks(name, tensor)
+
+    def chunks(self, name: str, tensor: Tensor, first_copies: bool = False) -> list[tuple[Box, Tensor]]:
         """Of a parameter, or of a tensor that is sharded as it is. First copies hold each element once."""
         held = local(tensor).detach()
         wanted = (chunk for chunk in self._chunks[name] if chunk.is_first_copy or not first_copies)
@@ -67,8 +75,10 @@ class Shards:
         """A copy of a parameter or buffer."""
         if self._is_buffer(name):
             return tensor_at(self._model, name).to(dtype=dtype, copy=True)
-        name = self._resolve(name)
-        return self._gather(local(self.parameters[name]).detach().to(dtype=dtype), self._placements[name])
+        held = local(self.parameters[name := self._resolve(name)]).detach()
+        if weight := self._layout.quantized.get(name):
+            return weight.values(self._gather(held, weight.stored), dtype or self._layout.compute_dtype)
+        return self._gather(held.to(dtype=dtype), self._placements[name])
 
     def full_gradient(self, name: str) -> Tensor | None:
         name = self._resolve(name)
@@ -84,7 +94,8 @@ class Shards:
                 shape, dtype, chunks = tuple(buffer.shape), buffer.dtype, [(full_box(buffer.shape), buffer)]
             else:
                 parameter = self.parameters[name := self._resolve(name)]
-                shape, dtype, chunks = self.shape(name), parameter.dtype, self.chunks(name, parameter)
+                like, chunks = unrounded_meta(parameter), self.destination(name, parameter)
+                shape, dtype = tuple(like.shape), like.dtype
             _require_shape(name, shape, tensor)
         full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         fill_from_first_rank({name: full.detach().to(dtype, copy=True)}, {name: chunks}, self._mesh.device)
@@ -101,9 +112,9 @@ class Shards:
             if given is not None and is_uneven and local(given).shape == given.shape:
                 given = local(given)  # PEFT slices by placements, and finds nothing to slice in `Uneven`
             if given is not None and not isinstance(given, DTensor):
-                _require_shape(alias, self.shape(name), given)
+                _require_shape(alias, self._layout.placements[name].shape, given)
                 state[prefix + alias] = torch.empty_like(self.parameters[name])
-                copy_chunks(self.chunks(name, state[prefix + alias]), given)
+                copy_chunks(self.destination(name, state[prefix + alias]), given)
 
     def _is_buffer(self, name: str) -> bool:
         buffers = self._model.named_buffers(remove_duplicate=False)

@@ -18,6 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--merge", action="store_true", help="write a model with its adapter, not the adapter"
     )
+    parser.add_argument(
+        "--source", type=Path, help="the folder that the model was read from, if it has moved"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's model code")
     parser.add_argument("--model-id", help="the ModelRegistry id of a class of your own")
     parser.add_argument("--import", dest="module", help="a module that registers that class")
@@ -25,14 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from fsdp_factory.training.checkpoint.loading import checkpoint_saver
+    from fsdp_factory.training.checkpoint.export import checkpoint_saver
 
     if flags.module:
         try:
             importlib.import_module(flags.module)
         except ImportError as error:
             raise PlanError(f"--import {flags.module} failed: {error}. Put it on PYTHONPATH.") from None
-    saver = checkpoint_saver(flags.checkpoint.expanduser(), flags.model_id, flags.trust_remote_code)
+    source = flags.source and flags.source.expanduser()
+    saver = checkpoint_saver(flags.checkpoint.expanduser(), flags.model_id, flags.trust_remote_code, source)
     saver.save_pretrained(
         flags.out, dtype=flags.dtype, max_shard_size=flags.max_shard_size, merge=flags.merge
     )

@@ -27,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--device", metavar="NAME", help="a100, h100, h200, 910b or cpu (default: this machine's)"
     )
     parser.add_argument("--cluster", type=Path, metavar="FILE", help="a report of doctor --out")
+    parser.add_argument("--optimizer", metavar="NAME", help="of engine.optimizer (default: torch's AdamW)")
+    parser.add_argument("--reference", action="store_true", help="count a frozen copy of the model too")
     parser.add_argument("--json", action="store_true", help="print every layout as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the best layout, for from_file")
@@ -55,6 +57,8 @@ def run(flags: argparse.Namespace) -> None:
         devices_per_node=flags.devices_per_node,
         device=flags.device,
         cluster=flags.cluster,
+        optimizer=flags.optimizer,
+        reference=flags.reference,
     )
     if os.environ.get("RANK", "0") == "0":
         print(found.to_json() if flags.json else found, flush=True)

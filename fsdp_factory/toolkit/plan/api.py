@@ -28,6 +28,7 @@ from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.reduced_depth import ReducedDepth, reduce_depth
 from fsdp_factory.runtime.device import device_type
+from fsdp_factory.training.optim.build import known_optimizer
 from ..doctor.probing import probe
 from ..doctor.report import ClusterReport
 from . import wording
@@ -160,13 +161,16 @@ def plan(
     devices_per_node: int | None = None,
     device: str | None = None,
     cluster: Cluster | None = None,
+    optimizer: str | None = None,
+    reference: bool = False,
 ) -> Plan:
     """Ranks the layouts that `parallel_args` leaves open, from the model's config alone.
 
     The first three are the arguments of `create`; `model_args` may be just a name or folder. A step has
     `micro_batches` of `micro_batch` rows of `seq_len` tokens on each data rank, or as many of `batch`.
     The ranks are `world_size` of `device`, or those of a probe's report in `cluster`. With neither it probes
-    the cluster that it runs on, and all ranks must call it.
+    the cluster that it runs on, and all ranks must call it. `optimizer` is a name of `engine.optimizer`,
+    or None for torch's default AdamW. `reference` counts a frozen copy in `param_dtype` too.
     """
     require_names("planner")
     args = parse_arguments(model_args, parallel_args, optimization_args)
@@ -183,6 +187,7 @@ def plan(
         )
     if batch is not None and micro_batch != 1:
         raise PlanError("`batch` already has its rows. Leave micro_batch out.")
+    optimizer = None if optimizer is None else known_optimizer(optimizer)
     world, limit, hardware = choose_hardware(world_size, memory, devices_per_node, device, cluster)
     with _undisturbed():
         skeleton = build_skeleton(buildable_here(args.model, hardware), ModelSource(args.model))
@@ -192,7 +197,10 @@ def plan(
         batch = text_batch(model, micro_batch, seq_len) if seq_len else own_batch(batch)
 
         def plan_on(reduced: ReducedDepth) -> Plan:
-            return _plan(model, _study(reduced, args, hardware, batch, micro_batches), args, world, limit)
+            with bare(reduced.model):
+                config = plan_for(reduced.model, args, hardware.device_type)
+            study = Study(reduced, config, hardware, batch, micro_batches, optimizer, reference)
+            return _plan(model, study, args, world, limit)
 
         reduced = reduce_depth(model, _patterns(args))
         try:
@@ -220,14 +228,6 @@ def _patterns(args: Arguments) -> list[str]:
         if field.endswith(("_modules", "wise"))
         for pattern in patterns or ()
     ]
-
-
-def _study(
-    reduced: ReducedDepth, args: Arguments, hardware: Hardware, batch: Mapping[str, Any], micro_batches: int
-) -> Study:
-    with bare(reduced.model):
-        config = plan_for(reduced.model, args, hardware.device_type)
-    return Study(reduced, config, hardware, batch, micro_batches)
 
 
 def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, memory: int) -> Plan:

@@ -15,8 +15,6 @@ from .replay import Buffer, Replay, Storage
 from .trace import Trace
 from .tracker import AXES, Use
 
-MOMENTS = 2
-"""AdamW keeps two, each of the size of the gradient."""
 _OPTIMIZER_PASSES = 16
 """How often AdamW's operators read or write something of a gradient's size."""
 
@@ -66,7 +64,7 @@ def unit_costs(
         grid, reductions = storage.grids[kind], replay.reductions[kind]
         stays_unsharded = kind in layout.units and not layout.units[kind].reshard_after_forward
         gathers = replay.gathers[kind] / (micro_batches if stays_unsharded else 1)
-        gathers_bytes = gathers * buffers[Buffer.UNSHARDED]
+        gathers_bytes = gathers * (buffers[Buffer.RECEIVED] or buffers[Buffer.UNSHARDED])
         reduced = reductions * buffers[Buffer.REDUCE_INPUT]
         copied += 2 * (gathers_bytes + reduced)
         summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
@@ -112,6 +110,7 @@ class Step:
         hardware, count = self._hardware, self._micro_batches
         weights = sum(part.storage.weights for part in parts)
         gradients = sum(part.storage.gradients for part in parts)
+        state = sum(part.storage.optimizer for part in parts)
         gathered = sum((part.gathered for part in parts), self._uses[:, Use.UNSHARDED_GRADIENTS])
         in_passes = sum((part.gathered + part.gradients for part in parts), self._traced)
         instant = int(in_passes.argmax())
@@ -119,14 +118,14 @@ class Step:
         at_peak = _memory(
             weights,
             gradients if count > 1 else sum(part.gradients[instant] for part in parts),
-            MOMENTS * gradients,
+            state,
             gathered[instant],
             activations,
             loss,
         )
         scratches = [part.storage.optimizer_scratch for part in parts]
         scratch = sum(scratches) if hardware.is_accelerator else max(scratches)
-        in_update = _memory(weights, gradients, MOMENTS * gradients + scratch, 0, 0, 0)
+        in_update = _memory(weights, gradients, state + scratch, 0, 0, 0)
 
         sharding = sum(part.sending for part in parts)
         waiting = count * (self._sending + sharding - hardware.overlap * min(sharding, self._computing))
@@ -136,7 +135,7 @@ class Step:
             axis: size for own in (*(part.sent for part in parts), self._sent) for axis, size in own.items()
         }
         return Cost(
-            _memory(weights, gradients, MOMENTS * gradients, gathered.max(), *self._most[:2]),
+            _memory(weights, gradients, state, gathered.max(), *self._most[:2]),
             max(at_peak, in_update, key=sum),
             {axis: round(count * size) for axis, size in sent.items() if size},
             working + waiting + updating,

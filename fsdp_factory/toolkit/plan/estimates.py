@@ -69,14 +69,14 @@ def _matches(
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """One layout. Bytes are those of the busiest rank, in a steady step with AdamW."""
+    """One layout. Bytes are those of the busiest rank, in a steady step."""
 
     peak_bytes: int
     fits: bool
     memory: Memory
     """The most that each kind ever takes."""
     at_peak: Memory
-    """What each takes at the peak. If that is in AdamW's update, `optimizer` includes its temporaries."""
+    """What each takes at the peak. If that is in the update, `optimizer` includes its temporaries."""
     sent_bytes: Mapping[str, int]
     """In a step, by axis."""
     step_seconds: float

@@ -6,11 +6,11 @@ not bytes, so it serves every number of shards. It follows `FSDPParamGroup`, and
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,9 @@ from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, plan_prefe
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.runtime.device import DTYPES
+from fsdp_factory.training.optim.roles import Role
 from .hardware import Hardware
+from .optimizers import Trained, scratch_bytes, state_bytes
 from .tracker import Event, Moment
 
 REPLICATED = "<replicated>"
@@ -48,6 +50,15 @@ class Buffer(IntEnum):
     GRADIENT = auto()
 
 
+class Held(NamedTuple):
+    """What a rank holds beside the model."""
+
+    optimizer: str | None
+    """A name of `engine.optimizer`, or None for torch's default AdamW."""
+    has_reference: bool
+    roles: Mapping[str, Role]
+
+
 @dataclass(frozen=True)
 class Storage:
     """Of some of a layout's units."""
@@ -57,14 +68,20 @@ class Storage:
     grids: dict[str, Grid]
     weights: int
     gradients: int
+    optimizer: int
     optimizer_scratch: int
 
 
 def storage_of(
-    units: Iterable[str], reduced: ReducedDepth, layout: Layout, hardware: Hardware, accumulates: bool
+    units: Iterable[str],
+    reduced: ReducedDepth,
+    layout: Layout,
+    hardware: Hardware,
+    accumulates: bool,
+    held: Held,
 ) -> Storage:
     copies = Counter(reduced.prototypes.values())
-    buffers, grids, weights, gradients, updated = {}, {}, 0, 0, [0]
+    buffers, grids, weights, gradients, trained = {}, {}, 0, 0, []
     for unit in units:
         is_sharded = unit != REPLICATED
         grids[unit] = layout.units[unit].grid if is_sharded else Grid(layout.sizes.world, 1)
@@ -72,7 +89,7 @@ def storage_of(
         # A unit around the blocks, such as the root, holds the parameters of those left out too.
         is_repeated = unit in copies or enclosing(unit, copies)
         for name in layout.units[unit].parameters if is_sharded else layout.replicated:
-            parameter, placement = reduced.model.get_parameter(name), layout.placements[name]
+            parameter, placement = reduced.model.get_parameter(name), layout.stored(name)
             count = 1 + copies[enclosing(name, copies)]
             elements = math.prod(shape_of(placement.shard_box(0, 0)))
             dtype = layout.stored_dtypes[name] if is_sharded else parameter.dtype
@@ -81,18 +98,27 @@ def storage_of(
                 if is_sharded
                 else _replicated_buffers(parameter, layout, accumulates)
             )
+            if name in layout.quantized:
+                own = _quantized_buffers(layout.placements[name], elements, layout)
             for buffer, size in own:
                 buffers[unit][buffer] += size * (1 if is_repeated else count)
             if is_sharded and _is_offloaded(layout, hardware):
                 continue
             weights += count * elements * dtype.itemsize
+            if held.has_reference:  # as a frozen copy in the compute dtype
+                weights += count * elements * min(dtype.itemsize, layout.compute_dtype.itemsize)
             if parameter.requires_grad:
                 gradients += count * elements * dtype.itemsize
-                updated.append(elements * dtype.itemsize)
-    # AdamW takes the root of all second moments at once on an accelerator. On the CPU it goes parameter by
-    # parameter, with two temporaries, and the last one's denominator still alive.
-    scratch = max((last + 2 * size for last, size in pairwise(updated)), default=0)
-    return Storage(buffers, grids, weights, gradients, gradients if hardware.is_accelerator else scratch)
+                trained.append(Trained(placement, held.roles[name], elements, count))
+    scratch = scratch_bytes(held.optimizer, trained, hardware.is_accelerator)
+    return Storage(buffers, grids, weights, gradients, state_bytes(held.optimizer, trained), scratch)
+
+
+def _quantized_buffers(placement: Placement, stored: int, layout: Layout) -> Iterator[tuple[Buffer, int]]:
+    """Its bytes travel, and its values are computed with."""
+    yield Buffer.UNSHARDED, math.prod(placement.unsharded_shape(0)) * layout.compute_dtype.itemsize
+    yield Buffer.RECEIVED, stored * placement.grid.shards * (placement.grid.shards > 1)
+    yield Buffer.REARRANGED, stored * placement.grid.shards
 
 
 def _is_offloaded(layout: Layout, hardware: Hardware) -> bool:

@@ -8,9 +8,10 @@ from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.dry_run.run import DryRun, Memo
 from fsdp_factory.parallel.layout import Layout, resolve_layout
+from fsdp_factory.training.optim.roles import roles_of
 from .costs import UnitCosts, unit_costs
 from .hardware import Hardware
-from .replay import REPLICATED, Replay, storage_of
+from .replay import REPLICATED, Held, Replay, storage_of
 from .trace import Trace, runnable_copy, tokens_in, trace_step
 
 
@@ -41,7 +42,10 @@ class Study:
         hardware: Hardware,
         batch: Mapping[str, Any],
         micro_batches: int,
+        optimizer: str | None = None,
+        has_reference: bool = False,
     ) -> None:
+        self._held = Held(optimizer, has_reference, roles_of(reduced.model))
         self.reduced, self.hardware, self.batch, self.micro_batches = reduced, hardware, batch, micro_batches
         self.tokens = tokens_in(batch)
         self._plan, self._dry_run, self._memo = plan, DryRun(reduced.model), Memo()
@@ -85,7 +89,9 @@ class Study:
         def find() -> UnitCosts:
             layout = self.layout(choice, world)
             units = [u for u in (*layout.units, REPLICATED) if (u in layout.experts.grids) == is_experts]
-            storage = storage_of(units, self.reduced, layout, self.hardware, self.micro_batches > 1)
+            storage = storage_of(
+                units, self.reduced, layout, self.hardware, self.micro_batches > 1, self._held
+            )
             return unit_costs(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
 
         return self._memo.recall(("part", choice, world, replay, is_experts), find)

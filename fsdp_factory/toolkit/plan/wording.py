@@ -172,7 +172,7 @@ def memory_table(layout: Estimate) -> Table:
     return [
         ("memory per rank", "at the peak", "at most"),
         *zip(at_peak._fields, map(size, at_peak), map(size, layout.memory), strict=True),
-        *([("AdamW's temporaries", size(scratch), size(scratch))] if scratch else []),
+        *([("the update's temporaries", size(scratch), size(scratch))] if scratch else []),
         ("peak", size(layout.peak_bytes), ""),
     ]
 

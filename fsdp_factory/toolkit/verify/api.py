@@ -41,6 +41,9 @@ def comparable(args: Arguments, notes: list[str]) -> Arguments:
     parallel: dict[str, Any] = {"param_dtype": "fp32", "reduce_dtype": "fp32"}
     if {args.parallel.param_dtype, args.parallel.reduce_dtype} - {None, "fp32"}:
         notes.append("In fp32: 16 bits round too coarsely to show a fault.")
+    if args.model.quantize_frozen:
+        model["quantize_frozen"] = None
+        notes.append("Without quantize_frozen, which plain transformers does not have.")
     if args.model.quant_recipe_name not in (None, "none"):
         fields = type(args.model).model_fields
         model |= {name: field.default for name, field in fields.items() if name.startswith("quant_")}

@@ -1,7 +1,6 @@
 """Loading a run, or exporting it. Everything is verified and compared before anything is changed."""
 
 import copy
-import functools
 import json
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -10,30 +9,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.hf_models import ORIGIN_KEY
-from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.config import limits
-from fsdp_factory.config.arguments import ModelArguments
 from fsdp_factory.config.reading import read_json
-from fsdp_factory.models.adapters.files import check_same_scale, choose_exports
-from fsdp_factory.models.adapters.inject import adapters_on_meta
+from fsdp_factory.models.adapters.files import check_same_scale
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.hf_files.files import CONFIG_FILE
-from fsdp_factory.models.hf_files.hub import ModelSource
-from fsdp_factory.models.hf_files.keymap import map_keys
-from fsdp_factory.models.hf_files.save import Saver, Source
-from fsdp_factory.models.loader import build_skeleton
-from fsdp_factory.models.structure import first_names, parameter_aliases, state_aliases
+from fsdp_factory.models.origin import origin_of
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
 from .. import gradients
 from ..data.loader import ShardedDataLoader
-from . import store
-from .optimizer import OptimizerRestore, regrouped
-from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, rank_file, restore_rng
+from . import frozen, store
+from .optimizer import OptimizerRestore, regrouped, unwrapped
+from .record import CONFIG, MODEL, OPTIMIZER, VALUES, Companions, Record, Run, as_list, rank_file, restore_rng
 from .saving import background_saver
 from .store import Checkpoint, read_values
 from .tensors import StoredTensors
@@ -89,14 +81,20 @@ class Restore:
             own = read_values(checkpoint, rank_file(self._predecessor(record)))
             self._check_companions(record, own.keys())
             self._values |= own
-            self._optimizer = None
-            if companions.optimizer is not None:
-                stored = StoredTensors(checkpoint, OPTIMIZER)
-                self._optimizer = OptimizerRestore(
-                    companions.optimizer, self._values["optimizer"], stored, run.shards
-                )
+            pairs = zip(as_list(companions.optimizer), as_list(self._values.get("optimizer")), strict=False)
+            stored: Any = companions.optimizer is not None and StoredTensors(checkpoint, OPTIMIZER)
+            self._optimizers = {
+                unwrapped(own): OptimizerRestore(own, saved, stored, run.shards) for own, saved in pairs
+            }
             if isinstance(companions.dataloader, ShardedDataLoader):
                 copy.copy(companions.dataloader).load_state_dict(self._values["dataloader"])
+        self._active_adapter = record.adapter_name if record.other_adapters else None
+        self._left_to_source = names = record.left_to_source
+        if names and run.frozen.fingerprint(names) != record.source_fingerprint:
+            fix = "Create the model from that source, or from a copy of it."
+            raise frozen.refusal(
+                self._folder, record.source_folder, origin_of(inner_model(run.model)).files, fix
+            )
 
     def left_out(self) -> list[str]:
         return [
@@ -111,15 +109,18 @@ class Restore:
         with together(run.mesh.device):
             run.sharded.reshard()
             gradients.take(run.shards)
-            destinations = run.shards.destinations()
+            destinations = run.shards.destinations(as_stored=True)
             self._weights.read_into({name: destinations[name] for name in self._weights.metas})
-            if self._optimizer:
-                self._optimizer.run()
-            if scheduler is not None:
-                state = values["scheduler"]["state"]
-                scheduler.load_state_dict(
-                    regrouped(state, self._optimizer.origins) if self._optimizer else state
-                )
+            if self._active_adapter and self._active_adapter != run.model.active_adapter:
+                run.model.set_adapter(self._active_adapter)
+            if self._left_to_source:
+                run.frozen.restore(self._left_to_source)
+            for optimizer in self._optimizers.values():
+                optimizer.run()
+            for own, saved in zip(as_list(scheduler), as_list(values.get("scheduler")), strict=False):
+                served = self._optimizers.get(unwrapped(getattr(own, "optimizer", None)))
+                served = served or next(iter(self._optimizers.values()), None)
+                own.load_state_dict(regrouped(saved["state"], served.origins) if served else saved["state"])
             if dataloader is not None:
                 dataloader.load_state_dict(values["dataloader"])
             if run.scaler and values["loss_scaler"]:
@@ -140,9 +141,14 @@ class Restore:
         shapes = {name: run.shards.shape(name) for name in run.shards.parameters}
         shapes |= {name: tuple(buffer.shape) for name, buffer in run.buffers().items()}
         shapes = {name: shape for name, shape in shapes.items() if all(shape)}  # empty ones are not stored
+        if (then := record.plan.get("quantize_frozen")) != run.plan.quantize_frozen:
+            raise PlanError(
+                f"the checkpoint at {self._folder} was trained with quantize_frozen={then!r}, and this "
+                f"model has {run.plan.quantize_frozen!r}. Use the same, or export it."
+            )
         faults = {
-            "lacks": shapes.keys() - stored.keys(),
-            "also has": stored.keys() - shapes.keys(),
+            "lacks": shapes.keys() - stored.keys() - set(record.left_to_source),
+            "also has": {*stored, *record.left_to_source} - shapes.keys(),
             "has another shape for": {n for n in shapes.keys() & stored if shapes[n] != stored[n].shape},
         }
         found = [f"{fault} {abridge(sorted(names), 2)}" for fault, names in faults.items() if names]
@@ -155,14 +161,20 @@ class Restore:
             )
 
     def _check_companions(self, record: Record, by_rank: Collection[str]) -> None:
-        _, scheduler, dataloader = self._companions
+        optimizer, scheduler, dataloader = self._companions
         for name, is_given in self._companions.given().items():
             if is_given and name not in (*self._values, *by_rank):
                 raise PlanError(
                     f"the checkpoint at {self._folder} was saved without a {name}. Leave {name} out."
                 )
-        if scheduler is not None and (kind := self._values["scheduler"]["class"]) != type(scheduler).__name__:
-            raise PlanError(f"the checkpoint's scheduler is {kind}, and this one {type(scheduler).__name__}.")
+        for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
+            if given is not None and (count := len(as_list(self._values[name]))) != len(as_list(given)):
+                raise PlanError(f"the checkpoint has {count} {name}(s), and {len(as_list(given))} are given.")
+        for own, saved in zip(as_list(scheduler), as_list(self._values.get("scheduler")), strict=False):
+            if saved["class"] != type(own).__name__:
+                raise PlanError(
+                    f"the checkpoint's scheduler is {saved['class']}, and this one {type(own).__name__}."
+                )
         is_ours = isinstance(dataloader, ShardedDataLoader)
         if dataloader is not None and ("dataloader" in by_rank) == is_ours:
             raise PlanError(
@@ -187,38 +199,3 @@ def _changed_settings(config: Any, checkpoint: Checkpoint) -> list[str]:
 
     saved = read_json(checkpoint.file(f"{CONFIG}/{CONFIG_FILE}"), limits.SETTINGS_BYTES)
     return list(differences(saved, json.loads(config.to_json_string())))
-
-
-_HOST = torch.device("cpu")
-
-
-def checkpoint_saver(path: Path, model_id: str | None, trust_remote_code: bool) -> Saver:
-    """What the model's own `save_pretrained` would have written at that moment."""
-    checkpoint = newest_whole(path, _HOST, with_optimizer=False)
-    record, stored = Record.read(checkpoint), StoredTensors(checkpoint, MODEL)
-    configs = checkpoint.file(f"{CONFIG}/{CONFIG_FILE}").parent
-    args = ModelArguments(
-        model_name_or_path=str(configs), model_id=model_id, trust_remote_code=trust_remote_code
-    )
-    outer = model = build_skeleton(args, ModelSource(args))
-    if type(model).__name__ != record.model_class:
-        raise PlanError(
-            f"the checkpoint is of a {record.model_class}, and its config "
-            f"leads to a {type(model).__name__}. Give its --model-id, and --import what registers it."
-        )
-    keymap = map_keys(model, {key: tensor.on_meta() for key, tensor in record.source.items()})
-    if adapters := record.adapters():
-        outer = adapters_on_meta(
-            model, {name: checkpoint.file(file).parent for name, (file, _) in adapters.items()}
-        )
-    for _, *others in parameter_aliases(model).values():
-        for name in stored.metas.keys() & others:  # the run's source held them apart
-            put(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
-    first_name = first_names(state_aliases(model))
-
-    def gather(name: str, dtype: torch.dtype | None) -> Tensor:
-        return stored.full_tensor(first_name[name], dtype)
-
-    keys = {name: own for name, (_, own) in adapters.items()}
-    choose = functools.partial(choose_exports, outer, lambda: copy.deepcopy(model), keymap, gather, keys)
-    return Saver(choose, _HOST, Source.if_finer(record.source_folder, keymap, stored.metas.values()))

@@ -1,17 +1,24 @@
 """An optimizer's and a scheduler's state by parameter name, so that it fits any layout and any grouping."""
 
-from collections.abc import Iterator, Mapping
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fsdp_factory._base.boxes import full_box
 from fsdp_factory._base.compat.torch_internals import LAST_RATES_KEY
 from fsdp_factory._base.errors import PlanError, abridge
 from fsdp_factory.parallel.fsdp.shards import Shards
+from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.runtime.ranks import from_all_ranks, together
 from .tensors import LocalChunks, StoredTensors
 
+RETIRED = "_fsdp_factory_retired"
+"""Marks a parameter that a change of adapters has deleted, or frozen and replaced."""
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 """Settings of a group that say how to compute, not what."""
 _BY_GROUP = (
@@ -26,26 +33,53 @@ _BY_GROUP = (
 """Where torch's schedulers keep an entry for each group."""
 
 
-def split_state(optimizer: Any, shards: Shards) -> tuple[dict[str, Any], dict[str, LocalChunks]]:
-    """What every rank has alike, and this rank's part of the rest, under `parameter/entry`."""
-    names, parts = _names_by_group(optimizer, shards), {}
-    common: dict[str, dict[str, Any]] = {}
-    for name in (name for group in names for name in group):
-        parameter = shards.parameters[name]
-        for entry, value in optimizer.state.get(parameter, {}).items():
-            if _is_sharded_like(value, parameter):
-                parts[f"{name}/{entry}"] = LocalChunks(shards.shape(name), shards.chunks(name, value, True))
-            elif isinstance(value, DTensor) or (isinstance(value, Tensor) and value.ndim):
-                raise PlanError(
-                    f"{_kind(optimizer)} keeps {entry} of {name} in another form than the weight, so it "
-                    "cannot move between layouts. Use one with state for each element, such as AdamW."
-                )
-            else:
-                common.setdefault(name, {})[entry] = value
+SplitStates = tuple[list[dict[str, Any]], dict[str, LocalChunks]]
+"""For each optimizer what all ranks have alike, and this rank's part of all tensors, as `parameter/entry`."""
+
+
+def split_states(optimizers: Sequence[Any], shards: Shards, mesh: Mesh) -> SplitStates:
+    """A tensor that is not sharded as its weight is must be the same on all ranks. The first writes it."""
+    with together(mesh.device):
+        groups = [_names_by_group(optimizer, shards) for optimizer in optimizers]
+        counts = Counter(name for own in groups for group in own for name in group)
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise PlanError(f"{abridge(twice, 2)} is in several optimizers. Give each parameter to one.")
+    commons, parts, checksums = [], dict[str, LocalChunks](), dict[str, int]()
+    for optimizer, names in zip(optimizers, groups, strict=True):
+        commons.append(common := _common(optimizer, names))
+        for name in (name for group in names for name in group):
+            for entry, value in _state_of(optimizer, parameter := shards.parameters[name]).items():
+                key = f"{name}/{entry}"
+                if _is_sharded_like(value, parameter):
+                    parts[key] = LocalChunks(shards.shape(name), shards.chunks(name, value, True))
+                elif not isinstance(value, Tensor) or not (value.ndim or isinstance(value, DTensor)):
+                    common["state"].setdefault(name, {})[entry] = value
+                else:
+                    common["whole"][key] = isinstance(value, DTensor)
+                    whole = (value.full_tensor() if isinstance(value, DTensor) else value).detach().cpu()
+                    parts[key] = LocalChunks(
+                        tuple(whole.shape), [(full_box(whole.shape), whole)] * (mesh.rank == 0)
+                    )
+                    checksums[key] = zlib.crc32(whole.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    first, *others = from_all_ranks(checksums)
+    if odd := [key for own in others for key in {**first, **own} if own.get(key) != first.get(key)]:
+        raise PlanError(
+            f"an optimizer keeps {odd[0]} for each rank by itself, so it cannot move between layouts. "
+            "Compute its state from the parameters themselves, and not from their to_local()."
+        )
+    return commons, parts
+
+
+def _common(optimizer: Any, names: list[list[str]]) -> dict[str, Any]:
     groups = [
         _settings(group) | {"params": own} for group, own in zip(optimizer.param_groups, names, strict=True)
     ]
-    return {"class": _kind(optimizer), "groups": groups, "state": common}, parts
+    return {"class": _kind(optimizer), "groups": groups, "state": {}, "whole": {}}
+
+
+def _state_of(optimizer: Any, parameter: Any) -> Mapping[str, Any]:
+    own = unwrapped(optimizer)
+    return own.whole_state(parameter) if hasattr(own, "whole_state") else own.state.get(parameter, {})
 
 
 class OptimizerRestore:
@@ -75,7 +109,16 @@ class OptimizerRestore:
         destinations = {}
         for key, meta in self._stored.metas.items():
             name, _, entry = key.rpartition("/")
-            if name in index_of:
+            if name in index_of and key in self._saved.get("whole", ()):
+                whole = self._stored.full_tensor(key)
+                if self._saved["whole"][key]:  # it was a DTensor, and is to meet others
+                    whole = (
+                        parameters[name]
+                        .new_empty(whole.shape, dtype=whole.dtype)
+                        .copy_(whole.to(parameters[name].device))
+                    )
+                state.setdefault(index_of[name], {})[entry] = whole
+            elif name in index_of:
                 tensor = torch.zeros_like(parameters[name], dtype=meta.dtype)
                 state.setdefault(index_of[name], {})[entry] = tensor
                 destinations[key] = self._shards.chunks(name, tensor)
@@ -123,6 +166,10 @@ def _names_by_group(optimizer: Any, shards: Shards) -> list[list[str]]:
                 )
             yield name_of[id(parameter)]
 
+    for group in optimizer.param_groups:
+        for parameter in filter(lambda own: hasattr(own, RETIRED), group["params"]):
+            optimizer.state.pop(parameter, None)
+        group["params"] = [own for own in group["params"] if not hasattr(own, RETIRED)]
     return [list(named(group)) for group in optimizer.param_groups]
 
 
@@ -137,5 +184,13 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _OF_THIS_RUN}
 
 
+def unwrapped(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+
+
 def _kind(optimizer: Any) -> str:
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # accelerate wraps it
+    """Our Adafactor and Muon have other groups than their namesakes."""
+    own = type(unwrapped(optimizer))
+    return (
+        f"engine.optimizer's {own.__name__}" if own.__module__.startswith("fsdp_factory.") else own.__name__
+    )

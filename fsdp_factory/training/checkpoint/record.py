@@ -19,6 +19,7 @@ from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.fsdp.shards import Shards
 from fsdp_factory.parallel.mesh import Mesh
 from ..gradients import LossScaler
+from .frozen import FrozenWeights
 from .store import Checkpoint, Damaged
 
 
@@ -31,6 +32,7 @@ class Run:
     sharded: FullySharded
     shards: Shards
     scaler: LossScaler | None
+    frozen: FrozenWeights
 
     def buffers(self) -> dict[str, Tensor]:
         """The persistent ones."""
@@ -39,13 +41,20 @@ class Run:
         return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 class Companions(NamedTuple):
+    """The first two may be lists."""
+
     optimizer: Any = None
     scheduler: Any = None
     dataloader: Any = None
 
     def given(self) -> dict[str, bool]:
-        for name, value in self._asdict().items():
+        named = [(name, own) for name in ("optimizer", "scheduler") for own in as_list(getattr(self, name))]
+        for name, value in (*named, ("dataloader", self.dataloader)):
             if value is not None and not hasattr(value, "load_state_dict"):
                 hint = " Use engine.dataloader." * (name == "dataloader")
                 raise PlanError(f"{name} is a {type(value).__name__}, which has no state_dict.{hint}")
@@ -91,6 +100,16 @@ class Record(BaseModel):
     """As `adapter_keys`, by name."""
     source_folder: str = ""
     """From which the model was read, and where an export finds frozen weights unrounded."""
+    source_quantization: dict[str, Any] | None = None
+    unloaded: list[str] = []
+    """As `SourceFiles` has them."""
+    has_same_vocabulary: bool = True
+    left_to_source: list[str] = []
+    """The frozen weights that the checkpoint does not hold."""
+    source_fingerprint: str = ""
+    """Of those."""
+    quantized: dict[str, tuple[int, ...]] = {}
+    """The shapes of the weights that are held as bytes, in the format of the plan's `quantize_frozen`."""
 
     def adapters(self) -> dict[str, tuple[str, dict[str, str]]]:
         """Each one's config file and keys, the active one first."""

@@ -22,12 +22,13 @@ from fsdp_factory.models.adapters.wrappers import inner_model, is_peft_model
 from fsdp_factory.models.hf_files.save import outputs_of, save_configs
 from fsdp_factory.models.hf_files.writer import flush
 from fsdp_factory.models.origin import origin_of
+from fsdp_factory.models.structure import VALUES_SHAPE
 from fsdp_factory.runtime.process_groups import new_host_group
 from fsdp_factory.runtime.ranks import from_first_rank, require_agreement, together
 from fsdp_factory.runtime.watchdog import current_watchdog
 from ..data.loader import ShardedDataLoader
 from . import store
-from .optimizer import split_state
+from .optimizer import SplitStates, split_states
 from .record import (
     CONFIG,
     MODEL,
@@ -39,6 +40,7 @@ from .record import (
     Run,
     SourceTensor,
     adapter_folder,
+    as_list,
     capture_rng,
     rank_file,
 )
@@ -126,16 +128,32 @@ class _Snapshot:
 
 
 def save(
-    run: Run, folder: Path, companions: Companions, extra: object, keep_last: int | None, asynchronous: bool
+    run: Run,
+    folder: Path,
+    companions: Companions,
+    extra: object,
+    keep_last: int | None,
+    asynchronous: bool,
+    trainable_only: bool,
 ) -> Future[None] | None:
     saver, name = background_saver(), None
     saver.finish()
-    require_agreement({"path": str(folder), "asynchronous": asynchronous, **companions.given()})
+    require_agreement(
+        {"path": str(folder), "asynchronous": asynchronous, "trainable_only": trainable_only}
+        | companions.given()
+    )
     folder = folder.resolve()  # the working directory may change while it is written
     with together(run.mesh.device):
         run.sharded.require_awake()
         store.check_destination(folder, keep_last)
-        snapshot = _take(run, companions, extra)
+    frozen = [name for name, own in run.shards.parameters.items() if trainable_only and not own.requires_grad]
+    left_out = run.frozen.in_source(frozen) if trainable_only else []
+    fingerprint = run.frozen.fingerprint(left_out) if left_out else ""
+    if frozen and not left_out:
+        log.warning_once("The model's source no longer has its frozen weights, so checkpoints hold them too.")
+    optimizers = split_states(as_list(companions.optimizer), run.shards, run.mesh)
+    with together(run.mesh.device):
+        snapshot = _take(run, companions, optimizers, extra, _record(run, left_out, fingerprint))
         if asynchronous:
             snapshot = snapshot.copied()
     with together(run.mesh.device):
@@ -145,11 +163,14 @@ def save(
     return saver.start(work) if asynchronous else work()
 
 
-def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
-    shards, is_first = run.shards, run.mesh.rank == 0
+def _take(
+    run: Run, companions: Companions, optimizers: SplitStates, extra: object, record: Record
+) -> _Snapshot:
+    shards, is_first, left_out = run.shards, run.mesh.rank == 0, set(record.left_to_source)
     weights = {
         name: LocalChunks(shards.shape(name), shards.chunks(name, p, True))
         for name, p in shards.parameters.items()
+        if name not in left_out
     }
     for name, buffer in run.buffers().items():
         weights[name] = LocalChunks(tuple(buffer.shape), [(full_box(buffer.shape), buffer)] * is_first)
@@ -158,19 +179,21 @@ def _take(run: Run, companions: Companions, extra: object) -> _Snapshot:
     own = {"random": capture_rng(run.mesh.device)}
     optimizer, scheduler, dataloader = companions
     if optimizer is not None:
-        common["optimizer"], tensors[OPTIMIZER] = split_state(optimizer, shards)
+        common["optimizer"], tensors[OPTIMIZER] = optimizers
     if scheduler is not None:
-        common["scheduler"] = {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
+        common["scheduler"] = [
+            {"class": type(own).__name__, "state": own.state_dict()} for own in as_list(scheduler)
+        ]
     if dataloader is not None:  # only ours has a position that is the same on all ranks
         (common if isinstance(dataloader, ShardedDataLoader) else own)["dataloader"] = dataloader.state_dict()
     files = {rank_file(run.mesh.rank): encode(own)}
     if is_first:
-        files |= {VALUES: encode(common), RECORD: _record(run).model_dump_json().encode()}
+        files |= {VALUES: encode(common), RECORD: record.model_dump_json().encode()}
     return _Snapshot(tensors, files)
 
 
-def _record(run: Run) -> Record:
-    model = inner_model(run.model)
+def _record(run: Run, left_out: list[str], fingerprint: str) -> Record:
+    files, parameters = origin_of(model := inner_model(run.model)).files, run.shards.parameters.items()
     active, *others = adapter_names(run.model) if is_peft_model(run.model) else [DEFAULT]
     return Record(
         model_class=type(model).__name__,
@@ -181,7 +204,15 @@ def _record(run: Run) -> Record:
         adapter_keys=keys_to_save(run.model, active) if is_peft_model(run.model) else None,
         adapter_name=active,
         other_adapters={name: keys_to_save(run.model, name) for name in others},
-        source_folder=origin_of(model).folder,
+        source_folder=files.folder,
+        source_quantization=files.quantization,
+        unloaded=files.unloaded,
+        has_same_vocabulary=files.has_same_vocabulary,
+        left_to_source=left_out,
+        source_fingerprint=fingerprint,
+        quantized={
+            name: getattr(own, VALUES_SHAPE) for name, own in parameters if hasattr(own, VALUES_SHAPE)
+        },
     )
 
 

@@ -30,7 +30,8 @@ from fsdp_factory.config.reading import parse_json, read_small
 from fsdp_factory.models.hf_files.writer import flush
 
 MANIFEST = "checkpoint.json"
-FORMAT, VERSION = "fsdp-factory checkpoint", 1
+FORMAT, VERSION = "fsdp-factory checkpoint", 2
+"""Version 1 is the same, without what `Record` has defaults for, and with one optimizer of sharded state."""
 
 _STATE = r"state-[0-9a-f]{16}"
 _INSIDE = r"^([\w-]+/)?\.?\w[\w.-]*$"
@@ -52,7 +53,7 @@ class Digest(BaseModel):
 
 class Manifest(BaseModel):
     format: Literal["fsdp-factory checkpoint"]
-    version: Literal[1]
+    version: Literal[1, 2]
     saved_at_ns: int
     state: Annotated[str, Field(pattern=f"^{_STATE}$")]
     files: dict[Annotated[str, Field(pattern=_INSIDE)], Digest]
@@ -76,10 +77,10 @@ class Checkpoint:
             fields = {**parse_json(read_small(folder / MANIFEST, limits.INDEX_BYTES))}
         except (OSError, ValueError, TypeError) as error:
             raise Damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
-        if fields.get("format") == FORMAT and fields.get("version", VERSION) != VERSION:
+        if fields.get("format") == FORMAT and fields.get("version", VERSION) not in range(1, VERSION + 1):
             raise PlanError(
                 f"the checkpoint at {folder} has format version {show(fields['version'])}, and this "
-                f"release reads {VERSION}. Upgrade fsdp-factory."
+                f"release reads up to {VERSION}. Upgrade fsdp-factory."
             )
         try:
             return cls(folder, Manifest.model_validate(fields))
@@ -156,7 +157,7 @@ def commit(state: Path, files: Mapping[str, Digest]) -> None:
             )
     manifest = Manifest(
         format="fsdp-factory checkpoint",
-        version=1,
+        version=2,
         saved_at_ns=time.time_ns(),
         state=state.name,
         files=dict(files),

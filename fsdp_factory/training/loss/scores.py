@@ -31,7 +31,7 @@ class Scores:
     mask: Tensor
     """False at a document's first token, and where the label is -100."""
     num_tokens: int
-    """At which `mask` is true, over all micro-batches and data ranks."""
+    """At which `mask` is true, over all micro-batches and data ranks. At least 1, so that it can divide."""
     num_rows: int
     """Over all micro-batches and data ranks."""
     entropy: Tensor | None = None

@@ -1,0 +1,44 @@
+"""The training arguments' `optim`, for those optimizers that are ours."""
+
+import ast
+from contextlib import suppress
+from typing import Any
+
+from transformers.training_args import OptimizerNames
+
+from fsdp_factory._base.compat.trainers import add_optimizer_name
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.engine.root_module import OUR_OPTIMIZERS
+from .base import TrainerPart
+
+add_optimizer_name(OptimizerNames, "muon")
+
+
+class TrainerOptimizers(TrainerPart):
+    optimizer: Any
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        name, own = OUR_OPTIMIZERS.get(self.args.optim), self.args
+        if name is None or self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+            return super().create_optimizer(*args, **kwargs)
+        options = {"lr": own.learning_rate, "weight_decay": own.weight_decay}
+        if name == "adafactor":
+            options["relative_step"] = False
+        else:
+            options |= {"betas": (own.adam_beta1, own.adam_beta2), "eps": own.adam_epsilon}
+        decay = set(self.get_decay_parameter_names(self.model)).__contains__
+        self.optimizer = self._engine.optimizer(name, decay=decay, **options | _parsed(own.optim_args or ""))
+        return self.optimizer
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """As the keywords of a call, in which a bare word is text."""
+
+    def value(node: ast.expr) -> Any:
+        return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
+
+    with suppress(SyntaxError, ValueError):
+        call = ast.parse(f"f({text})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(own.arg for own in call.keywords):
+            return {str(own.arg): value(own.value) for own in call.keywords}
+    raise PlanError(f'optim_args={text!r} cannot be read. Write it as in "momentum=0.9, ns_dtype=fp32".')

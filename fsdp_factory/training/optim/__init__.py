@@ -1,0 +1,1 @@
+"""Optimizers whose update is that of one process, whatever the layout."""
