@@ -29,6 +29,7 @@ nav:
       - trainers.md
       - loading.md
       - adapters.md
+      - optimizers.md
       - post-training.md
       - checkpoints.md
       - clusters.md

@@ -21,7 +21,13 @@ IDLE_BYTES = 4 * 2**30
 collect_ignore = (
     []
     if HAS_TRAINERS
-    else ["test_public_api.py", "test_trainers.py", "test_trl.py", "compat/test_trainer_names.py"]
+    else [
+        "test_public_api.py",
+        "test_trainers.py",
+        "test_trl.py",
+        "test_trl_models.py",
+        "compat/test_trainer_names.py",
+    ]
 )
 
 

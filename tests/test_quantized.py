@@ -1,4 +1,4 @@
-"""Frozen weights in NF4 and int8, beside a plain model that has their values, and checkpoints without them."""
+"""Frozen weights in NF4 and int8, beside a plain model of their values, and checkpoints without them."""
 
 import shutil
 

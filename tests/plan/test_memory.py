@@ -118,6 +118,49 @@ def test_state_is_exact_and_the_peak_near(ranks, checkpoint, family, changes, pa
     assert {name: getattr(layout.memory, name) for name in busiest} == busiest
 
 
+def _held(model_args, parallel, name):
+    engine = ParallelEngine.of(ModelFactory.create(model_args, parallel))
+    optimizer, reference, tokens = engine.optimizer(name), engine.frozen_copy("bf16"), torch.full((2, 32), 3)
+    engine.forward_backward([{"input_ids": tokens, "labels": tokens}])
+    optimizer.step()
+    state = [own for entries in optimizer.state.values() for own in entries.values() if own.ndim]
+    weights = [*engine.model.parameters(), *reference.parameters()]
+    return [sum(getattr(own, "_local_tensor", own).nbytes for own in kind) for kind in (weights, state)]
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("adamw_8bit", {}),
+        ("adafactor", {}),
+        ("muon", {}),
+        ("adamw", {"quantize_frozen": "nf4", "freeze_modules": "*.mlp"}),
+    ],
+)
+def test_optimizers_quantized_weights_and_a_reference_are_counted(ranks, checkpoint, name, more):
+    model_args = {
+        "model_name_or_path": str(checkpoint("mixtral", hidden_size=128, intermediate_size=64))
+    } | more
+    parallel = {
+        "ep_size": 2,
+        "param_dtype": "bf16",
+        "fsdp_size": 2,
+        "tp_size": 1,
+        "cp_size": 1,
+        "recompute": False,
+    }
+    options = {
+        "world_size": 2,
+        "device": "cpu",
+        "memory": "1GiB",
+        "seq_len": 32,
+        "optimizer": name,
+        "reference": True,
+    }
+    memory = fsdp_factory.plan(model_args, parallel, **options).layouts[0].memory
+    assert [memory.weights, memory.optimizer] == ranks(2, "cpu").run(_held, model_args, parallel, name)[0]
+
+
 def tensors_in_cycles(path, parallel):
     model, tokens = ModelFactory.create({"model_name_or_path": path}, parallel), torch.full((2, 32), 3)
     gc.collect()

@@ -46,7 +46,7 @@ def _groups(named):
 
 
 class PlainMuon:
-    """torch's, on each matrix by itself as [outputs, inputs]. With `parts`, on that many of a `gate_up_proj`."""
+    """torch's, on each matrix by itself as [outputs, inputs]. A `gate_up_proj` is cut into `parts`."""
 
     def __init__(self, named, parts=1):
         self.views = []
