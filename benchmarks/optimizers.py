@@ -29,9 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print(
-        "| Case | Busiest rank's FLOPs / mean | Entries sent / entries, there and back | Step, ms | Peer / ours |"
-    )
+    print("| Case | Busiest rank's FLOPs / mean | Sent / size, there and back | Step, ms | Peer / ours |")
     print("|---" * 5 + "|")
     for name, (config, parallel) in CASES.items():
         with tempfile.TemporaryDirectory() as path:

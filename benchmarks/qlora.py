@@ -77,7 +77,8 @@ def main() -> None:
     for name in ("bf16", "int8", "nf4"):
         with tempfile.TemporaryDirectory() as folder:
             results[name] = own = on_ranks(2, "qlora.py", name, folder)
-        sizes = f"{own['weights'] / 1e6:.0f} | {own['weights'] / results['bf16']['weights']:.2f} | {own['peak'] / 1e6:.0f}"
+        share = own["weights"] / results["bf16"]["weights"]
+        sizes = f"{own['weights'] / 1e6:.0f} | {share:.2f} | {own['peak'] / 1e6:.0f}"
         rest = f"{own['loading']:.1f} | {own['step']:.1f} | {own['losses'][0]:.2f} to {own['losses'][-1]:.2f}"
         print(f"| {name} | {sizes} | {rest} | {own['checkpoint']:.2f} |", flush=True)
 

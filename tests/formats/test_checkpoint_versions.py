@@ -43,7 +43,7 @@ def test_version_1_resumes_and_exports(ranks, tmp_path):
 
 
 VERSION_2 = Path(__file__).with_name("checkpoint-2")
-"""`run_of_version_2` on two ranks with `trainable_only`, after one step. `extra` has the weights after two."""
+"""`run_of_version_2` on two ranks with `trainable_only`, after one step. `extra` is the next's result."""
 
 
 def run_of_version_2(parallel):
