@@ -16,7 +16,7 @@ from transformers import AutoConfig, LlamaForCausalLM
 
 from fsdp_factory import ModelFactory, ParallelEngine
 from fsdp_factory.parallel.fsdp.shards import local
-from fsdp_factory.training.checkpoint.loading import checkpoint_saver
+from fsdp_factory.training.checkpoint.export import checkpoint_saver
 
 HOST = torch.device("cpu")
 

@@ -228,10 +228,10 @@ def test_loading_runs_no_code(ranks, checkpoint, run, name):
 
 def test_what_is_no_checkpoint_of_this_release(ranks, checkpoint, run):
     manifest = run / "step-2" / store.MANIFEST
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     (run / "step-1" / store.MANIFEST).unlink()
     causes = {
-        run: "format version 2",
+        run: "format version 3",
         run / "step-1": "did not finish",
         checkpoint("llama"): "model_name_or_path",
     }
@@ -243,7 +243,7 @@ def _save_badly(path, folder, fault):
     loop = Loop(path, {}, torch.optim.Adafactor if fault == "factored" else torch.optim.AdamW)
     if fault == "factored":
         parameter = next(loop.engine.model.parameters())
-        loop.optimizer.state[parameter]["row_var"] = torch.ones(3, 1)
+        loop.optimizer.state[parameter]["row_var"] = torch.ones(3, 1) * torch.distributed.get_rank()
     options = {"extra": {"extra": random.Random()}, "unnumbered": {"keep_last": 1}}.get(fault, {})
     loop.save(folder / (f"rank-{dist.get_rank()}" if fault == "paths" else "last"), **options)
 
@@ -254,7 +254,7 @@ def _save_badly(path, folder, fault):
         ("extra", "extra cannot be saved"),
         ("unnumbered", "keep_last needs numbered folders"),
         ("paths", "all ranks need the same arguments"),
-        ("factored", "Adafactor keeps row_var"),
+        ("factored", "row_var for each rank by itself"),
     ],
 )
 def test_bad_saves_are_refused_before_anything_is_written(ranks, checkpoint, tmp_path, fault, cause):

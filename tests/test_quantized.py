@@ -24,7 +24,7 @@ from .support.parity import (
     text_batches,
 )
 
-TP, EP = {"tp_size": 2}, {"ep_size": 2}
+TP, EP, BF16 = {"tp_size": 2}, {"ep_size": 2}, {"param_dtype": "bf16"}
 LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
 WIDE = {"hidden_size": 96, "intermediate_size": 200}
 
@@ -111,7 +111,7 @@ def test_it_is_the_plain_model_with_rounded_weights(
 
 
 def _saved(path, out, **model_args):
-    model = create(path, TP, peft_config=LORA | {"r": 32}, **model_args)
+    model = create(path, TP | BF16, peft_config=LORA | {"r": 32}, **model_args)
     engine = ParallelEngine.of(model)
     optimizer = engine.optimizer("adamw", lr=0.01)
     engine.forward_backward(text_batches(1)[0])
@@ -121,11 +121,15 @@ def _saved(path, out, **model_args):
     engine.save_checkpoint(out / "lean", optimizer, trainable_only=True, asynchronous=True)
     engine.save_checkpoint(out / "whole", optimizer)
     model.save_pretrained(out / "merged", merge=True)
+    model.save_pretrained(out / "adapter")
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(PlanError, match="could no longer be loaded"):
+        model.save_pretrained(path, merge=True)
     return full_tensors(engine), 3 * sum(own.numel() * 4 for own in model.parameters() if own.requires_grad)
 
 
 def _loaded(path, folder, **model_args):
-    engine = ParallelEngine.of(create(path, peft_config=LORA | {"r": 32}, **model_args))
+    engine = ParallelEngine.of(create(path, BF16, peft_config=LORA | {"r": 32}, **model_args))
     name = "model.layers.0.mlp.up_proj.base_layer.weight"
     engine.set_full_tensor(name, engine.full_tensor(name) * 2)
     engine.load_checkpoint(folder, engine.optimizer("adamw"))
@@ -139,6 +143,8 @@ def test_a_checkpoint_leaves_to_the_source_what_that_still_has(
     path = shutil.copytree(checkpoint("llama", hidden_size=256, intermediate_size=512), tmp_path / "source")
     weights, needed = ranks(2).run(_saved, path, tmp_path, **model_args)[0]
     assert sum(file.stat().st_size for file in (tmp_path / "lean").rglob("*")) < 1.2 * needed
+    beyond = [key for key in load_file(tmp_path / "adapter/adapter_model.safetensors") if "lora" not in key]
+    assert beyond == ["base_model.model.model.norm.weight"]
     moved = path.rename(tmp_path / "moved")
     for kind in ("lean", "whole"):
         assert_identical(ranks(3).run(_loaded, moved, tmp_path / kind, **model_args)[0], weights)
@@ -165,6 +171,7 @@ def test_a_checkpoint_leaves_to_the_source_what_that_still_has(
         ({"quantize_frozen": "nf4"}, "no linear layer of a block is frozen"),
         ({"quantize_frozen": "fp4", "peft_config": LORA}, "'nf4' or 'int8'"),
         ({"quantize_frozen": "nf4", "peft_config": LORA, "quant_recipe_name": "float8"}, "twice"),
+        ({"quantize_frozen": "nf4", "peft_config": LORA | {"use_dora": True}}, "engine.add_adapter"),
     ],
 )
 def test_what_cannot_be_quantized_is_refused(ranks, checkpoint, model_args, cause):

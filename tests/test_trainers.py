@@ -12,6 +12,7 @@ import transformers
 from fsdp_factory import ParallelEngine, PlanError
 from fsdp_factory.integrations import ParallelTrainerMixin
 from fsdp_factory.models.head import DeferredLogits
+from fsdp_factory.training.checkpoint.export import checkpoint_saver
 from .support import trainers, zoo
 from .support.parity import (
     assert_identical,
@@ -191,7 +192,7 @@ def test_a_stock_trainer_saves_plain_files(ranks, checkpoint, tmp_path):
         ({"cp_size": 2}, {"stock": True, "peft_config": LORA}, "ParallelTrainerMixin, SFTTrainer"),
         ({"ep_size": 2}, {"stock": True}, "ep_size=2"),
         ({}, {"stock": True, "save_strategy": "steps"}, "only rank 0's part of the optimizer"),
-        ({}, {"optim": "adafactor"}, "needs full weights"),
+        ({}, {"optim": "lion_8bit"}, "not made for shards"),
         ({}, {"auto_find_batch_size": True}, "auto_find_batch_size=True cannot be used"),
     ],
 )
@@ -405,7 +406,7 @@ def _with_our_optimizer(path, out, parallel, options, **settings):
     ("settings", "kind"),
     [
         ({"optim": "adafactor"}, "Adafactor"),
-        ({"optim": "muon", "optim_args": "ns_dtype=fp32, split={'*.q_proj': 2}"}, "Muon"),
+        ({"optim": "muon", "optim_args": "ns_dtype=fp32, nesterov=false, split={'*.q_proj': 2}"}, "Muon"),
         ({"optim": "adamw_8bit"}, "AdamW8bit"),
     ],
 )
@@ -419,6 +420,8 @@ def test_optim_reaches_ours_through_lean_checkpoints(ranks, checkpoint, tmp_path
     }
     found, weights = ranks(2).run(_with_our_optimizer, path, tmp_path, {"tp_size": 2}, options, **settings)[0]
     assert (found, sorted(own.name for own in tmp_path.iterdir())) == (kind, ["checkpoint-2", "checkpoint-3"])
+    checkpoint_saver(tmp_path / "checkpoint-2", None, False).save_pretrained(tmp_path / "exported")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "exported").eos_token == "w2"
     options |= {"resume": tmp_path / "checkpoint-2"}
     assert_tensors_close(
         ranks(2).run(_with_our_optimizer, path, tmp_path, {}, options, **settings)[0][1], weights, 1e-4

@@ -22,7 +22,7 @@ from fsdp_factory.models.adapters.files import choose_exports
 from fsdp_factory.models.adapters.inject import AdaptedWeights
 from fsdp_factory.models.adapters.wrappers import bare, inner_model, is_peft_model
 from fsdp_factory.models.copies import restored, weightless_copy
-from fsdp_factory.models.hf_files.save import Saver, Source
+from fsdp_factory.models.hf_files.save import Export, Saver, Source
 from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.weights import ExistingWeights, NewWeights, Weights
 from fsdp_factory.parallel.adapters import apply_expert_factors
@@ -143,11 +143,6 @@ def build(
             with bare(model):
                 features = apply_features(model, config.features)
             layout = resolve_layout(config, model, world, device.type)
-            if config.quantize_frozen and not layout.quantized:
-                raise PlanError(
-                    f"quantize_frozen={config.quantize_frozen!r}, but no linear layer of a block is "
-                    "frozen. Give peft_config or freeze_modules too."
-                )
             if layout.compiled:
                 check_compiler(device)
 
@@ -205,13 +200,16 @@ def assemble(
         with changes.undone():
             return weightless_copy(model)
 
-    choose = functools.partial(choose_exports, outer, unsharded, weights.keymap, shards.full_tensor, None)
+    def choose(*options: Any) -> dict[str, Export]:
+        frozen.note_changes()
+        return choose_exports(outer, unsharded, weights.keymap, shards.full_tensor, None, *options)
+
+    frozen = FrozenWeights(model, weights.keymap, shards, mesh)
     files = origin_of(model).files
     source = Source.if_finer(files.folder, weights.keymap, shards.parameters.values())
     saver = Saver(choose, mesh.device, files, source, sharded.require_awake)
     outer.save_pretrained = model.save_pretrained = saver.save_pretrained
     scaler = scaler or (LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None)
-    frozen = FrozenWeights(model, weights.keymap, shards, mesh)
     run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler, frozen)
     stepper = Stepper(run, made["loss"], made["cp"], made["call"], made["routing"], arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))

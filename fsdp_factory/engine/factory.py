@@ -49,7 +49,8 @@ class ModelFactory:
             if args.model.init_model_with_meta_device:
                 outer = adapt(model, args.model)
             else:  # so that a bad plan is refused before the weights are downloaded
-                resolve_layout(plan, model, dist.get_world_size(), device.type)
+                unfrozen = plan.model_copy(update={"quantize_frozen": None})
+                resolve_layout(unfrozen, model, dist.get_world_size(), device.type)
         if args.model.init_model_with_meta_device:
             return ParallelEngine(
                 plan, outer, "meta", lambda: obtain_weights(model, args.model, source, "meta")

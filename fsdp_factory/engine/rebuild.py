@@ -55,6 +55,7 @@ def rebuild(
     with together(device):
         run.sharded.require_idle("adding or deleting an adapter")
         parts.changes.require_unwrapped()
+    run.frozen.note_changes()
     trained = set[str]() if is_peft_model(run.model) else _trained(run)
     places = {_place(model, name): name for name in old.parameters}
     values = {name: old.full_tensor(name).cpu() for name in old.parameters if needs_weights}

@@ -166,7 +166,7 @@ class TrainerCheckpoints(TrainerPart):
         self._finish_saving(run_folder)
         # A whole model's files would take the time or the room that these two options are to save.
         is_lean = (self.save_trainable_only or self.save_asynchronously) and not args.save_only_model
-        save_model = self.save_model if is_peft_model(self.model) or not is_lean else _make_folder
+        save_model = self.save_model if is_peft_model(self.model) or not is_lean else self._save_tokenizer
         with overridden(args, "save_total_limit", None), overridden(self, "save_model", save_model):
             super()._save_checkpoint(model, trial)
         if not args.save_only_model or args.load_best_model_at_end:
@@ -191,6 +191,13 @@ class TrainerCheckpoints(TrainerPart):
             self._engine.save_checkpoint(folder, optimizer, scheduler, extra=extra, **options)
         if not self._is_saving:
             self._rotate(run_folder)
+
+    def _save_tokenizer(self, folder: str, **_: Any) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        if self.args.should_save and (
+            own := self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        ):
+            own.save_pretrained(folder)
 
     def _averaged_reference(self) -> Any:
         """TRL's, if it follows the model, and so cannot be made again from the source."""
@@ -224,10 +231,6 @@ class TrainerCheckpoints(TrainerPart):
 
     _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _in_our_checkpoint
     _load_from_checkpoint = _load_scaler = _in_our_checkpoint
-
-
-def _make_folder(folder: str, **_: Any) -> None:
-    Path(folder).mkdir(parents=True, exist_ok=True)
 
 
 def _restore_text(file: Path, text: str) -> None:

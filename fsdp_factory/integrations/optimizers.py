@@ -11,6 +11,8 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.engine.root_module import OUR_OPTIMIZERS
 from .base import TrainerPart
 
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
 add_optimizer_name(OptimizerNames, "muon")
 
 
@@ -35,10 +37,13 @@ def _parsed(text: str) -> dict[str, Any]:
     """As the keywords of a call, in which a bare word is text."""
 
     def value(node: ast.expr) -> Any:
-        return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
+        return _WORDS.get(node.id.lower(), node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
     with suppress(SyntaxError, ValueError):
         call = ast.parse(f"f({text})", mode="eval").body
         if isinstance(call, ast.Call) and not call.args and all(own.arg for own in call.keywords):
             return {str(own.arg): value(own.value) for own in call.keywords}
-    raise PlanError(f'optim_args={text!r} cannot be read. Write it as in "momentum=0.9, ns_dtype=fp32".')
+    raise PlanError(
+        f"optim_args={text!r} cannot be read. Write it as in \"momentum=0.9, adamw_modules='*.q_proj'\", with "
+        "quotes around a pattern."
+    )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fsdp_factory._base.boxes import Box, shape_of, with_span
 from fsdp_factory._base.compat.fsdp_gather import ShardHandle
 from fsdp_factory._base.compat.names import require_names
+from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import adapted_names, bare, copied_from
 from fsdp_factory.models.hf_files.keymap import Destination
 from fsdp_factory.models.structure import contains, find_blocks, linear_weights, parameter_aliases
@@ -96,7 +97,12 @@ def resolve_quantized(
             if len(aliases.get(own, ())) == 1 and own not in copied and any(contains(b, own) for b in blocks)
             if not model.get_parameter(own).requires_grad
         ]
-    return {own: QuantizedWeight(BlockFormat(name), placements[own]) for own in chosen if own not in whole}
+    if not (chosen := [own for own in chosen if own not in whole]):
+        raise PlanError(
+            f"quantize_frozen={name!r}, but no linear layer of a block is frozen. Give peft_config or "
+            "freeze_modules too."
+        )
+    return {own: QuantizedWeight(BlockFormat(name), placements[own]) for own in chosen}
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,14 @@ def test_the_mixin_overrides_what_the_trainer_has():
         "_weight_of",
         "_count_targets",
         *("_adapt_to_layout", "_count_data_ranks", "_over_data_ranks", "_stop_together", "_with_full_head"),
-        *("_in_our_checkpoint", "_averaged_reference", "_finish_saving", "_resumption_from", "_rotate"),
+        *(
+            "_in_our_checkpoint",
+            "_averaged_reference",
+            "_finish_saving",
+            "_resumption_from",
+            "_rotate",
+            "_save_tokenizer",
+        ),
     }
     methods = {
         name

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 
 from fsdp_factory import ParallelEngine, PlanError
-from fsdp_factory.training.checkpoint.loading import checkpoint_saver
+from fsdp_factory.training.checkpoint.export import checkpoint_saver
 from ..support import zoo
 from ..support.parity import (
     assert_identical,

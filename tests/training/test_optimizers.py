@@ -154,6 +154,30 @@ def test_muon_splits_as_it_is_told_and_agrees_with_torch_in_bf16(ranks, checkpoi
     assert_same_update(actual, dict(model.named_parameters()), path, 2e-2)
 
 
+def _on_an_npu(path):
+    results = []
+    for name in ("adamw", "adafactor", "muon", "adamw_8bit"):
+        engine = ParallelEngine.of(create(path, TP, quantize_frozen="nf4", freeze_modules="*.self_attn"))
+        optimizer = engine.optimizer(name, **{"ns_dtype": "fp32"} if name == "muon" else {})
+        for _ in range(2):
+            engine.forward_backward(
+                text_batches(1)[0], lambda scores, _: -scores.logprobs.sum(), entropy=True
+            )
+            engine.sleep(optimizer)
+            engine.wake()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(engine.token_logprobs(text_batches(1)[0][0]).logprobs)
+    return results
+
+
+@pytest.mark.slow
+def test_an_npu_gives_what_the_cpu_does(ranks, checkpoint):
+    path = checkpoint("phi3", **WIDE["phi3"])
+    results = (ranks(2, device).run(_on_an_npu, path)[0] for device in ("npu", "cpu"))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 def _signs(matrices, group):
     return matrices.sign()
 
@@ -180,6 +204,24 @@ def _with_a_step_of_my_own(path):
 
 def test_muon_takes_a_step_of_the_users(ranks, checkpoint):
     ranks(2).run(_with_a_step_of_my_own, checkpoint("qwen3"))
+
+
+def _interleaved(path):
+    engine, seen = ParallelEngine.of(create(path)), set()
+    for name, parameter in engine.model.named_parameters():
+        if name.endswith("gate_up_proj"):
+            parameter.grad = torch.empty_like(parameter).copy_(torch.arange(parameter.shape[-1]) % 2)
+
+    def note(matrices, _):
+        seen.update(len(own.unique()) for own in matrices)
+        return matrices
+
+    engine.optimizer("muon", split={"*.gate_up_proj": "interleaved"}, orthogonalize=note).step()
+    return seen
+
+
+def test_muon_takes_alternating_outputs_apart(ranks, checkpoint):
+    assert ranks(2).run(_interleaved, checkpoint("gpt_oss")) == [{1}, {1}]
 
 
 class Lamb(torch.optim.Optimizer):
@@ -233,6 +275,10 @@ def _refusals(path, out):
         "two numbers": lambda: engine.optimizer("adamw_8bit", betas=0.9),
         "matches nothing": lambda: engine.optimizer("muon", split={"*.qkv": 3}),
         "cannot cut the 40 outputs": lambda: engine.optimizer("muon", split={"*.up_proj": 3}),
+        "True or False": lambda: engine.optimizer("muon", nesterov="false"),
+        "needs use_muon": lambda: engine.optimizer("muon").add_param_group(
+            {"params": [model.lm_head.weight]}
+        ),
         "input's shape": lambda: engine.optimizer("muon", orthogonalize=lambda own, _: own[0]).step(),
         "would depend on the layout": lambda: AdamW8bit(model.parameters()).step(),
         "for each rank by itself": lambda: engine.save_checkpoint(out, local),

@@ -184,6 +184,8 @@ class Saver:
         with together(self._device):
             _check_request(folder := Path(save_directory).expanduser(), options)
             exports = self._exports(dtype, merge, selected_adapters)
+            if any(export.files is MODEL for export in exports.values()):
+                self._files.refuse_overwriting(folder)
         for subfolder, export in exports.items():
             self._save(folder / subfolder, export, max_shard_size)
 

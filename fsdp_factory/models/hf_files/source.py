@@ -40,6 +40,10 @@ class SourceFiles:
     unloaded: list[str] = field(default_factory=list)
     """Keys that the model does not load, and that an export keeps, such as a multi-token head's."""
     has_same_vocabulary: bool = True
+    tokenizer_folder: str = ""
+    """Whose tokenizer comes before theirs, as a trainer's beside its checkpoint does."""
+    is_needed: bool = False
+    """Whether a checkpoint has left weights to them."""
 
     def open(self) -> dict[str, Stored]:
         """Empty if they can no longer be read."""
@@ -66,15 +70,21 @@ class SourceFiles:
             (own.st_ino, own.st_size, own.st_ctime_ns) for own in map(Path.stat, filter(Path.is_file, files))
         ]
 
+    def refuse_overwriting(self, folder: Path) -> None:
+        if self.is_needed and folder.resolve() == Path(self.folder).resolve():
+            raise PlanError(
+                f"{folder} is the source to which a checkpoint has left its frozen weights, and that could no "
+                "longer be loaded. Save to another folder."
+            )
+
     def copy_tokenizer(self, staging: Path, destination: Path) -> None:
         """And the processor. One that the destination has already stays as it is."""
-        source = Path(self.folder)
+        sources = [
+            Path(own) for own in (self.tokenizer_folder, self.folder * self.has_same_vocabulary) if own
+        ]
         for names, code in ((TOKENIZER_FILES, "tokeniz*.py"), (PROCESSOR_FILES, "*process*.py")):
-            if (
-                self.folder
-                and self.has_same_vocabulary
-                and not any((destination / n).exists() for n in names)
-            ):
+            having = (own for own in (destination, *sources) if any((own / name).exists() for name in names))
+            if (source := next(having, destination)) is not destination:
                 for file in filter(Path.is_file, (*map(source.joinpath, names), *source.glob(code))):
                     shutil.copyfile(file, staging / file.name)
         if (staging / _SPECIAL_TOKENS).is_file():

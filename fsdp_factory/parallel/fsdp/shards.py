@@ -109,7 +109,12 @@ class Shards:
         for alias, name in self._first_name.items():
             given = state.get(prefix + alias)
             is_uneven = isinstance(given, DTensor) and isinstance(given.placements[-1], Uneven)
-            if given is not None and is_uneven and local(given).shape == given.shape:
+            if (
+                given is not None
+                and is_uneven
+                and given.is_floating_point()
+                and local(given).shape == given.shape
+            ):
                 given = local(given)  # PEFT slices by placements, and finds nothing to slice in `Uneven`
             if given is not None and not isinstance(given, DTensor):
                 _require_shape(alias, self._layout.placements[name].shape, given)

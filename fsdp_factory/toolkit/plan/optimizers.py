@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.training.optim import adamw_8bit, owners
-from fsdp_factory.training.optim.roles import Role
+from fsdp_factory.training.optim.roles import ParameterRole
 
 
 class Trained(NamedTuple):
     placement: Placement
-    role: Role
+    role: ParameterRole
     shard: int
     """Rank 0's entries."""
     copies: int
 
     @property
     def is_matrix(self) -> bool:
-        return self.role in (Role.MATRIX, Role.TRANSPOSED_MATRIX)
+        return self.role in (ParameterRole.MATRIX, ParameterRole.TRANSPOSED_MATRIX)
 
 
 def state_bytes(optimizer: str | None, trained: Sequence[Trained]) -> int:

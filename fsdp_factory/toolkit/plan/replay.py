@@ -25,7 +25,7 @@ from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, plan_prefe
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.runtime.device import DTYPES
-from fsdp_factory.training.optim.roles import Role
+from fsdp_factory.training.optim.roles import ParameterRole
 from .hardware import Hardware
 from .optimizers import Trained, scratch_bytes, state_bytes
 from .tracker import Event, Moment
@@ -56,7 +56,7 @@ class Held(NamedTuple):
     optimizer: str | None
     """A name of `engine.optimizer`, or None for torch's default AdamW."""
     has_reference: bool
-    roles: Mapping[str, Role]
+    roles: Mapping[str, ParameterRole]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from fsdp_factory.models.structure import first_names, parameter_aliases, state_
 from fsdp_factory.ops.quantized import BlockFormat
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.parallel.quantized import QuantizedWeight
+from fsdp_factory.runtime.device import DTYPES
 from . import frozen
 from .loading import newest_whole
 from .record import CONFIG, MODEL, Record
@@ -65,7 +66,11 @@ def checkpoint_saver(
 
     files = SourceFiles(record.source_folder, record.source_quantization, extra_files(model.config))
     files = replace(files, unloaded=record.unloaded, has_same_vocabulary=record.has_same_vocabulary)
+    if source and not source.is_dir():
+        raise PlanError(f"--source {source} is no folder.")
     files.folder, left_out = str(source or files.folder), set(record.left_to_source)
+    files.tokenizer_folder, files.is_needed = str(checkpoint.folder), bool(left_out)
+    held = torch.empty(0, dtype=DTYPES[record.plan["fsdp_plan"]["param_dtype"] or "fp32"], device=_HOST)
     in_source, quantized = (
         frozen.names_in_source(model, keymap),
         BlockFormat(record.plan.get("quantize_frozen", "")),
@@ -85,10 +90,15 @@ def checkpoint_saver(
         else:
             tensor = stored.full_tensor(name, None if shape else dtype)
         if shape is None:
-            return tensor.to(dtype=dtype)
+            return tensor.to(held.dtype if name in left_out else tensor.dtype).to(dtype=dtype)
         packed = quantized.quantize(tensor) if name in left_out else tensor
-        return QuantizedWeight(quantized, Placement(shape, Grid(1, 1))).values(packed, dtype or torch.float32)
+        return QuantizedWeight(quantized, Placement(shape, Grid(1, 1))).values(packed, dtype or held.dtype)
 
     keys = {name: own for name, (_, own) in adapters.items()}
     choose = functools.partial(choose_exports, outer, lambda: copy.deepcopy(model), keymap, gather, keys)
-    return Saver(choose, _HOST, files, Source.if_finer(files.folder, keymap, stored.metas.values()))
+    return Saver(
+        choose,
+        _HOST,
+        files,
+        Source.if_finer(files.folder, keymap, [*stored.metas.values(), *[held] * bool(left_out)]),
+    )

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 from fsdp_factory._base.compat.torch_dtensor import local_of
 from fsdp_factory._base.compat.torch_internals import writes_to
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.adapters.wrappers import adapted_names
+from fsdp_factory.models.adapters.wrappers import adapted_names, find_wrappers
 from fsdp_factory.models.hf_files.files import Stored
 from fsdp_factory.models.hf_files.keymap import KeyMap, read_tensor
 from fsdp_factory.models.hf_files.source import SourceFiles
@@ -29,6 +29,20 @@ class FrozenWeights:
         """The shards that equalled the source, with their count of writes then."""
         self._of_files: object = None
         self._fingerprints: dict[frozenset[str], str] = {}
+        self._as_loaded = {name: _state_of(own) for name, own in shards.parameters.items()}
+
+    def note_changes(self) -> None:
+        """Under an adapter, whose file must hold the base weights that have changed since they were loaded."""
+        bare_names = {own: name for name, own in adapted_names(self._model).items()}
+        if not (self._files.folder and find_wrappers(self._model)):
+            return
+        names = [name for name in self._shards.parameters if name in bare_names]
+        flags = [_state_of(self._shards.parameters[name]) != self._as_loaded[name] for name in names]
+        flags.append(any(flags) and not self._files.open())
+        *flags, is_gone = self._mesh.hosts.all_reduce_(torch.tensor(flags, device="cpu").int()).tolist()
+        if (written := {name for name, flag in zip(names, flags, strict=True) if flag}) and not is_gone:
+            changed = written.difference(self.in_source(written))
+            origin_of(self._model).beyond_source.update(map(bare_names.__getitem__, changed))
 
     def in_source(self, among: Iterable[str]) -> list[str]:
         """The same on all ranks."""
@@ -42,6 +56,7 @@ class FrozenWeights:
         """Of the source's tensors for those weights, as rank 0 has them."""
         with together(self._mesh.device):
             self._follow_files()
+            self._files.is_needed = True
             if (key := frozenset(names)) not in self._fingerprints and self._mesh.rank == 0:
                 self._fingerprints[key] = fingerprint(self._files, self._model, self._keymap, names)
         return from_first_rank(self._fingerprints.get(key))
@@ -72,8 +87,7 @@ class FrozenWeights:
 
     def _equals(self, name: str, source: str, stored: Mapping[str, Stored]) -> bool:
         parameter = self._shards.parameters[name]
-        state = id(shard := local_of(parameter)), writes_to(shard)
-        if self._verified.get(name) != state:
+        if self._verified.get(name) != (state := _state_of(parameter)):
             if not _fits(self._keymap, source, stored):
                 return False
             read_tensor(
@@ -82,10 +96,14 @@ class FrozenWeights:
                 self._keymap,
                 stored,
             )
-            if not local_of(fresh).equal(shard):
+            if not local_of(fresh).equal(local_of(parameter)):
                 return False
             self._verified[name] = state
         return True
+
+
+def _state_of(parameter: Any) -> tuple[int, int]:
+    return id(shard := local_of(parameter)), writes_to(shard)
 
 
 def names_in_source(model: Any, keymap: KeyMap) -> dict[str, str]:

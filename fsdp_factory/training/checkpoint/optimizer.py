@@ -134,10 +134,13 @@ class OptimizerRestore:
         first, *others = [group_of[n] for n in self._names[index] if n in group_of] or [
             min(index, len(groups) - 1)
         ]
-        if any(_settings(groups[other]) != _settings(groups[first]) for other in set(others)):
+        ours = _settings(groups[first])
+        if odd := sorted(
+            {n for other in set(others) for n, v in _settings(groups[other]).items() if ours.get(n) != v}
+        ):
             raise PlanError(
                 f"the optimizer's group {index} joins parameters that have different settings in the "
-                "checkpoint. Group them as they were."
+                f"checkpoint: {', '.join(odd)}. Build it with the groups and options that it had."
             )
         return first
 

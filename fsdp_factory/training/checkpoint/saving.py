@@ -146,6 +146,7 @@ def save(
     with together(run.mesh.device):
         run.sharded.require_awake()
         store.check_destination(folder, keep_last)
+    run.frozen.note_changes()
     frozen = [name for name, own in run.shards.parameters.items() if trainable_only and not own.requires_grad]
     left_out = run.frozen.in_source(frozen) if trainable_only else []
     fingerprint = run.frozen.fingerprint(left_out) if left_out else ""

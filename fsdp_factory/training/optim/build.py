@@ -21,8 +21,8 @@ from ..checkpoint.record import Run
 from .adafactor import Adafactor
 from .adamw_8bit import AdamW8bit
 from .base import has_fused_adamw
-from .muon import Muon
-from .roles import Role, roles_of
+from .muon import INTERLEAVED, Muon
+from .roles import ParameterRole, roles_of
 
 OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
@@ -46,6 +46,8 @@ def build_optimizer(
     name, model = known_optimizer(name), inner_model(run.model)
     cls = OPTIMIZERS[name]
     _check_options(name, options)
+    if not (decay is None or callable(decay)):
+        raise PlanError("decay must be a function that says by a parameter's name whether it decays.")
     roles, outer_names = roles_of(model), {own: name for name, own in run.model.named_parameters()}
     trained = {name: own for name, own in run.shards.parameters.items() if own.requires_grad}
     if not trained:
@@ -54,7 +56,7 @@ def build_optimizer(
     forms = _muon_forms(model, trained, roles, **of_groups) if cls is Muon else {}
     groups = defaultdict[Any, list[Any]](list)
     for own, parameter in trained.items():
-        decays = decay(outer_names[parameter]) if decay else roles[own] is not Role.VECTOR
+        decays = decay(outer_names[parameter]) if decay else roles[own] is not ParameterRole.VECTOR
         groups[tuple((forms.get(own, {}) | ({} if decays else {"weight_decay": 0.0})).items())].append(
             parameter
         )
@@ -85,13 +87,20 @@ def _check_options(name: str, options: Mapping[str, Any]) -> None:
         if not is_number or len(values) != 1 + (option == "betas"):
             kind = "two numbers" if option == "betas" else "a number"
             problems.append(f"{option}={options[option]!r} must be {kind} from 0 to below {_RANGES[option]}.")
+    problems.extend(
+        f"{own}={options[own]!r} must be True or False."
+        for own in ("nesterov", "relative_step")
+        if not isinstance(options.get(own, True), bool)
+    )
+    if name == "adafactor" and not isinstance(options.get("eps", ()), Sequence):
+        problems.append("adafactor's eps must be two numbers, as in torch.")
     problems.raise_if_any()
 
 
 def _muon_forms(
     model: Any,
     trained: Mapping[str, Any],
-    roles: Mapping[str, Role],
+    roles: Mapping[str, ParameterRole],
     adamw_lr: float | None = None,
     adamw_modules: Iterable[str] | str = (),
     split: Mapping[str, int | Sequence[int]] = {},
@@ -109,11 +118,11 @@ def _muon_forms(
     patterns = [adamw_modules] if isinstance(adamw_modules, str) else adamw_modules
     left = {name for pattern in patterns for name in matching("adamw_modules", pattern)}
     forms: dict[str, dict[str, Any]] = {
-        name: {} if adamw_lr is None else {"lr": adamw_lr} for name in trained
+        name: {"use_muon": False} | ({} if adamw_lr is None else {"lr": adamw_lr}) for name in trained
     }
     for name in trained.keys() - left:
-        if roles[name] in (Role.MATRIX, Role.TRANSPOSED_MATRIX):
-            forms[name] = {"use_muon": True, "is_transposed": roles[name] is Role.TRANSPOSED_MATRIX}
+        if roles[name] in (ParameterRole.MATRIX, ParameterRole.TRANSPOSED_MATRIX):
+            forms[name] = {"use_muon": True, "is_transposed": roles[name] is ParameterRole.TRANSPOSED_MATRIX}
     if not isinstance(split, Mapping):
         raise PlanError("split must give each pattern its parts, as in split={'*.gate_up_proj': 2}.")
     for pattern, parts in split.items():
@@ -124,7 +133,9 @@ def _muon_forms(
     return forms
 
 
-def _sizes(parts: Any, outputs: int, name: str) -> tuple[int, ...]:
+def _sizes(parts: Any, outputs: int, name: str) -> tuple[int, ...] | str:
+    if parts == INTERLEAVED and outputs % 2 == 0:
+        return INTERLEAVED
     sizes = (outputs // parts,) * parts if type(parts) is int and 0 < parts <= outputs else parts
     if (
         not isinstance(sizes, Sequence)
@@ -133,7 +144,7 @@ def _sizes(parts: Any, outputs: int, name: str) -> tuple[int, ...]:
     ):
         raise PlanError(
             f"split cannot cut the {outputs} outputs of {name} into {parts!r}. Give a number of equal "
-            "parts, or sizes that add up."
+            f"parts, sizes that add up, or {INTERLEAVED!r}."
         )
     return tuple(sizes)
 

@@ -13,13 +13,15 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.hf_files.save import parse_dtype
 from fsdp_factory.parallel.mesh import Mesh
 from .base import ParamGroup, ShardedOptimizer, as_shard
-from .owners import Piece, Task, assign
+from .owners import MatrixPiece, OwnedMatrices, assign
 
 _RATE_FACTORS: dict[str, Callable[[int, int], float]] = {
     "original": lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
     "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
-Route = list[list[tuple[Task, Piece]]]
+INTERLEAVED = "interleaved"
+"""Two parts whose outputs alternate, as GPT-OSS has its gate and up projections."""
+Route = list[list[tuple[OwnedMatrices, MatrixPiece]]]
 """By the rank at the other end."""
 
 
@@ -60,11 +62,21 @@ class Muon(ShardedOptimizer):
         if (adjust_lr_fn := adjust_lr_fn or "original") not in _RATE_FACTORS:
             raise PlanError(f"adjust_lr_fn={adjust_lr_fn!r} is unknown. Use {' or '.join(_RATE_FACTORS)}.")
         self._orthogonalize, self._dtype = orthogonalize, parse_dtype(ns_dtype) or torch.bfloat16
-        self._buckets: dict[tuple[int, ...], list[_Bucket]] = {}
+        self._buckets: dict[tuple[int, ...], list[_Exchange]] = {}
         options = {"momentum": momentum, "nesterov": nesterov, "adjust_lr_fn": adjust_lr_fn}
         options |= {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "betas": betas, "eps": eps}
         form = {"use_muon": False, "is_transposed": False, "split": None}
         super().__init__(groups, mesh, lr=lr, weight_decay=weight_decay, **options, **form)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        if "use_muon" not in param_group:
+            raise PlanError("a group of Muon needs use_muon: True for matrices, or False for AdamW.")
+        super().add_param_group(param_group)
+        if param_group["use_muon"] and any(own.ndim not in (2, 3) for own in param_group["params"]):
+            self.param_groups.pop()
+            raise PlanError(
+                "use_muon=True is for matrices and stacks of them. Give the rest a group without."
+            )
 
     def update(self) -> None:
         for group in self.param_groups:
@@ -79,12 +91,12 @@ class Muon(ShardedOptimizer):
             as_shard(parameter).mul_(1 - group["lr"] * group["weight_decay"])
         if (key := tuple(id(own) for _, own in work)) not in self._buckets:
             buckets = assign([own.placement for _, own in work])
-            self._buckets = {key: [_Bucket(tasks, self.mesh) for tasks in buckets]}
+            self._buckets = {key: [_Exchange(tasks, self.mesh) for tasks in buckets]}
         for bucket in self._buckets[key]:
             self._run(bucket, work)
 
-    def _run(self, bucket: "_Bucket", work: Sequence[tuple[ParamGroup, Any]]) -> None:
-        def direction(task: Task, piece: Piece) -> Tensor:
+    def _run(self, bucket: "_Exchange", work: Sequence[tuple[ParamGroup, Any]]) -> None:
+        def direction(task: OwnedMatrices, piece: MatrixPiece) -> Tensor:
             group, parameter = work[task.parameter]
             momentum = as_shard(self.state[parameter]["momentum_buffer"])[piece.in_shard]
             grad = as_shard(parameter.grad)[piece.in_shard]
@@ -112,7 +124,7 @@ class Muon(ShardedOptimizer):
         for group, whole in owned:
             stack, groups[id(group)] = whole.view(-1, *whole.shape[-2:]), group
             stack = stack.mT if group["is_transposed"] else stack
-            for part in stack.split(list(group["split"] or stack.shape[1:2]), 1):
+            for part in _parts(stack, group["split"]):
                 batches[id(group), part.shape[1:]].append(part)
         for (key, shape), parts in batches.items():
             result = self._orthogonalize(batch := torch.cat(parts), groups[key])
@@ -125,8 +137,8 @@ class Muon(ShardedOptimizer):
                 part.copy_(own * factor)
 
 
-class _Bucket:
-    def __init__(self, tasks: Sequence[Task], mesh: Mesh) -> None:
+class _Exchange:
+    def __init__(self, tasks: Sequence[OwnedMatrices], mesh: Mesh) -> None:
         self._mesh, rank = mesh, mesh.stage.rank
         self.owned = [task for task in tasks if task.owner == rank]
         self._held: Route = [[] for _ in range(mesh.stage.size)]
@@ -139,8 +151,8 @@ class _Bucket:
                 self._wanted[piece.rank].append((task, piece))
 
     def exchange(
-        self, read: Callable[[Task, Piece], Tensor], dtype: torch.dtype, to_owners: bool
-    ) -> list[tuple[Task, Piece, Tensor]]:
+        self, read: Callable[[OwnedMatrices, MatrixPiece], Tensor], dtype: torch.dtype, to_owners: bool
+    ) -> list[tuple[OwnedMatrices, MatrixPiece, Tensor]]:
         """One all-to-all. Returns what arrived."""
         routes = [
             [[(task, piece) for task, piece in own if piece.is_source or not to_owners] for own in route]
@@ -157,5 +169,13 @@ class _Bucket:
         return [(task, piece, part.view(shape_of(piece.in_task))) for (task, piece), part in parts]
 
 
-def _size(piece: Piece) -> int:
+def _parts(stack: Tensor, split: Sequence[int] | str | None) -> Sequence[Tensor]:
+    return (
+        (stack[:, ::2], stack[:, 1::2])
+        if split == INTERLEAVED
+        else stack.split(list(split or stack.shape[1:2]), 1)
+    )
+
+
+def _size(piece: MatrixPiece) -> int:
     return math.prod(shape_of(piece.in_task))

@@ -14,7 +14,7 @@ BUCKET = 2**26
 """Entries that an owner holds at a time, unless one matrix has more."""
 
 
-class Piece(NamedTuple):
+class MatrixPiece(NamedTuple):
     rank: int
     in_task: Box
     in_shard: Box
@@ -23,24 +23,24 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
+class OwnedMatrices:
     """One matrix, or some of a stack."""
 
     parameter: int
     shape: tuple[int, ...]
     owner: int
-    pieces: tuple[Piece, ...]
+    pieces: tuple[MatrixPiece, ...]
 
     @property
     def cost(self) -> int:
         return _cost(self.shape)
 
 
-def assign(placements: Sequence[Placement]) -> list[list[Task]]:
+def assign(placements: Sequence[Placement]) -> list[list[OwnedMatrices]]:
     """In buckets, each for one all-to-all there and one back. The costliest goes to the least busy holder."""
     parts = [(index, box, own) for index, own in enumerate(placements) for box in _boxes(own)]
     parts.sort(key=lambda part: (len(_holders(part[2], _ends(part[1]))) > 1, -_cost(shape_of(part[1]))))
-    buckets, loads, held = [list[Task]()], dict[int, int](), dict[int, int]()
+    buckets, loads, held = [list[OwnedMatrices]()], dict[int, int](), dict[int, int]()
     for index, box, placement in parts:
         shape, owner = (
             shape_of(box),
@@ -50,7 +50,7 @@ def assign(placements: Sequence[Placement]) -> list[list[Task]]:
             buckets.append([])
             held.clear()
         loads[owner], held[owner] = loads.get(owner, 0) + _cost(shape), held.get(owner, 0) + math.prod(shape)
-        buckets[-1].append(Task(index, shape, owner, _pieces(placement, _ends(box), owner)))
+        buckets[-1].append(OwnedMatrices(index, shape, owner, _pieces(placement, _ends(box), owner)))
     return [bucket for bucket in buckets if bucket]
 
 
@@ -95,11 +95,11 @@ def _boxes(placement: Placement) -> Iterator[Box]:
 
 
 @functools.lru_cache(maxsize=2**14)
-def _pieces(placement: Placement, ends: tuple[int, int], owner: int) -> tuple[Piece, ...]:
+def _pieces(placement: Placement, ends: tuple[int, int], owner: int) -> tuple[MatrixPiece, ...]:
     box, chunks = with_span(full_box(placement.shape), 0, *ends), _chunks(placement)
     at_hand = [chunk.in_full for rank, chunk in chunks if rank == owner]
     return tuple(
-        Piece(
+        MatrixPiece(
             rank,
             relative(common, box),
             relative(common, relative(chunk.in_full, chunk.in_local)),

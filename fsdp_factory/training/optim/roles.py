@@ -13,7 +13,7 @@ from fsdp_factory.models.structure import contains, find_blocks, is_experts, lin
 _VECTORS = re.compile(r"bias|norm")
 
 
-class Role(Enum):
+class ParameterRole(Enum):
     MATRIX = auto()
     """Of a hidden layer, as [outputs, inputs], or a stack of such."""
     TRANSPOSED_MATRIX = auto()
@@ -23,19 +23,19 @@ class Role(Enum):
     """Embeddings, heads, routers, convolutions, and the stacked factors of LoRA on experts."""
 
 
-def roles_of(model: Any) -> dict[str, Role]:
+def roles_of(model: Any) -> dict[str, ParameterRole]:
     blocks, inputs = find_blocks(model), dict(linear_weights(model))
     others = set(_stacked_factors(model))
 
-    def role(name: str, parameter: nn.Parameter) -> Role:
+    def role(name: str, parameter: nn.Parameter) -> ParameterRole:
         path, _, leaf = name.rpartition(".")
         if parameter.ndim < 2 or _VECTORS.search(
             f"{type(model.get_submodule(path)).__name__} {leaf}".lower()
         ):
-            return Role.VECTOR
+            return ParameterRole.VECTOR
         if name not in inputs or name in others or not any(contains(block, name) for block in blocks):
-            return Role.OTHER
-        return Role.MATRIX if inputs[name] == -1 else Role.TRANSPOSED_MATRIX
+            return ParameterRole.OTHER
+        return ParameterRole.MATRIX if inputs[name] == -1 else ParameterRole.TRANSPOSED_MATRIX
 
     return {name: role(name, parameter) for name, parameter in model.named_parameters()}
 
