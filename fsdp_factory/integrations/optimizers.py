@@ -44,6 +44,6 @@ def _parsed(text: str) -> dict[str, Any]:
         if isinstance(call, ast.Call) and not call.args and all(own.arg for own in call.keywords):
             return {str(own.arg): value(own.value) for own in call.keywords}
     raise PlanError(
-        f"optim_args={text!r} cannot be read. Write it as in \"momentum=0.9, adamw_modules='*.q_proj'\", with "
-        "quotes around a pattern."
+        f"optim_args={text!r} cannot be read. Write it as in \"momentum=0.9, adamw_modules='*.q_proj'\", "
+        "with quotes around a pattern."
     )

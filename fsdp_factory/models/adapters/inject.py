@@ -40,8 +40,8 @@ def adapt(model: PreTrainedModel, args: ModelArguments) -> Any:
             for name, settings in _by_name(given).items():
                 if args.quantize_frozen and isinstance(settings, Mapping) and settings.get("use_dora"):
                     raise PlanError(
-                        "DoRA would take its magnitudes from the weights before they are quantized. Create the "
-                        "model with freeze_modules=['*'], and give the config to engine.add_adapter."
+                        "DoRA would take its magnitudes from the weights before they are quantized. Create "
+                        "the model with freeze_modules=['*'], and give the config to engine.add_adapter."
                     )
                 outer = add_adapter(outer, name, settings)
     for name in frozen:

@@ -73,8 +73,8 @@ class SourceFiles:
     def refuse_overwriting(self, folder: Path) -> None:
         if self.is_needed and folder.resolve() == Path(self.folder).resolve():
             raise PlanError(
-                f"{folder} is the source to which a checkpoint has left its frozen weights, and that could no "
-                "longer be loaded. Save to another folder."
+                f"{folder} is the source to which a checkpoint has left its frozen weights, and that could "
+                "no longer be loaded. Save to another folder."
             )
 
     def copy_tokenizer(self, staging: Path, destination: Path) -> None:

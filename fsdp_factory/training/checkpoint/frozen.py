@@ -32,7 +32,7 @@ class FrozenWeights:
         self._as_loaded = {name: _state_of(own) for name, own in shards.parameters.items()}
 
     def note_changes(self) -> None:
-        """Under an adapter, whose file must hold the base weights that have changed since they were loaded."""
+        """Under an adapter, whose file must hold the base weights that have changed since loading."""
         bare_names = {own: name for name, own in adapted_names(self._model).items()}
         if not (self._files.folder and find_wrappers(self._model)):
             return
