@@ -94,7 +94,9 @@ def _ours(name, engine, **options):
 def _plain(path, name, parts=1):
     model = zoo.plain(path)
     with torch.compiler.set_stance("force_eager"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # so that torch's Muon is exact too
+        if name == "muon":  # so that torch's is exact too, however its release spells the cast
+            patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+            patch.setattr(torch, "bfloat16", torch.float32)
         _steps(model, _library(name, model, parts), range(5))
     return dict(model.named_parameters())
 

@@ -41,7 +41,8 @@ def on_reduction(unit: nn.Module, note: Callable[[nn.Parameter], None]) -> None:
     """Before each reduce-scatter, `note` gets the stored parameters for which this rank has a gradient."""
 
     def post_backward(group: Any, run: Hook, *args: Any) -> None:
-        if getattr(group, "_orig_dtype", True) is None:  # all were frozen, or switched off, at its first call
+        # All were frozen, or switched off, at its first call. torch 2.16 finds the dtypes at each reduction.
+        if getattr(group, "_orig_dtype", True) is None:
             group._init_mp_dtypes()
         for own in group.fsdp_params:
             if hasattr(own, "_unsharded_param") and own._unsharded_param.grad is not None:

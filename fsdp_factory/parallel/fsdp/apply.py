@@ -94,6 +94,8 @@ def _split_parameters(model: nn.Module, layout: Layout, mesh: Mesh) -> None:
     def sliced(parameter: nn.Parameter) -> Tensor:
         name = names[id(parameter)]
         placement, dtype = layout.stored(name), layout.stored_dtypes[name]
+        if name in layout.quantized:  # torch 2.10 shards no integers, so `allocate` makes the bytes
+            dtype = layout.compute_dtype
         grid, split = placement.grid, placement.split
         own = torch.empty(
             placement.unsharded_shape(grid.coordinates(mesh.rank)[2]), dtype=dtype, device="meta"
@@ -200,7 +202,8 @@ def allocate(model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, nn
     def shown(stored: Any) -> Tensor:
         if (name := names[stored]) in kept:
             return kept[name].requires_grad_(stored.requires_grad)
-        placement, local = layout.stored(name), torch.empty_like(local_of(stored), device=device)
+        placement, dtype = layout.stored(name), layout.stored_dtypes[name]
+        local = torch.empty_like(local_of(stored), dtype=dtype, device=device)
         shard = ShardedTensor.of(mesh.of(placement.grid), placement, stored.placements, local)
         parameter = nn.Parameter(shard, stored.requires_grad)
         if name in layout.quantized:
