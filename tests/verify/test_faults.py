@@ -50,8 +50,8 @@ def leave_a_buffer_unloaded():
 
 
 def shift_labels_twice():
-    def shifted(original, self, pool, logits, labels, **kwargs):
-        return original(self, pool, logits, F.pad(labels[..., 1:], (0, 1), value=-100), **kwargs)
+    def shifted(original, *args, labels, **kwargs):
+        return original(*args, labels=F.pad(labels[..., 1:], (0, 1), value=-100), **kwargs)
 
     around(Objective, "_causal_loss", shifted)
 
