@@ -12,13 +12,15 @@ from ..support.parity import assert_identical, create, lean_step, text_batches
 
 
 def _sent_narrow_and_wide(path, batches, parallel):
+    # With several, torch 2.16 would send the head's fp32 sum over chunks unrounded, on the wide side alone.
+    one_chunk = {"chunk_loss_size": 4096}
     with (
         mock.patch.object(collectives, "_CACHED", 1000),
         mock.patch.object(apply, "reduce_scatter", wraps=collectives.reduce_scatter) as spy,
     ):
-        narrow = lean_step(path, batches, parallel)
+        narrow = lean_step(path, batches, parallel, optimization=one_chunk)
     with mock.patch.object(apply, "sent_dtype", return_value=torch.float32):
-        wide = lean_step(path, batches, parallel)
+        wide = lean_step(path, batches, parallel, optimization=one_chunk)
     return (
         narrow.gradients,
         wide.gradients,
