@@ -6,13 +6,12 @@ import torch.nn.functional as F
 from transformers import TrainingArguments
 
 from fsdp_factory import PackingCollator, ParallelEngine, PlanError
-from fsdp_factory.integrations import ParallelTrainer
 from fsdp_factory.models.initialize import construct_on_meta
 from fsdp_factory.models.inputs import media_for
 from fsdp_factory.toolkit.verify.model_under_test import build_tiny_model
 from sweep.starters import starter
 from ..support.parity import assert_parity, create, finish_reference, finish_step
-from ..support.trainers import SETTINGS, history
+from ..support.releases import needs_trainers, trainers
 
 FAMILIES = {
     "qwen3_vl": ["pixel_values", None, "pixel_values_videos", None, "pixel_values", None],
@@ -59,7 +58,9 @@ def test_parity(ranks, case, world, parallel, is_one_row):
 
 
 def _with_trainer(path, samples, out):
-    settings = SETTINGS | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    from fsdp_factory.integrations import ParallelTrainer
+
+    settings = trainers.SETTINGS | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
     args = TrainingArguments(
         out, use_cpu=True, **settings | {"gradient_accumulation_steps": 3, "learning_rate": 0.0}
     )
@@ -68,9 +69,10 @@ def _with_trainer(path, samples, out):
     with pytest.raises(PlanError, match="more outputs on some data ranks"):
         trainer.predict(samples[:2])
     trainer.model.config.keys_to_ignore_at_inference = ["cache", "image_outputs", "image_hidden_states"]
-    return history(trainer), len(trainer.predict(samples[:2]).predictions)
+    return trainers.history(trainer), len(trainer.predict(samples[:2]).predictions)
 
 
+@needs_trainers
 def test_a_trainer_takes_the_mean_over_a_steps_tokens(ranks, case, tmp_path):
     path, samples, expected = case
     for logs, predictions in ranks(2).run(_with_trainer, path, samples, str(tmp_path)):

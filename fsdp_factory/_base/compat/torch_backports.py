@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from .names import require_names
-from .torch_internals import parameter_groups
+from .torch_internals import is_in_backward, parameter_groups
 
 ALL_GATHER, REDUCE_SCATTER = (
     new if hasattr(dist, new) else old
@@ -63,6 +63,17 @@ def _post_backward(group: Any, post_backward: Callable[..., None], *args: Any) -
         if unsharded is not None and unsharded.requires_grad and unsharded.grad is None:
             unsharded.grad = torch.zeros_like(unsharded)
     post_backward(*args)
+
+
+def unshard_when_recomputed(unit: Any) -> None:
+    """A nested unit that ran more than once may have been resharded by the backward of a later call."""
+    if BACKPORTS_FSDP:
+        unit.register_forward_pre_hook(torch.compiler.disable(_unshard_in_backward))
+
+
+def _unshard_in_backward(unit: Any, _: Any) -> None:
+    if is_in_backward():
+        unit.unshard()
 
 
 def reset_iter_state(root: Any) -> None:

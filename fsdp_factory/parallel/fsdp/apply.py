@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.fsdp_gather import ShardHandle
 from fsdp_factory._base.compat.hf_models import under_own_name
-from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params
+from fsdp_factory._base.compat.torch_backports import reduce_scatter_unused_params, unshard_when_recomputed
 from fsdp_factory._base.compat.torch_dtensor import local_of, store_as
 from fsdp_factory._base.compat.torch_internals import (
     forget_sharding,
@@ -79,6 +79,7 @@ def shard_units(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         module.set_all_reduce_hook(functools.partial(_average, mesh))
         # Ranks may use different parameters, such as experts, and must still send equal buffers.
         reduce_scatter_unused_params(module)
+        unshard_when_recomputed(module)
         if mesh.device.type == "cpu":
             module.set_custom_reduce_scatter(_HostReduceScatter(unit.grid.shards, DTYPES[plan.reduce_dtype]))
         gather_as_plain_tensors(module)
