@@ -1,7 +1,7 @@
 """Inputs that a model can run on, made from its config: images and sound, alone or among text."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,10 @@ MEDIA = {"pixel_values": "image", "pixel_values_videos": "video", "input_feature
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _LAST_LOGITS: dict[str, Any] = {"logits_to_keep": 1}
 _USUAL_SIDE, _SAMPLES = 64, 4000
+
+
+def ids_or_embeddings(batch: Mapping[str, Any]) -> Any:
+    return batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
 
 
 def signal_shape(model: PreTrainedModel) -> tuple[int, ...] | None:

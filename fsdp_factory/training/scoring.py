@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.utils import TransformersKwargs
 
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.inputs import IGNORE_INDEX, ROUTED_EXPERTS
+from fsdp_factory.models.inputs import IGNORE_INDEX, ROUTED_EXPERTS, ids_or_embeddings
 from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.runtime.transfer import to_device, to_host
 from .loss.scores import ChunkedSoftmax, Scores, Statistics, TokenLogits
@@ -136,7 +136,7 @@ def inputs_of(batch: Batch, model: PreTrainedModel) -> dict[str, Any]:
     """What the model takes of a batch. Without labels, each token that follows a real one is scored."""
     if batch.get("shift_labels") is not None:
         raise PlanError("scores go by the positions of labels. Give those in place of shift_labels.")
-    tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+    tokens = ids_or_embeddings(batch)
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
         raise PlanError("the batch needs input_ids, as a tensor of the shape [rows, length].")
     labels, mask = batch.get("labels"), batch.get("attention_mask")

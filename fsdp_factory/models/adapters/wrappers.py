@@ -73,6 +73,11 @@ def adapted_names(model: nn.Module) -> dict[str, str]:
     return names
 
 
+def bare_names(model: nn.Module) -> dict[str, str]:
+    """The inverse of `adapted_names`."""
+    return {own: name for name, own in adapted_names(model).items()}
+
+
 def copied_from(model: nn.Module) -> dict[str, str]:
     """For each tensor of the `modules_to_save`, the name in the bare model of the one that it starts as."""
     return {

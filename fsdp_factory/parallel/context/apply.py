@@ -17,7 +17,7 @@ from fsdp_factory._base.compat.torch_autograd import users_hooks
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.models.inputs import IGNORE_INDEX, ids_or_embeddings
 from fsdp_factory.models.structure import contains, enclosing
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.runtime.transfer import to_device, to_host
@@ -152,7 +152,7 @@ class ContextParallel:
     def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
         """None if the model's own attention is to run, on the whole batch, on every rank."""
         mask, positions = inputs.get(MASK), inputs.get(POSITIONS)
-        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+        tokens = ids_or_embeddings(inputs)
         if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
             return None
         shape, is_split = (len(tokens), tokens.shape[1]), self._mesh.sizes.cp > 1

@@ -14,7 +14,7 @@ from fsdp_factory._base.chain import Forward, by_name, chain
 from fsdp_factory._base.compat.torch_internals import is_in_backward
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
-from fsdp_factory.models.inputs import ROUTED_EXPERTS
+from fsdp_factory.models.inputs import ROUTED_EXPERTS, ids_or_embeddings
 from fsdp_factory.models.structure import contains, enclosing
 from fsdp_factory.runtime.transfer import to_device, to_host
 from ..forward_context import RoutingState, current_context, updated_context
@@ -51,8 +51,9 @@ class RouterReplay:
                 f"{ROUTED_EXPERTS} must be a tensor of integers with the shape {shape}, which is [rows, "
                 f"length, layers with a router, top_k], and not {found}."
             )
+        routes = to_host(given)
         for layer, router in enumerate(routers):
-            own = to_host(given)[:, :, layer, : router.top_k].long().sort(-1).values
+            own = routes[:, :, layer, : router.top_k].long().sort(-1).values
             is_choice = (own[..., 0] >= 0) & (own[..., -1] < router.expert_count) & own.diff().all(-1)
             if len(odd := own[~(is_choice | (own == FREE).all(-1))]):
                 raise PlanError(
@@ -153,5 +154,5 @@ def stacked(recorded: Mapping[int, Tensor], batch: Mapping[str, Any]) -> Tensor:
 
 
 def _tokens_of(batch: Mapping[str, Any]) -> tuple[int, int]:
-    tokens: Any = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+    tokens = ids_or_embeddings(batch)
     return len(tokens), tokens.shape[1]

@@ -17,10 +17,6 @@ class Trained(NamedTuple):
     """Rank 0's entries."""
     copies: int
 
-    @property
-    def is_matrix(self) -> bool:
-        return self.role in (ParameterRole.MATRIX, ParameterRole.TRANSPOSED_MATRIX)
-
 
 def state_bytes(optimizer: str | None, trained: Sequence[Trained]) -> int:
     def of_one(own: Trained) -> float:
@@ -29,7 +25,7 @@ def state_bytes(optimizer: str | None, trained: Sequence[Trained]) -> int:
             return 2 * own.shard * (1 + 4 / adamw_8bit.BLOCK)
         if optimizer == "adafactor":
             return 4 * (own.shard if len(shape) < 2 else math.prod(shape[:-2]) * sum(shape[-2:]))
-        return 4 * own.shard * (1 if optimizer == "muon" and own.is_matrix else 2)
+        return 4 * own.shard * (1 if optimizer == "muon" and own.role.is_matrix else 2)
 
     return round(sum(of_one(own) * own.copies for own in trained))
 
@@ -47,7 +43,7 @@ def scratch_bytes(optimizer: str | None, trained: Sequence[Trained], is_accelera
         )
     if optimizer == "muon":
         # In bf16: what an owner has, the batch made of that, and three terms of an iteration.
-        matrices = [own for own in trained if own.is_matrix]
+        matrices = [own for own in trained if own.role.is_matrix]
         share = sum(
             math.prod(own.placement.shape) * own.copies / own.placement.grid.world for own in matrices
         )

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 from fsdp_factory._base.compat.torch_dtensor import local_of
 from fsdp_factory._base.compat.torch_internals import writes_to
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.adapters.wrappers import adapted_names, find_wrappers
+from fsdp_factory.models.adapters.wrappers import bare_names, find_wrappers
 from fsdp_factory.models.hf_files.files import Stored
 from fsdp_factory.models.hf_files.keymap import KeyMap, read_tensor
 from fsdp_factory.models.hf_files.source import SourceFiles
@@ -33,16 +33,16 @@ class FrozenWeights:
 
     def note_changes(self) -> None:
         """Under an adapter, whose file must hold the base weights that have changed since loading."""
-        bare_names = {own: name for name, own in adapted_names(self._model).items()}
         if not (self._files.folder and find_wrappers(self._model)):
             return
-        names = [name for name in self._shards.parameters if name in bare_names]
+        in_bare = bare_names(self._model)
+        names = [name for name in self._shards.parameters if name in in_bare]
         flags = [_state_of(self._shards.parameters[name]) != self._as_loaded[name] for name in names]
         flags.append(any(flags) and not self._files.open())
         *flags, is_gone = self._mesh.hosts.all_reduce_(torch.tensor(flags, device="cpu").int()).tolist()
         if (written := {name for name, flag in zip(names, flags, strict=True) if flag}) and not is_gone:
             changed = written.difference(self.in_source(written))
-            origin_of(self._model).beyond_source.update(map(bare_names.__getitem__, changed))
+            origin_of(self._model).beyond_source.update(map(in_bare.__getitem__, changed))
 
     def in_source(self, among: Iterable[str]) -> list[str]:
         """The same on all ranks."""
@@ -108,12 +108,12 @@ def _state_of(parameter: Any) -> tuple[int, int]:
 
 def names_in_source(model: Any, keymap: KeyMap) -> dict[str, str]:
     """By parameter, its name in the `keymap`, which may be that of a weight that it is tied to."""
-    shapes, bare_names = keymap.shapes(), {own: name for name, own in adapted_names(model).items()}
+    shapes, in_bare = keymap.shapes(), bare_names(model)
     return {
-        name: bare_names[alias]
+        name: in_bare[alias]
         for name, tied in parameter_aliases(model).items()
         for alias in reversed(tied)
-        if bare_names.get(alias) in shapes
+        if in_bare.get(alias) in shapes
     }
 
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from fsdp_factory._base.compat.torch_dtensor import local_of
 from fsdp_factory._base.errors import PlanError, Problems, did_you_mean
 from fsdp_factory.config.patterns import ModulePattern, generalize
-from fsdp_factory.models.adapters.wrappers import adapted_names, inner_model
+from fsdp_factory.models.adapters.wrappers import bare_names, inner_model
 from fsdp_factory.models.structure import ancestors
 from fsdp_factory.parallel.fsdp.tensor import ShardedTensor
 from ..checkpoint.record import Run
@@ -106,8 +106,8 @@ def _muon_forms(
     split: Mapping[str, int | Sequence[int]] = {},
 ) -> dict[str, dict[str, Any]]:
     """Each parameter's settings."""
-    bare_names = {own: name for name, own in adapted_names(model).items()}
-    places = {name: [bare_names.get(name, name), *ancestors(bare_names.get(name, name))] for name in trained}
+    in_bare = bare_names(model)
+    places = {name: [in_bare.get(name, name), *ancestors(in_bare.get(name, name))] for name in trained}
 
     def matching(option: str, pattern: str) -> list[str]:
         if found := [name for name, own in places.items() if ModulePattern(pattern).select(own[:-1])]:
@@ -121,7 +121,7 @@ def _muon_forms(
         name: {"use_muon": False} | ({} if adamw_lr is None else {"lr": adamw_lr}) for name in trained
     }
     for name in trained.keys() - left:
-        if roles[name] in (ParameterRole.MATRIX, ParameterRole.TRANSPOSED_MATRIX):
+        if roles[name].is_matrix:
             forms[name] = {"use_muon": True, "is_transposed": roles[name] is ParameterRole.TRANSPOSED_MATRIX}
     if not isinstance(split, Mapping):
         raise PlanError("split must give each pattern its parts, as in split={'*.gate_up_proj': 2}.")

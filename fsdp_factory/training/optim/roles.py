@@ -22,6 +22,10 @@ class ParameterRole(Enum):
     OTHER = auto()
     """Embeddings, heads, routers, convolutions, and the stacked factors of LoRA on experts."""
 
+    @property
+    def is_matrix(self) -> bool:
+        return self in (ParameterRole.MATRIX, ParameterRole.TRANSPOSED_MATRIX)
+
 
 def roles_of(model: Any) -> dict[str, ParameterRole]:
     blocks, inputs = find_blocks(model), dict(linear_weights(model))
