@@ -15,10 +15,9 @@ from fsdp_factory._base.writing import write_whole
 from fsdp_factory.runtime.workers.pool import WorkerPool
 from .starters import NAMES
 from .table import faults, write_table
-from .trials import MODES, RANKS, REPLAY, try_type
+from .trials import EVERY_MODE, RANKS, try_type
 
 ROOT = Path(__file__).parent.parent
-EVERY_MODE = [*MODES, REPLAY]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fsdp_factory._base.writing import write_whole
-from .trials import MODES, OTHER_CP_TYPES, RANKS, REPLAY
+from .trials import MODES, OTHER_CP_TYPES, PREFIXES, RANKS, REPLAY
 
 _REASONS = {
     r"attention heads": "its head counts do not divide by 2",
@@ -22,6 +22,7 @@ _REASONS = {
     r"\((\w+)\) (mixes|does not leave)": "`{0}` mixes tokens in its own way",
     r"no topk call decides": "its router does not choose with `topk`",
     r"more than once for each": "its layers run in a loop",
+    r"it is not causal": "it is not causal",
     r"no backbone apart": "it has no backbone apart from its head",
 }
 _VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"
@@ -38,6 +39,7 @@ what its type's default does not, so verify the one that you train.
 "Packed CP" is a packed step under each `cp_type`. "Replay" is
 [router replay](post-training.md#router-replay): random experts
 are forced under EP, CP and recomputation, and then under TP and SP, as far as the type takes those.
+"Prefixes" is a tree of [shared prefixes](post-training.md#shared-prefixes), in padded and in packed rows.
 """
 
 
@@ -77,12 +79,12 @@ def write_table(records, path):
 def row(name, record):
     outcomes = record["modes"]
     cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"]), _packed_cp(outcomes)]
-    cells.append(_cell(outcomes.get(REPLAY)))
+    cells += (_cell(outcomes.get(mode)) for mode in (REPLAY, PREFIXES))
     reasons = {}
     for mode, outcome in outcomes.items():
         if outcome["status"] == "refused":
             reasons.setdefault(_reason(outcome["cause"]), []).append(
-                mode.title() if mode == REPLAY else mode.upper()
+                mode.upper() if mode in MODES else mode.title()
             )
     if (refusal := _refusal_to_pack(outcomes["fsdp"])) and "CP" not in reasons.get(_reason(refusal), ()):
         reasons.setdefault(_reason(refusal), []).append("Packing")
@@ -105,6 +107,7 @@ def _totals(records):
         ),
         "EP, types with experts": ("ep", records),
         "Router replay, types with experts": (REPLAY, records),
+        "Shared prefixes": (PREFIXES, records),
     }
     lines = ["| Causal language models | Parity | Refused | Wrong, crashed or hung |", "|---|---|---|---|"]
     for label, (mode, own) in groups.items():
@@ -138,7 +141,10 @@ def _totals(records):
 
 
 def _rows(records):
-    head = ["| Type | FSDP | TP | CP | EP | Packing | Packed CP | Replay | Remarks |", "|---" * 9 + "|"]
+    head = [
+        "| Type | FSDP | TP | CP | EP | Packing | Packed CP | Replay | Prefixes | Remarks |",
+        "|---" * 10 + "|",
+    ]
     return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
 
 

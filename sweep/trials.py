@@ -24,11 +24,14 @@ MODES = {
 }
 REPLAY = "replay"
 """Router replay, for causal models with experts."""
+PREFIXES = "prefixes"
+"""Shared prefixes, for causal models."""
+EVERY_MODE = (*MODES, REPLAY, PREFIXES)
 OTHER_CP_TYPES = ("ring", "kvallgather")
 """With these, only the packed step is run."""
 
 
-def try_type(pool, model_type, modes=(*MODES, REPLAY)):
+def try_type(pool, model_type, modes=EVERY_MODE):
     """A record of each mode's outcome, or of why plain transformers cannot train the type."""
     if model_type in DRAFTERS:
         return {"unrunnable": "it drafts from another model's keys and values, and has no loss"}
@@ -47,23 +50,26 @@ def try_type(pool, model_type, modes=(*MODES, REPLAY)):
             if mode in ("ep", REPLAY) and not has_experts(model):
                 continue
             try:
-                if mode != REPLAY:
+                if mode in MODES:
                     outcomes[mode] = _try_mode(Trial(pool, subject, folder, make_batch), subject, MODES[mode])
-                elif "+" not in model_type:
+                elif mode == REPLAY and "+" not in model_type:
                     outcomes[mode] = try_replay(pool, type(model), folder / "model")
+                elif "+" not in model_type:
+                    trial = Trial(pool, subject, folder, make_batch)
+                    outcomes[mode] = _try_mode(trial, subject, {}, "shared", share_prefixes=True)
             except Exception:  # one type must not end the sweep
                 outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
         for kind in OTHER_CP_TYPES if outcomes.get("cp", {}).get("packs") else ():
             parallel = MODES["cp"] | {"cp_type": kind}
-            outcomes[kind] = _try_mode(Trial(pool, subject, folder, make_batch), subject, parallel, True)
+            outcomes[kind] = _try_mode(Trial(pool, subject, folder, make_batch), subject, parallel, "packed")
         return {"attention_only": mixes_by_attention_alone(model), "modes": outcomes}
 
 
-def _try_mode(trial, subject, parallel, only_packed=False):
+def _try_mode(trial, subject, parallel, only="", **optimization):
     ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1)
     layout = {"dp": RANKS // ranks_per_batch}
     try:
-        result = trial.run(Arguments.parse(subject.args, parallel), layout, None, only_packed)
+        result = trial.run(Arguments.parse(subject.args, parallel, optimization), layout, None, only)
     except PlanError as error:
         return {"status": "refused", "cause": str(error)}
     return {

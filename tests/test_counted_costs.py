@@ -13,6 +13,7 @@ from fsdp_factory.ops.attention import npu
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.context.unpadding import Unpadding
 from fsdp_factory.training.loss import chunked
+from fsdp_factory.training.loss.targets import Targets
 from .support.parity import create, text_batches
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
@@ -173,8 +174,7 @@ def test_the_loss_of_llama_3_2_1b(chunk, most_kernels):
     ):
         chunked.chunked_cross_entropy(
             logits,
-            torch.zeros(8192, dtype=torch.long),
-            -100,
+            Targets.of(torch.zeros(8192, dtype=torch.long), None, hidden.device),
             chunk,
             torch.ones(()),
             Group(None),

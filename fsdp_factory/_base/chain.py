@@ -33,7 +33,16 @@ ORDER = (
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
     *("cp.mixer", "router"),
     FOREIGN,
-    *("ep.layer", "compile", "loss.defer", "tp.all_gather", "tp.embedding", "kernel.norm", "kernel.swiglu"),
+    *(
+        "ep.layer",
+        "compile",
+        "cp.head",
+        "loss.defer",
+        "tp.all_gather",
+        "tp.embedding",
+        "kernel.norm",
+        "kernel.swiglu",
+    ),
 )
 """Of the wrappers, outermost first. Each gets the next as an argument."""
 

@@ -216,6 +216,8 @@ class OptimizationArguments(_Section):
     """Tokens whose logits exist at one time in `forward_backward`. Default: 4096 on CUDA, else 1024."""
     compile: bool = False
     """Compile each block with `torch.compile`, for training. One set of graphs serves all lengths."""
+    share_prefixes: bool = False
+    """Rows and packed documents of a micro-batch that begin alike compute those tokens once."""
     use_fused_rmsnorm: bool | None = None
     """Compute RMS norms with one kernel. Default, as for the next four: on for an accelerator."""
     use_fused_rotary_pos_emb: bool | None = None

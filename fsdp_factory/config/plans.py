@@ -105,6 +105,7 @@ class ParallelEngineConfig(_FrozenPlan):
     quantize_frozen: FrozenFormat | None = None
     chunk_loss_size: Size = DEFAULT_CHUNK_LOSS_SIZE
     compile: bool = False
+    share_prefixes: bool = False
     timeout: Seconds | None = None
     features: tuple[str, ...] = ()
     """The names of the features that change the model, such as `use_flash_attn`."""

@@ -108,6 +108,7 @@ class Parts:
     run: Run
     stepper: Stepper
     calls: Calls
+    context: ContextParallel
     usage: ExpertUsage
     summary: Summary
     saver: Saver
@@ -214,7 +215,7 @@ def assemble(
     stepper = Stepper(run, made["loss"], made["cp"], made["call"], made["routing"], arithmetic is not None)
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic, made["cp"].unpadding.is_on)
-    own = (made["call"], made["expert_usage"], summary, saver, Sleep(run))
+    own = (made["call"], made["cp"], made["expert_usage"], summary, saver, Sleep(run))
     parts = vars(model)[_ATTRIBUTE] = Parts(layout, run, stepper, *own, asked, features, changes)
     changes.close()
     return parts

@@ -27,6 +27,7 @@ from fsdp_factory.models.structure import (
 )
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.runtime.timing import matmul_flops
+from fsdp_factory.runtime.transfer import to_device
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from .build import parts_of
 from .engine import ParallelEngine
@@ -44,15 +45,16 @@ class FlopCount:
     """For each pair of a query and a key that it sees, by the window of the layers."""
     is_causal: bool
 
-    def of(self, is_real: Tensor, positions: Tensor | None) -> Tensor:
-        """Both are [rows, tokens]. The result stays on their device."""
+    def of(self, is_real: Tensor, positions: Tensor | None, is_computed: Tensor | None = None) -> Tensor:
+        """All are [rows, tokens]. The result stays on their device."""
+        counts = is_real if is_computed is None else is_computed
         if not self.is_causal:
             seen = is_real.sum(1, keepdim=True).expand_as(is_real)
         else:
             seen = is_real.cumsum(1) if positions is None else positions + 1
-        total = is_real.sum() * self.per_token
+        total = counts.sum() * self.per_token
         for window, cost in self.per_pair.items():
-            total = total + ((seen if window is None else seen.clamp(max=window)) * is_real).sum() * cost
+            total = total + ((seen if window is None else seen.clamp(max=window)) * counts).sum() * cost
         return total
 
 
@@ -125,10 +127,13 @@ class Reading:
     """`tflops` as a share of the device's peak."""
     peak_memory: int
     """Bytes on the busiest rank, since the process began."""
+    tokens_saved: int = 0
+    """Those of `tokens` that `share_prefixes` did not compute, and that `tflops` leaves out."""
 
     def __str__(self) -> str:
         rate = "" if self.tflops is None else f", {self.tflops:.3g} TFLOP/s a rank ({self.utilization:.1%})"
-        return f"{self.tokens_per_second:,.0f} tokens/s{rate}, peak {self.peak_memory / 2**30:.2f} GiB"
+        saved = f" ({self.tokens_saved / self.tokens:.0%} saved)" if self.tokens_saved else ""
+        return f"{self.tokens_per_second:,.0f} tokens/s{saved}{rate}, peak {self.peak_memory / 2**30:.2f} GiB"
 
 
 class StepMeter:
@@ -146,8 +151,8 @@ class StepMeter:
         self._mesh, layout, model = parts.run.mesh, parts.layout, inner_model(model)
         self._peak_tflops = peak_tflops or matmul_flops(self._mesh.device, layout.compute_dtype) / 1e12
         self._tally = _Tally(count_flops(model, layout), self._mesh.device)
-        hook = model.register_forward_pre_hook(self._tally.add, with_kwargs=True)
-        weakref.finalize(self, hook.remove)
+        weakref.finalize(self, model.register_forward_pre_hook(self._tally.start).remove)
+        weakref.finalize(self, model.register_forward_hook(self._tally.add, with_kwargs=True).remove)
 
     @on_all_ranks("StepMeter.read")
     def read(self) -> Reading:
@@ -156,12 +161,21 @@ class StepMeter:
         own = [*tally.take(), self._peak_tflops, _peak_memory(mesh.device)]
         # As integers, since an NPU has no float64.
         bits = torch.tensor([own], dtype=torch.float64).view(torch.int64).to(mesh.device)
-        seconds, tokens, flops, peaks, memory = mesh.world.all_gather(bits, 0).cpu().view(torch.float64).T
+        found = mesh.world.all_gather(bits, 0).cpu().view(torch.float64)
+        seconds, tokens, saved, flops, peaks, memory = found.T
         span, copies = seconds.max().item(), mesh.sizes.ranks_per_batch
         count, per_second = round(tokens.sum().item() / copies), 1 / span if span else 0.0
         tflops = flops.mean().item() / copies * per_second / 1e12 if tally.work else None
         utilization = None if tflops is None else tflops / peaks.mean().item()
-        return Reading(span, count, count * per_second, tflops, utilization, int(memory.max()))
+        return Reading(
+            span,
+            count,
+            count * per_second,
+            tflops,
+            utilization,
+            int(memory.max()),
+            round(saved.sum().item() / copies),
+        )
 
 
 class _Tally:
@@ -169,13 +183,17 @@ class _Tally:
 
     def __init__(self, work: FlopCount | None, device: torch.device) -> None:
         self.work, self._device = work, device
-        self._tokens, self._flops = torch.tensor(0, device=device), torch.tensor(0.0, device=device)
+        self._tokens = self._saved = torch.tensor(0, device=device)
+        self._flops = torch.tensor(0.0, device=device)
         self._start: float | None = None
 
-    def add(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def start(self, model: nn.Module, _: Any) -> None:
+        if model.training and torch.is_grad_enabled():
+            self._start = self._start or time.perf_counter()
+
+    def add(self, model: nn.Module, args: Any, kwargs: dict[str, Any], _: Any) -> None:
         if not (model.training and torch.is_grad_enabled()):
             return
-        self._start = self._start or time.perf_counter()
         inputs = {n: v for n, v in by_name(model.forward, args, kwargs).items() if isinstance(v, Tensor)}
         if (text := inputs.get("input_ids", inputs.get("inputs_embeds"))) is None or text.ndim < 2:
             self._tokens = self._tokens + next((len(value) for value in inputs.values() if value.ndim), 0)
@@ -184,20 +202,24 @@ class _Tally:
         is_real = torch.ones(shape, dtype=torch.bool, device=self._device)
         if mask is not None and mask.shape == shape:
             is_real = mask.to(self._device) != 0
-        self._tokens = self._tokens + is_real.sum()
+        self._tokens, is_computed = self._tokens + is_real.sum(), None
+        if (copies := parts_of(model).context.last_copies) is not None:
+            is_computed = is_real & ~to_device(copies, self._device)
+            self._saved = self._saved + (is_real & ~is_computed).sum()
         if self.work:
             fits = positions is not None and positions.shape in (shape, (1, shape[1]))
             positions = positions.to(self._device) if fits and positions is not None else None
-            self._flops = self._flops + self.work.of(is_real, positions)
+            self._flops = self._flops + self.work.of(is_real, positions, is_computed)
 
-    def take(self) -> tuple[float, float, float]:
-        """Seconds, tokens and operations."""
-        tokens, flops = self._tokens.item(), self._flops.item()
-        self._tokens, self._flops = torch.zeros_like(self._tokens), torch.zeros_like(self._flops)
+    def take(self) -> tuple[float, ...]:
+        """Seconds, tokens, those saved, and operations."""
+        totals = (self._tokens, self._saved, self._flops)
+        self._tokens, self._saved, self._flops = map(torch.zeros_like, totals)
+        counts = [own.item() for own in totals]
         if (start := self._start) is None:
-            return 0.0, tokens, flops
+            return 0.0, *counts
         self._start = time.perf_counter()
-        return self._start - start, tokens, flops
+        return self._start - start, *counts
 
 
 def _peak_memory(device: torch.device) -> int:

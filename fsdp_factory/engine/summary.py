@@ -19,6 +19,7 @@ from fsdp_factory.models.origin import origin_of
 from fsdp_factory.models.structure import is_experts
 from fsdp_factory.ops import grouped
 from fsdp_factory.ops.fp8.recipes import Arithmetic
+from fsdp_factory.parallel.context.prefix_check import PrefixRules
 from fsdp_factory.parallel.context.resolve import ContextLayout, kinds_of
 from fsdp_factory.parallel.context.state import Backbone
 from fsdp_factory.parallel.fsdp.shards import local
@@ -52,6 +53,7 @@ def summarize(
         ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
         ("batches", sizes.dp < sizes.world and f"{sizes.dp}, each on {sizes.ranks_per_batch} ranks"),
         ("packing", context.is_pack and "documents are kept apart"),
+        ("prefixes", layout.context.prefixes and _prefixes(layout.context.prefixes)),
         *(("mixers", text) for text in _mixers(model, layout.context, sizes.cp)),
         ("varlen", unpads and "padded text needs no dense mask"),
         ("weights", f"{held / 2**20:,.1f} MiB on rank 0" + ", in host memory" * plan.cpu_offload),
@@ -95,6 +97,12 @@ def _context(layout: ContextLayout) -> str | None:
     return (
         "KV-cache CP" if layout.backbone and layout.backbone.kv_cache else layout.plan.context_parallel_type
     )
+
+
+def _prefixes(rules: PrefixRules) -> str:
+    if rules.reads_padding:
+        return "computed once, in rows that have equally much padding before them"
+    return "computed once" + ", where their positions are the same" * (not rules.has_relative_positions)
 
 
 def _mixers(model: PreTrainedModel, layout: ContextLayout, size: int) -> Iterator[str]:

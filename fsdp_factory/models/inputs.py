@@ -1,6 +1,7 @@
 """Inputs that a model can run on, made from its config: images and sound, alone or among text."""
 
 import inspect
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,9 +20,19 @@ ROUTED_EXPERTS = "routed_experts"
 MEDIA = {"pixel_values": "image", "pixel_values_videos": "video", "input_features": "audio"}
 """By argument, in the order of their token types."""
 
+_OF_MEDIA = re.compile(
+    r"(\w+_)?(pixel_values|input_features|input_values|grid_thw|second_per_grid)\w*|spatial_shapes"
+    r"|(image|video|audio|pixel|feature)_(sizes?|attention_mask|position_ids|patches|num_\w+|\w*input_features)"
+    r"|audio_embed_sizes|num_(crops|patches)|batch_num_images"
+)
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _LAST_LOGITS: dict[str, Any] = {"logits_to_keep": 1}
 _USUAL_SIDE, _SAMPLES = 64, 4000
+
+
+def is_media(name: str) -> bool:
+    """Whether a key of a batch holds images, video or sound, or describes them."""
+    return bool(_OF_MEDIA.fullmatch(name))
 
 
 def ids_or_embeddings(batch: Mapping[str, Any]) -> Any:

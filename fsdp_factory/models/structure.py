@@ -134,11 +134,19 @@ _RATES = re.compile(r"drop|jitter|noise|^mask_.*_prob$")
 
 
 def silence_noise(model: PreTrainedModel) -> None:
-    for owner in (*configs_in(model), *model.modules()):
-        settings = vars(owner)
-        for name, value in settings.items():
+    for owner, name in _rates_of_noise((*configs_in(model), *model.modules())):
+        vars(owner)[name] = 0.0
+
+
+def has_noise(model: nn.Module) -> bool:
+    return any(vars(owner)[name] for owner, name in _rates_of_noise(model.modules()))
+
+
+def _rates_of_noise(owners: Iterable[object]) -> Iterator[tuple[object, str]]:
+    for owner in owners:
+        for name, value in vars(owner).items():
             if isinstance(value, float) and (isinstance(owner, nn.Dropout) or _RATES.search(name)):
-                settings[name] = 0.0
+                yield owner, name
 
 
 FP8_MATMULS = "_fsdp_factory_low_precision"

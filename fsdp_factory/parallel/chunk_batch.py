@@ -48,8 +48,8 @@ def resolve_chunk_layout(
         return ChunkLayout()
     blocks = tuple(name for name in find_blocks(dry_run.model) if name not in towers)
     try:
-        if config.context_parallel_size > 1 or config.cp_plan.is_pack:
-            raise PlanError("cp_size and pack=True join all rows into one")
+        if config.context_parallel_size > 1 or config.cp_plan.is_pack or config.share_prefixes:
+            raise PlanError("cp_size, pack=True and share_prefixes=True join all rows into one")
         if any("flex" in str(attention_of(own)) for own in configs_in(dry_run.model)):
             raise PlanError("the masks of flex_attention have no rows to slice")
         shared = dry_run.recall("chunks", lambda: _check(dry_run, blocks))

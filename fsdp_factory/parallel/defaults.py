@@ -66,6 +66,7 @@ def plan_from_arguments(model: PreTrainedModel, args: Arguments) -> ParallelEngi
         quantization_plan=_quantization_plan(args.model),
         quantize_frozen=args.model.quantize_frozen,
         compile=args.optimization.compile,
+        share_prefixes=args.optimization.share_prefixes,
         timeout=parallel.timeout,
     )
 

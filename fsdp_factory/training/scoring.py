@@ -20,7 +20,7 @@ from fsdp_factory.models.inputs import IGNORE_INDEX, ROUTED_EXPERTS, ids_or_embe
 from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.runtime.transfer import to_device, to_host
 from .loss.scores import ChunkedSoftmax, Scores, Statistics, TokenLogits
-from .loss.targets import readers
+from .loss.targets import Targets, readers
 
 if TYPE_CHECKING:
     from .step import Stepper
@@ -67,27 +67,23 @@ class ScoreRequest:
         sharding: TokenSharding | None,
     ) -> Tensor:
         """[rows x length, 4], each token's about the next one's label."""
-        targets, device = (
-            F.pad(to_host(labels)[:, 1:], (0, 1), value=IGNORE_INDEX).flatten(),
-            logits.hidden.device,
-        )
-        places = sharding.own if sharding else torch.arange(len(targets))
-        _require_tokens(logits, len(places))
-        counted = (targets[places] != IGNORE_INDEX).nonzero().squeeze(1)
-        counted, places, targets = to_device(
-            torch.stack([counted, places[counted], targets[places[counted]]]), device
-        )
+        shifted = F.pad(to_host(labels)[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
+        _require_tokens(logits, len(sharding.own if sharding else shifted))
+        # A teacher may tell apart what the model does not, as by its positions.
+        targets = Targets.of(shifted, sharding, logits.hidden.device, merges=not teacher)
         if teacher and teacher.vocabulary_size != logits.vocabulary_size:
             raise PlanError(
                 f"the teacher has a vocabulary of {teacher.vocabulary_size}, and the model one of "
                 f"{logits.vocabulary_size}. If their tokenizer is the same, give both one vocab_size."
             )
-        teacher = teacher and teacher.of_tokens(places).split_over(logits.group)
-        found = ChunkedSoftmax(self.temperature, self.entropy, teacher, chunk_size).statistics(
-            logits.of_tokens(counted), targets
+        teacher = teacher and teacher.of_tokens(targets.places).split_over(logits.group)
+        found = (
+            ChunkedSoftmax(self.temperature, self.entropy, teacher, chunk_size)
+            .statistics(logits.of_tokens(targets.rows), targets.labels)
+            .index_select(0, targets.target_of_place)
         )
-        found = found.new_zeros(len(logits.hidden), found.shape[1]).index_copy(0, counted, found)
-        return sharding.join(found) if sharding else found
+        found = found.new_zeros(len(shifted), found.shape[1]).index_copy(0, targets.places, found)
+        return sharding.group.all_reduce(found) if sharding else found
 
     def scores(self, statistics: Tensor, labels: Tensor, num_tokens: int, num_rows: int) -> Scores:
         shifted = F.pad(statistics.unflatten(0, labels.shape)[:, :-1], (0, 0, 1, 0))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from .deferred_cache import DeferredCache
 from .documents import POSITIONS, Documents, openings, restarts
 from .images import lacks_axes, positions_with_axes, rope_index_of
 from .kv_cache import CACHE_NAMES, KVCacheSharding
+from .prefixes import SharedPrefixes
 from .state import Backbone, CPState
 from .strategies import strategy_for
 from .unpadding import Unpadding, with_ordinary_padding
@@ -46,13 +48,17 @@ class ContextParallel:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
         self._layout, self._backbone = layout, layout.context.backbone
-        self._packed = layout.context.packed or self._backbone
+        rules = layout.context.prefixes
+        self._prefixes = rules and SharedPrefixes(model, rules, layout, mesh)
+        self._packed = rules.backbone if rules else layout.context.packed or self._backbone
+        self.last_copies: Tensor | None = None
+        """Which tokens of the last call were not computed, since an earlier row or document had them."""
         self._fills_cache, self.unpadding = False, Unpadding(model, layout, mesh)
         # A ring, or an all-gather of keys, would have to send the padding too.
         self._keeps_keys = mesh.sizes.cp == 1 or self._plan.context_parallel_type == "ulysses"
         self._has_stock_head = layout.head.is_transformers_own
         self._prepared: list[Backbone] = []
-        for backbone in (self._backbone, self._packed if self._plan.is_pack else None):
+        for backbone in (self._backbone, self._packed if self._plan.is_pack or rules else None):
             if isinstance(backbone, Backbone):
                 self._prepare(backbone)
         chain(model).wrap("cp.inputs", self._run)
@@ -64,7 +70,10 @@ class ContextParallel:
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(forward, args, kwargs)
-        if (documents := self._documents(inputs) or self._unpadded(inputs)) is None:
+        apart = self._documents(inputs)
+        shared = self._shared(inputs, apart)
+        self.last_copies = shared.tree.is_copy.view(shared.shape) if shared and shared.tree else None
+        if (documents := shared or apart or self._unpadded(inputs)) is None:
             if self.unpadding.has_full_rows(inputs):
                 return self.unpadding.run_full_rows(forward, inputs)
             return forward(*args, **kwargs)
@@ -72,13 +81,13 @@ class ContextParallel:
         inputs.pop("use_cache", None)
         if inputs.get(MASK) is None:  # without one, transformers would look for documents in a rank's share
             inputs[MASK] = torch.ones(documents.shape, dtype=torch.long, device=self._mesh.device)
-        if documents.is_packed and lacks_axes(inputs):
-            inputs[POSITIONS] = positions_with_axes(self._model, inputs, documents)
-        backbone = self._backbone_for(documents.is_packed)
+        if apart and apart.is_packed and lacks_axes(inputs):
+            inputs[POSITIONS] = positions_with_axes(self._model, inputs, apart)
+        backbone = self._backbone_for(documents.is_packed or bool(shared))
         # A recurrence may well read the padding before a row's text, and RoBERTa counts it by its token.
         is_masked = documents.is_packed or (backbone.has_only_attention and not backbone.kv_cache)
         if is_masked and self._ignores_padding(inputs, documents):
-            documents = documents.with_padding_apart() if self._keeps_keys else documents
+            documents = documents.with_padding_apart() if self._keeps_keys and not shared else documents
             if (tokens := inputs.get("input_ids")) is not None:
                 inputs["input_ids"] = with_ordinary_padding(self._model, tokens, documents.is_real)
         with updated_context(cp=self._state(backbone, documents)):
@@ -91,6 +100,17 @@ class ContextParallel:
             functools.partial(self._cache_of, given, torch.is_grad_enabled(), self._switches())
         )
         return type(output)(**{**output, name: cache})
+
+    def _shared(self, inputs: Mapping[str, Any], documents: Documents | None) -> Documents | None:
+        """With their tree of prefixes, if they have enough in common."""
+        if self._prefixes is None:
+            return None
+        with suppress(PlanError):  # what only varlen attention refuses can run with the model's own
+            documents = documents or self._documents(inputs, is_wanted=True)
+        if documents is None:
+            return None
+        ignores_padding = self._ignores_padding(self._with_true_labels(inputs, documents), documents)
+        return self._prefixes.with_tree(inputs, documents, ignores_padding)
 
     def _unpadded(self, inputs: Mapping[str, Any]) -> Documents | None:
         """Of a batch that needs no varlen attention, if it gains from that and the model allows it."""
@@ -149,8 +169,9 @@ class ContextParallel:
             backbone, strategy, attention_configs(self._model, backbone), self._layout.compute_dtype
         )
 
-    def _documents(self, inputs: Mapping[str, Any]) -> Documents | None:
+    def _documents(self, inputs: Mapping[str, Any], is_wanted: bool = False) -> Documents | None:
         """None if the model's own attention is to run, on the whole batch, on every rank."""
+        is_wanted = is_wanted or bool(self._backbone)
         mask, positions = inputs.get(MASK), inputs.get(POSITIONS)
         tokens = ids_or_embeddings(inputs)
         if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
@@ -159,13 +180,13 @@ class ContextParallel:
         has_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
         is_packed = not has_own_mask and _is_packed(shape, mask, positions)
         if not is_packed:
-            _refuse_other_marks(inputs, shape, mask if self._backbone and not has_own_mask else None)
+            _refuse_other_marks(inputs, shape, mask if is_wanted and not has_own_mask else None)
         has_cache = self._fills_cache or any(
             isinstance(value, Cache) or (name in _STATES and value is not None)
             for name, value in inputs.items()
         )
         is_generating = has_cache or (inputs.get("use_cache") and not torch.is_grad_enabled())
-        if not is_packed and (is_generating or not self._backbone):
+        if not is_packed and (is_generating or not is_wanted):
             return None
 
         wants_weights = inputs.get("output_attentions") or self._model.config.output_attentions

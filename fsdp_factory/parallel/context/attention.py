@@ -32,9 +32,12 @@ class SpanMask:
 
     def __init__(self, state: CPState, spans: Spans) -> None:
         self.state, self._spans, self.caps_scores = state, spans, state.backbone.caps_scores
-        is_whole = state.sharding.group.size == 1 and state.sharding.documents.is_key.all()
-        self.table = torch.stack(spans) if is_whole else None
-        """The spans, if they alone describe this rank's attention."""
+        documents, self.table = state.sharding.documents, None
+        """Each level's spans, if they alone describe this rank's attention."""
+        if state.sharding.group.size == 1 and documents.is_key[computed := documents.computed].all():
+            self.table = torch.cat(
+                [torch.stack(own.among(computed, computed)) for own in documents.levels(spans)]
+            )
 
     def __getitem__(self, index: Any) -> "SpanMask":
         """A model may slice its mask to the tokens whose logits are kept, which by default are all."""

@@ -23,7 +23,7 @@ from .mixers import WholeDocuments, on_whole_documents
 from .state import Backbone, CPState
 from .strategies import CPStrategy, TokenSharding
 
-_OTHER_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+OTHER_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 """Of the documents in full rows, which collators add beside the positions."""
 
 
@@ -88,7 +88,7 @@ def _on_shard(model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) 
 def _run_varlen(
     model: nn.Module, state: CPState, forward: Forward, inputs: dict[str, Any], device: torch.device
 ) -> Any:
-    inputs = {name: value for name, value in inputs.items() if name not in _OTHER_MARKS}
+    inputs = {name: value for name, value in inputs.items() if name not in OTHER_MARKS}
     if mixers := state.backbone.mixers:
         hooked = current_context().hooked
         inner = (own for name in mixers.modules for own in list(model.get_submodule(name).modules())[1:])
@@ -116,8 +116,10 @@ def _as_varlen(state: CPState, forward: Forward, inputs: dict[str, Any], device:
     inputs = {
         name: _sharded(strategy, marks, name, value, name in declared) for name, value in inputs.items()
     }
-    positions = positions.expand(*positions.shape[:-2], *strategy.documents.shape)
-    inputs[POSITIONS] = strategy.shard(positions.flatten(-2).movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
+    positions = positions.expand(*positions.shape[:-2], *strategy.documents.shape).flatten(-2)
+    if (tree := strategy.documents.tree) and tree.is_shifted:
+        positions = positions - positions[..., to_device(tree.path_starts, positions.device)]
+    inputs[POSITIONS] = strategy.shard(positions.movedim(-1, 0)).movedim(0, -1).unsqueeze(-2)
     return inputs
 
 

@@ -13,12 +13,14 @@ from torch import Tensor
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.ops.attention.block import Band
 from fsdp_factory.runtime.transfer import to_device, to_host
+from .exchange import NO_TOKEN
+from .prefix_tree import PrefixTree
 
 POSITIONS = "position_ids"
 
 
 class Spans(NamedTuple):
-    """For each query, the keys from `start` up to `stop`. Neither ever falls from one query to the next."""
+    """For each query, the keys from `start` up to `stop`."""
 
     start: Tensor
     stop: Tensor
@@ -26,6 +28,15 @@ class Spans(NamedTuple):
     def among(self, queries: Tensor, keys: Tensor) -> "Spans":
         """For some of the queries, counted within some of the keys. Both are in rising order."""
         return Spans(*(torch.searchsorted(keys, bound[queries]) for bound in self))
+
+
+class Segment(NamedTuple):
+    """A stretch of a document that no other branches off from, but at its end."""
+
+    tokens: Tensor
+    after: int
+    """The token before its first, if there is one."""
+    is_continued: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Documents:
     is_packed: bool
     apart: Spans | None = None
     """If set, attention goes by these in place of `spans`."""
+    tree: PrefixTree | None = None
 
     @classmethod
     def of(cls, shape: tuple[int, int], mask: Tensor | None, positions: Tensor | None) -> Self:
@@ -64,6 +76,15 @@ class Documents:
     def tokens(self) -> Tensor:
         return torch.arange(len(self))
 
+    @functools.cached_property
+    def computed(self) -> Tensor:
+        """The tokens that go through the model."""
+        return self.tokens[self.tree.originals == self.tokens] if self.tree else self.tokens
+
+    def original(self, tokens: Tensor) -> Tensor:
+        """Those that are computed in their place."""
+        return self.tree.originals[tokens].where(tokens != NO_TOKEN, NO_TOKEN) if self.tree else tokens
+
     @property
     def is_key(self) -> Tensor:
         return torch.ones_like(self.is_real) if self.apart else self.is_real
@@ -71,12 +92,41 @@ class Documents:
     @functools.cached_property
     def members(self) -> list[Tensor]:
         """Each document's tokens. Beside packed ones, a row's padding is a document too."""
-        numbers = self.spans.start
+        tokens, numbers = self.tokens, self.tree.path_starts if self.tree else self.spans.start
         if self.is_packed:
-            numbers = numbers.where(self.is_real, len(self) + self.tokens // self.shape[1])
-        numbers, order = numbers.sort(stable=True)
-        members = order.split(numbers.unique_consecutive(return_counts=True)[1].tolist())
-        return sorted(members, key=lambda own: int(own[0]))
+            numbers = numbers.where(self.is_real, len(self) + tokens // self.shape[1])
+        if self.tree:
+            is_loose = self.tree.is_copy & ~self.is_real & self.is_packed
+            tokens = tokens[(self.tree.originals != NO_TOKEN) & ~is_loose]
+        numbers, order = numbers[tokens].sort(stable=True)
+        members = tokens[order].split(numbers.unique_consecutive(return_counts=True)[1].tolist())
+        return sorted(
+            (own for own in members if self.original(own[-1]) == own[-1]), key=lambda own: int(own[0])
+        )
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        """The computed tokens of the `members`. Each comes after the one that it continues."""
+        if not self.tree:
+            return [Segment(own, NO_TOKEN, False) for own in self.members]
+        own_parts = [own[self.original(own) == own] for own in self.members]
+        forks = [
+            int(self.original(whole[-len(own) - 1])) if len(own) < len(whole) else NO_TOKEN
+            for whole, own in zip(self.members, own_parts, strict=True)
+        ]
+        is_fork, segments = torch.isin(self.tokens, torch.tensor(forks)), []
+        for own, after in zip(own_parts, forks, strict=True):
+            for tokens in own.tensor_split(is_fork[own[:-1]].nonzero().squeeze(1) + 1):
+                segments.append(Segment(tokens, after, bool(is_fork[tokens[-1]])))
+                after = int(tokens[-1])
+        return segments
+
+    def levels(self, spans: Spans) -> list[Spans]:
+        """The same keys, as spans of computed tokens."""
+        if not self.tree:
+            return [spans]
+        self.tree.require_same_view(spans.stop, self.is_real)
+        return [Spans(*own) for own in self.tree.levels(*spans)]
 
     def with_padding_apart(self) -> Self:
         """Each run of padding as a document, so that one varlen call serves. Its outputs are then others."""
@@ -156,6 +206,11 @@ class Tile:
         return (keys >= self.spans.start[:, None]) & (keys < self.spans.stop[:, None])
 
 
+def cover_levels(levels: Sequence[Spans], device: torch.device) -> list[Tile]:
+    own, *ancestors = levels
+    return [*cover_with_bands(own, device), *(tile for spans in ancestors for tile in cover(spans, device))]
+
+
 def cover_with_bands(spans: Spans, device: torch.device) -> Iterator[Tile]:
     """As `cover`, but a stretch of whole causal documents is one tile, and so one launch."""
     start, stop = spans
@@ -193,7 +248,8 @@ def cover(spans: Spans, device: torch.device, offset: int = 0) -> Iterator[Tile]
     """`offset` is the index of the first query."""
     start, stop = spans
     sees_any = stop > start
-    is_cut = (start.diff() > 1) | (stop.diff() > 1) | sees_any.diff()
+    steps = torch.stack([start.diff(), stop.diff()])
+    is_cut = ((steps < 0) | (steps > 1)).any(0) | sees_any.diff()
     is_apart = start[1:] >= stop[:-1]
     is_cut[:-1] |= is_apart[:-1] & ~is_apart[1:]  # after documents of one token, which share a tile
     for first, end in pairwise(F.pad(is_cut, (1, 1), value=True).nonzero().squeeze(1).tolist()):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fsdp_factory.ops.attention.block import Scoring, backward_with_sinks, forward_with_sinks
 from ..collectives import Group
 from .blockwise import RingSchedule, RingStep, one_launch
-from .documents import Spans, Tile, cover_with_bands
+from .documents import Spans, Tile, cover_levels
 
 
 @torch.library.custom_op("fsdp_factory::varlen_attention", mutates_args=())
@@ -25,8 +25,8 @@ def varlen_attention(
     scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and its LSE. `spans` is [2, tokens]."""
-    tiles, scoring = _tiles(spans.numpy().tobytes(), query.device), Scoring(scale, softcap)
+    """The output and its LSE. `spans` is [2 x levels, tokens]."""
+    tiles, scoring = _tiles(spans.numpy().tobytes(), len(query), query.device), Scoring(scale, softcap)
     with torch.autocast(query.device.type, enabled=False):
         if launch := one_launch(query, key, value, scoring, tiles):
             output, lse = forward_with_sinks(*launch, sinks)
@@ -48,7 +48,7 @@ def _backward(
     scale: float,
     softcap: float | None,
 ) -> list[Tensor]:
-    tiles, scoring = _tiles(spans.numpy().tobytes(), query.device), Scoring(scale, softcap)
+    tiles, scoring = _tiles(spans.numpy().tobytes(), len(query), query.device), Scoring(scale, softcap)
     with torch.autocast(query.device.type, enabled=False):
         if launch := one_launch(query, key, value, scoring, tiles):
             grads = backward_with_sinks(*launch, sinks, output, lse, grad)
@@ -62,10 +62,10 @@ def _backward(
 
 
 @functools.lru_cache(maxsize=8)
-def _tiles(spans: bytes, device: torch.device) -> list[Tile]:
+def _tiles(spans: bytes, tokens: int, device: torch.device) -> list[Tile]:
     """Made once for all the layers that have the same mask."""
-    bounds = torch.frombuffer(bytearray(spans), dtype=torch.long).view(2, -1)
-    return list(cover_with_bands(Spans(*bounds), device))
+    bounds = torch.frombuffer(bytearray(spans), dtype=torch.long).view(-1, 2, tokens)
+    return cover_levels([Spans(*own) for own in bounds], device)
 
 
 def _schedule(key: Tensor, scoring: Scoring, tiles: list[Tile]) -> RingSchedule:

@@ -99,6 +99,7 @@ class WholeDocuments:
         wanted = [torch.cat([batch.flatten() for batch in own]) for own in batches]
         held = [own if has else torch.tensor([NO_TOKEN]) for own, has in zip(wanted, assigned, strict=True)]
         self._strategy, self._batches, self.is_everywhere = strategy, batches[group.rank], is_everywhere
+        wanted = list(map(documents.original, wanted))
         self._there = TokenExchange(strategy.shards, wanted, len(documents), group, strategy.device)
         self._back = TokenExchange(held, strategy.shards, len(documents), group, strategy.device)
         self._given: list[dict[tuple[str, Path], Any]] = []

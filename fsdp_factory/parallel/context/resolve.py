@@ -1,16 +1,17 @@
 """From a context-parallel plan to a layout that has passed its dry run."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.names import require_names
-from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.errors import PlanError, Problems
 from fsdp_factory.config.plans import CPPlanConfig, ParallelEngineConfig
 from ..dry_run.run import DryRun
 from .check import check_varlen
 from .kv_cache_check import check_kv_cache
+from .prefix_check import PrefixRules, check_prefixes
 from .state import Backbone
 
 DEFAULT_TYPE = "ulysses"
@@ -34,11 +35,32 @@ class ContextLayout:
     """Set in place of `backbone`, for a packed batch that may still come."""
     packed: Backbone | PlanError | None = field(default=None, compare=False)
     """What serves packed batches, or refuses them, where `backbone` is for KV-cache CP."""
+    prefixes: PrefixRules | None = None
 
 
 def resolve_context_layout(
     config: ParallelEngineConfig, model: PreTrainedModel, dry_run: DryRun
 ) -> ContextLayout:
+    problems = Problems()
+    with problems.collect():
+        layout = _split_or_packed(config, model, dry_run)
+    with problems.collect():
+        prefixes = _prefix_rules(model, dry_run) if config.share_prefixes else None
+    problems.raise_if_any()
+    return replace(layout, prefixes=prefixes)
+
+
+def _prefix_rules(model: PreTrainedModel, dry_run: DryRun) -> PrefixRules:
+    require_names("attention")
+    try:
+        return dry_run.recall("prefixes", lambda: check_prefixes(dry_run))
+    except PlanError as error:
+        raise PlanError(
+            f"share_prefixes=True cannot be used with {type(model).__name__}: {error}. Leave it out."
+        ) from error
+
+
+def _split_or_packed(config: ParallelEngineConfig, model: PreTrainedModel, dry_run: DryRun) -> ContextLayout:
     size = config.context_parallel_size
     own = config.context_parallel_type
     plans = config.cp_plan.context_parallel_type

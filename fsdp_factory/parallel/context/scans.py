@@ -2,6 +2,7 @@
 
 The mixer's own forward runs on this rank's tokens. A convolution fetches its halo, the few before them.
 A scan trades tokens for heads, or where ranks outnumber heads, passes its state from rank to rank.
+A document that shares a prefix starts from the state at its end, or if the scan takes none, scans it again.
 """
 
 import functools
@@ -22,6 +23,7 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from ..collectives import Group, padded
 from ..forward_context import current_context
+from .documents import Segment
 from .exchange import NO_TOKEN, TokenExchange
 from .scan_calls import CONVOLUTION, FUSED_MIXERS, SCANS, Operands, Scan, ScanCall, bounds_of
 from .strategies import CPStrategy
@@ -63,21 +65,22 @@ def _wrapper(scan: Scan | None, function: Forward) -> Forward:
 
 
 class _ByLength(NamedTuple):
-    """Documents as the rows of a few batches, and the way there and back."""
+    """Segments as the rows of a few batches, and the way there and back."""
 
+    rows: list[list[Segment]]
     shapes: list[torch.Size]
     there: TokenExchange
     back: TokenExchange
 
 
 class _Piece(NamedTuple):
-    """A rank's stretch of a document that several ranks hold."""
+    """A rank's stretch of a document that several ranks hold, or that shares a prefix."""
 
     rank: int
     number: int
     """Among that rank's pieces."""
     tokens: Tensor
-    is_first: bool
+    after: int
 
 
 class Scanner:
@@ -91,19 +94,25 @@ class Scanner:
     @phase("scan")
     def run(self, call: ScanCall) -> Any:
         self.calls += 1
-        operands, members = call.operands(), self._documents.members
+        operands, segments = call.operands(), self._segments(call.scan)
         if any(len(own) != len(self._strategy.own) for own in operands.values()):
             raise PlanError("its scan does not have one entry for each token")
         values = operands[call.values]
-        if call.scan is CONVOLUTION and not (self._group.size == 1 and call.takes_bounds(operands)):
+        is_whole = self._group.size == 1 and not self._documents.tree
+        if call.scan is CONVOLUTION and not (is_whole and call.takes_bounds(operands)):
             output = self._with_halo(call, values)
         elif self._group.size == 1:
-            output = self._by_document(call, operands, members, self._strategy.own)
+            output = self._by_segment(call, operands, segments, self._strategy.own)
         elif values.shape[1] < self._group.size and call.scan.initial_state:
             output = self._passing_state(call, operands)
         else:
             output = self._by_head(call, operands)
         return call.result(output)
+
+    def _segments(self, scan: Scan) -> list[Segment]:
+        if scan.initial_state or not self._documents.tree:
+            return self._documents.segments
+        return self._once("whole", lambda: [Segment(own, NO_TOKEN, False) for own in self._documents.members])
 
     def _with_halo(self, call: ScanCall, values: Tensor) -> Tensor:
         """One call, in which each stretch of tokens follows its halo. That of a document's start is zeros."""
@@ -114,7 +123,9 @@ class Scanner:
     def _halos(self, reach: int) -> tuple[TokenExchange, TokenExchange]:
         members, shards = self._documents.members, self._strategy.shards
         previous = torch.full((len(self._documents) + 1,), NO_TOKEN)
-        previous[torch.cat([own[1:] for own in members])] = torch.cat([own[:-1] for own in members])
+        previous[torch.cat([own[1:] for own in members])] = self._documents.original(
+            torch.cat([own[:-1] for own in members])
+        )
         bare, wanted = [], []
         for shard in shards:
             opens = F.pad(previous[shard[1:]] != shard[:-1], (1, 0), value=True)
@@ -133,47 +144,56 @@ class Scanner:
         traded = {name: strategy.to_heads(own, heads) for name, own in operands.items()}
         call = call.for_heads(slice(sum(heads[:rank]), sum(heads[: rank + 1])))
         held = self._once("traded", lambda: torch.cat(strategy.shards))
-        return strategy.to_tokens(self._by_document(call, traded, self._documents.members, held), heads)
+        return strategy.to_tokens(self._by_segment(call, traded, self._segments(call.scan), held), heads)
 
-    def _by_document(
-        self, call: ScanCall, operands: Operands, documents: Sequence[Tensor], held: Tensor
+    def _by_segment(
+        self, call: ScanCall, operands: Operands, segments: Sequence[Segment], held: Tensor
     ) -> Tensor:
-        """`held` says which tokens the operands' rows are. Those of no document get zeros."""
-        lengths, options = list(map(len, documents)), dict[str, Tensor]()
-        if len(set(lengths)) > 1 and call.takes_bounds(operands):
-            device = self._strategy.device
-            options = self._once(
-                (call.scan.bounds, id(documents)), lambda: bounds_of(call.scan, lengths, device)
-            )
-        key = (bool(options), id(documents), id(held))
-        batches = self._once(
-            key, lambda: self._batches([torch.cat([*documents])] if options else documents, held)
-        )
+        """`held` says which tokens the operands' rows are. Those of no segment get zeros."""
+        scan, lengths, bounds = call.scan, [len(own.tokens) for own in segments], dict[str, Tensor]()
+        key = (id(segments), id(held))
+        if (
+            len(set(lengths)) > 1
+            and not any(own.is_continued for own in segments)
+            and call.takes_bounds(operands)
+        ):
+            bounds = self._once((scan.bounds, key), lambda: bounds_of(scan, lengths, self._strategy.device))
+        batches = self._once((bool(bounds), key), lambda: self._batches(segments, held, bool(bounds)))
         sizes = [shape.numel() for shape in batches.shapes]
         parts = {name: batches.there(own).split(sizes) for name, own in operands.items()}
-        outputs = [
-            call.run({name: own[index].unflatten(0, shape) for name, own in parts.items()}, **options)[0]
-            for index, shape in enumerate(batches.shapes)
-        ]
-        outputs = [output.flatten(0, 1) for output in outputs]
+        outputs, states = [], dict[int, Tensor]()
+        for index, (rows, shape) in enumerate(zip(batches.rows, batches.shapes, strict=True)):
+            options: dict[Any, Any] = {**bounds, **({scan.final_state: True} if rows[0].is_continued else {})}
+            if rows[0].after != NO_TOKEN:
+                options[scan.initial_state] = torch.stack([states[own.after] for own in rows])
+            output, final = call.run(
+                {n: own[index].unflatten(0, shape) for n, own in parts.items()}, **options
+            )
+            if rows[0].is_continued:
+                states.update(zip((int(own.tokens[-1]) for own in rows), final, strict=True))
+            outputs.append(output.flatten(0, 1))
         return batches.back(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
-    def _batches(self, documents: Sequence[Tensor], held: Tensor) -> _ByLength:
-        """A scan is causal, so padding at a row's end changes nothing before it."""
-        alike = defaultdict[int, list[Tensor]](list)
-        for own in documents:
-            alike[-(-len(own) // _ALIKE)].append(own)
-        batches = [pad_sequence(rows, batch_first=True, padding_value=NO_TOKEN) for rows in alike.values()]
+    def _batches(self, segments: Sequence[Segment], held: Tensor, is_one_row: bool) -> _ByLength:
+        """A scan is causal, so padding at a row's end changes nothing before it. It does change the state."""
+        if is_one_row:
+            segments = [Segment(torch.cat([own.tokens for own in segments]), NO_TOKEN, False)]
+        alike, depths = defaultdict[tuple[int, bool, int], list[Segment]](list), {NO_TOKEN: 0}
+        for own in segments:
+            depths[int(own.tokens[-1])] = depths[own.after] + 1
+            length = len(own.tokens) if own.is_continued else -(-len(own.tokens) // _ALIKE)
+            alike[depths[own.after], own.is_continued, length].append(own)
+        rows = [alike[key] for key in sorted(alike)]
+        batches = [pad_sequence([own.tokens for own in same], True, NO_TOKEN) for same in rows]
         laid_out = torch.cat([batch.flatten() for batch in batches])
-        return _ByLength(
-            [b.shape for b in batches], self._locally(held, laid_out), self._locally(laid_out, held)
-        )
+        there = self._locally(held, self._documents.original(laid_out))
+        return _ByLength(rows, [batch.shape for batch in batches], there, self._locally(laid_out, held))
 
     def _passing_state(self, call: ScanCall, operands: Operands) -> Tensor:
         """Each rank scans its own pieces, and all compose the pieces' states in order."""
         whole, pieces, there, back = self._once("pieces", self._pieces)
         values, own = operands[call.values], [piece for piece in pieces if piece.rank == self._group.rank]
-        output = self._by_document(call, operands, whole, self._strategy.own) if whole else 0
+        output = self._by_segment(call, operands, whole, self._strategy.own) if whole else 0
         if not pieces:
             return torch.as_tensor(output)
         parts = {name: there(tensor).split([len(p.tokens) for p in own]) for name, tensor in operands.items()}
@@ -185,32 +205,31 @@ class Scanner:
         finals = torch.cat([none, *(final for _, final in scanned)])
         finals = self._group.all_gather(padded(finals, 0, max(p.number for p in pieces) + 1)[None], 0)
 
-        outputs, state = [values[:0] + finals[:0].sum()], finals.new_zeros(heads, keys, width)
+        outputs, states = [values[:0] + finals[:0].sum()], {NO_TOKEN: finals.new_zeros(heads, keys, width)}
         for piece in pieces:
-            state = torch.zeros_like(state) if piece.is_first else state
+            state = states[piece.after]
             if piece.rank == self._group.rank:
                 local, reading = scanned[piece.number][0].float().split([width, keys], -1)
                 outputs.append(local + torch.einsum("thk,hkv->thv", reading, state))
             local, transition = finals[piece.rank, piece.number].split([width, keys], -1)
-            state = local + transition @ state
+            states[int(piece.tokens[-1])] = local + transition @ state
         return output + back(torch.cat(outputs).to(scanned[0][0].dtype if own else values.dtype))
 
-    def _pieces(self) -> tuple[list[Tensor], list[_Piece], TokenExchange, TokenExchange]:
+    def _pieces(self) -> tuple[list[Segment], list[_Piece], TokenExchange, TokenExchange]:
         """This rank's whole documents, all ranks' pieces of the rest, and the ways to and from its own."""
         holders, counts = torch.empty_like(self._documents.tokens), [0] * self._group.size
         for rank, shard in enumerate(self._strategy.shards):
             holders[shard] = rank
         whole, pieces = [], []
-        for document in self._documents.members:
-            ranks, lengths = (
-                own.tolist() for own in holders[document].unique_consecutive(return_counts=True)
-            )
-            if len(ranks) == 1:
-                whole += [document] * (ranks[0] == self._group.rank)
+        for segment in self._documents.segments:
+            runs, after = holders[segment.tokens].unique_consecutive(return_counts=True), segment.after
+            ranks, lengths = (own.tolist() for own in runs)
+            if len(ranks) == 1 and after == NO_TOKEN and not segment.is_continued:
+                whole += [segment] * (ranks[0] == self._group.rank)
                 continue
-            for index, (rank, tokens) in enumerate(zip(ranks, document.split(lengths), strict=True)):
-                pieces.append(_Piece(rank, counts[rank], tokens, index == 0))
-                counts[rank] += 1
+            for rank, tokens in zip(ranks, segment.tokens.split(lengths), strict=True):
+                pieces.append(_Piece(rank, counts[rank], tokens, after))
+                counts[rank], after = counts[rank] + 1, int(tokens[-1])
         own = torch.cat([holders[:0], *(p.tokens for p in pieces if p.rank == self._group.rank)])
         return whole, pieces, self._locally(self._strategy.own, own), self._locally(own, self._strategy.own)
 

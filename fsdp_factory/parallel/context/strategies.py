@@ -12,7 +12,8 @@ from torch import Tensor
 from fsdp_factory.runtime.transfer import to_device
 from ..collectives import Group, padded
 from .blockwise import Operands, RingStep, attend_blockwise
-from .documents import Documents, Spans, cover_with_bands
+from .documents import Documents, Spans, cover_levels
+from .exchange import NO_TOKEN
 
 
 class TokenSharding(ABC):
@@ -23,14 +24,34 @@ class TokenSharding(ABC):
         self.shards = self._assign()
         self.own = self.shards[group.rank]
         """Where this rank's tokens lie in the flattened sequence."""
+        self._has_all = group.size == 1 and not documents.tree
 
     def shard(self, flat: Tensor) -> Tensor:
-        if self.group.size == 1:
+        if self._has_all:
             return flat
         return flat.index_select(0, self.own if flat.is_cpu else self._own_on_device)
 
     def join(self, shard: Tensor) -> Tensor:
-        return shard if self.group.size == 1 else self._gather(shard).index_select(0, self._slots)
+        return shard if self._has_all else self._gather(shard).index_select(0, self._slots)
+
+    def rows(self) -> Tensor:
+        """On the host, where each token of the flattened sequence lies among this rank's, if it does."""
+        rows = torch.full((len(self.documents) + 1,), NO_TOKEN)
+        rows[self.own] = torch.arange(len(self.own))
+        return rows[self.documents.original(self.documents.tokens)]
+
+    @cached_property
+    def copies(self) -> Tensor:
+        """For how many tokens of the flattened sequence each of this rank's stands."""
+        rows = self.rows()
+        return to_device(rows[rows != NO_TOKEN].bincount(minlength=len(self.own)), self.device)
+
+    @cached_property
+    def originals(self) -> tuple[Tensor, Tensor]:
+        """The computed tokens of all ranks, and where each token lies among those."""
+        documents = self.documents
+        slots = torch.searchsorted(documents.computed, documents.original(documents.tokens))
+        return to_device(documents.computed, self.device), to_device(slots, self.device)
 
     @abstractmethod
     def _assign(self) -> list[Tensor]: ...
@@ -45,10 +66,10 @@ class TokenSharding(ABC):
     @cached_property
     def _slots(self) -> Tensor:
         """Where each token of the flattened sequence lies among the gathered shares."""
-        slots, longest = torch.empty_like(self.documents.tokens), max(map(len, self.shards))
+        slots, longest = torch.zeros_like(self.documents.tokens), max(map(len, self.shards))
         for rank, shard in enumerate(self.shards):
             slots[shard] = torch.arange(len(shard)) + rank * longest
-        return to_device(slots, self.device)
+        return to_device(slots[self.documents.original(self.documents.tokens)], self.device)
 
 
 def _by_token(
@@ -65,7 +86,7 @@ _PIECES_PER_PEER = (1, 2, 4, 8, 16, 32)
 
 
 def shard_in_order(documents: Documents, degree: int) -> list[Tensor]:
-    return list(documents.tokens.tensor_split(degree))
+    return list(documents.computed.tensor_split(degree))
 
 
 def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
@@ -73,11 +94,11 @@ def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
 
     For a single document this comes to the usual zigzag: the first chunk with the last, and so on.
     """
-    keys = documents.causal().among(documents.tokens, documents.tokens[documents.is_key])
+    keys = documents.causal().among(documents.computed, documents.tokens[documents.is_key])
     work = keys.stop - keys.start
     attempts = []
     for rounds in _PIECES_PER_PEER:
-        if rounds * degree > len(documents):
+        if rounds * degree > len(work):
             break
         attempts.append(
             attempt := _assign_chunks(
@@ -87,7 +108,7 @@ def shard_by_work(documents: Documents, degree: int) -> list[Tensor]:
         if attempt[0] * degree <= _GOOD_ENOUGH * int(work.sum()):
             break
     _, assigned = min(attempts, key=lambda attempt: attempt[0])
-    chunks = documents.tokens.tensor_split(sum(map(len, assigned)))
+    chunks = documents.computed.tensor_split(sum(map(len, assigned)))
     return [torch.cat([chunks[index] for index in sorted(own)]) for own in assigned]
 
 
@@ -129,7 +150,7 @@ class CPStrategy(TokenSharding):
         heads = [count // kept for count in heads]
         rows = torch.cat([part.flatten(0, 1) for part in tensor.split(heads, 1)])
         rows = self.group.all_to_all(rows, *self._row_counts(heads))
-        return rows.unflatten(0, (len(self.documents), heads[self.group.rank]))
+        return rows.unflatten(0, (sum(map(len, self.shards)), heads[self.group.rank]))
 
     def to_tokens(self, tensor: Tensor, heads: list[int]) -> Tensor:
         own_tokens, own_heads = self._row_counts(heads)
@@ -171,7 +192,8 @@ class CPStrategy(TokenSharding):
 
     def _step(self, spans: Spans, queries: Tensor, candidates: Tensor) -> RingStep:
         keys = candidates[self.documents.is_key[candidates]]
-        return RingStep(len(keys), list(cover_with_bands(spans.among(queries, keys), self.device)))
+        levels = [own.among(queries, keys) for own in self.documents.levels(spans)]
+        return RingStep(len(keys), cover_levels(levels, self.device))
 
     def _real_among(self, tokens: Tensor) -> Tensor:
         return to_device(self.documents.is_key[tokens].nonzero().squeeze(1), self.device)
@@ -196,7 +218,7 @@ class KVAllGather(CPStrategy):
     """Queries stay, and keys and values are all-gathered over the CP group. Backward reduce-scatters."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
-        return [self._step(spans, self.own, self.documents.tokens)]
+        return [self._step(spans, self.own, self.documents.computed)]
 
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
         key_value = self._gather(operands.key_value).index_select(0, self._real)
@@ -204,14 +226,15 @@ class KVAllGather(CPStrategy):
 
     @cached_property
     def _real(self) -> Tensor:
-        return self._slots[self._real_among(self.documents.tokens)]
+        computed = self.documents.computed
+        return self._slots[to_device(computed[self.documents.is_key[computed]], self.device)]
 
 
 class Ulysses(CPStrategy):
     """In both passes, all-to-alls over the CP group take [tokens / cp, heads] to [tokens, heads / cp]."""
 
     def schedule(self, spans: Spans) -> list[RingStep]:
-        return [self._step(spans, self.documents.tokens, self.documents.tokens)]
+        return [self._step(spans, self.documents.computed, self.documents.computed)]
 
     def attend(self, operands: Operands, steps: list[RingStep]) -> Tensor:
         heads, sinks = self.heads_by_rank(operands.query.shape[1]), operands.sinks
@@ -228,7 +251,7 @@ class Ulysses(CPStrategy):
 
     @cached_property
     def _real(self) -> Tensor:
-        return self._real_among(self.documents.tokens)
+        return self._real_among(self.documents.computed)
 
 
 _TYPES: dict[str, type[CPStrategy]] = {"ulysses": Ulysses, "ring": Ring, "kvallgather": KVAllGather}
@@ -236,7 +259,7 @@ _TYPES: dict[str, type[CPStrategy]] = {"ulysses": Ulysses, "ring": Ring, "kvallg
 
 def strategy_for(kind: str, documents: Documents, group: Group, device: torch.device) -> CPStrategy:
     # With nothing to share out, each computes it all. A model would take one token for a step of decoding.
-    if group.size == 1 or len(documents) < 2 * group.size:
+    if group.size == 1 or len(documents.computed) < 2 * group.size:
         return Ring(documents, _ALONE, device)
     return _TYPES[kind](documents, group, device)
 

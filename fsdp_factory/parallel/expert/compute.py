@@ -49,9 +49,11 @@ def normalized(experts: Any, rows: Tensor, counts: Tensor, first: int = 0) -> Te
     return normalize_experts(experts, rows, for_each_row(numbers, counts, rows))
 
 
-def count_tokens(chosen: Tensor, expert_count: int) -> Tensor:
+def count_tokens(chosen: Tensor, expert_count: int, copies: Tensor | None = None) -> Tensor:
     """As `bincount`, which makes the host wait for the device. An NPU adds int64 on its slow CPU."""
     ones = chosen.new_ones(chosen.numel(), dtype=torch.int32)
+    if copies is not None:  # for how many each token stands
+        ones = (ones.view(len(copies), -1) * copies[:, None].int()).flatten()
     return ones.new_zeros(expert_count).scatter_add_(0, chosen.flatten().long(), ones).long()
 
 

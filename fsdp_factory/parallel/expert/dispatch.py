@@ -222,4 +222,5 @@ class ExpertUsage:
         is_copy = self._mesh.cp.rank > 0 and not (state and state.sharding.group.size > 1)
         if module.training and not (is_in_backward() or is_copy):
             _, chosen, _ = routing_arguments(args, kwargs)
-            self._counts[name] += count_tokens(chosen, len(self._counts[name]))
+            copies = state.sharding.copies if state and state.sharding.documents.tree else None
+            self._counts[name] += count_tokens(chosen, len(self._counts[name]), copies)

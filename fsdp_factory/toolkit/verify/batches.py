@@ -1,5 +1,6 @@
 """Batches for any model: what it reads, and labels of the shape that its loss takes."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ ROWS, LENGTH = 2, 19
 _NO_LOSS = "{} gives no loss. Name a task for a model with no head, or give make_batch with its labels."
 _DOCUMENTS = ((5, 11, 3), (19,), (2, 14), (1, 1, 17), (9, 9))
 """The lengths in a packed row. Padding fills the rest."""
+_BRANCHES = ("abc", "abd", "e", "af", "ab", "abcg")
+_STRETCHES = dict(zip("abcdefg", (5, 3, 4, 6, 9, 1, 2), strict=True))
+"""Documents that share prefixes, and the lengths of the stretches that they are made of."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Inputs:
             raise ArithmeticError("its gradients are not finite")
         self._model.zero_grad()
 
-    def rounds(self, ranks: int) -> Iterator[Round]:
+    def rounds(self, ranks: int, share_prefixes: bool = False) -> Iterator[Round]:
         def batches(make: Callable[[int, int, int], Batch], turns: Sequence[int]) -> list[list[Batch]]:
             return [[make(rank, turn, ranks) for turn in turns] for rank in range(ranks)]
 
@@ -80,6 +84,11 @@ class Inputs:
         is_causal = self._model.can_generate() and not self._config.is_encoder_decoder
         if self._has_text and is_causal and not self._make_batch:
             yield Round("packed", batches(self._packed, [0, 1]), is_packed=True)
+            if share_prefixes:
+                rows, packed = (functools.partial(self._branching, count) for count in (1, 2))
+                yield Round("shared prefixes, one call", batches(rows, [2]), is_a_call=True)
+                yield Round("shared prefixes", batches(rows, [0, 1]))
+                yield Round("shared prefixes, packed", batches(packed, [0, 1]), is_packed=True)
         yield Round("accumulated", batches(self._batch, [0, 1]))
 
     def _batch(self, rank: int, turn: int, ranks: int) -> Batch:
@@ -144,6 +153,26 @@ class Inputs:
             mask[row, : sum(lengths)] = 1
         batch = {"input_ids": tokens.where(mask == 1, self._padding()), "attention_mask": mask}
         return batch | {"position_ids": positions} | self._labels(batch, share=0.9 / (1 + rank % 2))
+
+    def _branching(self, documents_a_row: int, rank: int, turn: int, ranks: int) -> Batch:
+        usual, count = self._usual_tokens(), sum(_STRETCHES.values())
+        words = usual[torch.randperm(len(usual), generator=self._generator)[torch.arange(count) % len(usual)]]
+        stretches = dict(zip(_STRETCHES, words.split(list(_STRETCHES.values())), strict=True))
+        documents = [torch.cat([stretches[name] for name in own]) for own in _BRANCHES]
+        shape = (len(documents) // documents_a_row, LENGTH + 7 * (documents_a_row - 1))
+        tokens, mask, positions = (torch.full(shape, value) for value in (self._padding(), 0, 0))
+        for row in range(len(tokens)):
+            own = documents[row * documents_a_row :][:documents_a_row]
+            left = (row % 3 == 1 and rank + turn + 1) % 4 if documents_a_row == 1 else 0
+            text = slice(left, left + sum(map(len, own)))
+            tokens[row, text], mask[row, text] = torch.cat(own), 1
+            positions[row, text] = torch.cat([torch.arange(len(document)) for document in own])
+        batch = {"input_ids": tokens, "attention_mask": mask}
+        batch |= {"position_ids": positions} if documents_a_row > 1 else {}
+        labels = self._labels(batch, share=0.9 / (1 + rank % 2))["labels"]
+        # As a rule, rows agree on a shared token's label.
+        is_own = torch.rand(shape, generator=self._generator) < 0.3
+        return batch | {"labels": labels.where(is_own | (labels == IGNORE_INDEX), tokens)}
 
     def _first_decoder_input(self) -> Batch:
         is_wanted = self._config.is_encoder_decoder and self._model.can_generate()

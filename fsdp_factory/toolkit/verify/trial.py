@@ -1,5 +1,6 @@
 """One layout's trial: each stage on the ranks beside one process, until the first that departs."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -55,9 +56,10 @@ class Trial:
         args: Arguments,
         layout: dict[str, int],
         setup: Callable[[], object] | None,
-        only_packed: bool = False,
+        only: str = "",
     ) -> Verification:
-        """Raises the ranks' `PlanError` if they refuse the layout."""
+        """Raises the ranks' `PlanError` if they refuse the layout. `only` picks steps by their names."""
+        self._rounds = functools.partial(self._inputs.rounds, layout["dp"], args.optimization.share_prefixes)
         model = self._reference.model
         size = sum(parameter.numel() for parameter in model.parameters())
         result = self._result = Verification(
@@ -65,13 +67,13 @@ class Trial:
         )
         result.notes += [*self._subject.notes, *self._inputs.notes]
         try:
-            rounds = list(self._inputs.rounds(layout["dp"]))
+            rounds = list(self._rounds())
             self._choose_mode(rounds[0])
             self._load(args._replace(model=self._subject.args), setup)
             for step in rounds:
-                if step.is_packed or not only_packed:
+                if step.name.startswith(only):
                     self._backward_until_clear(step)
-            if not only_packed:
+            if not only:
                 self._export(self._step())
         except _Departure as departure:
             result.status, result.module, result.cause = "departs", departure.module, departure.cause
@@ -109,7 +111,7 @@ class Trial:
                 return self._backward(step)
             except _Unclear as error:
                 self._result.notes.append(f"The {step.name} step was run again on other batches. {error}")
-                step = next(new for new in self._inputs.rounds(len(step.batches)) if new.name == step.name)
+                step = next(new for new in self._rounds() if new.name == step.name)
         return self._backward(step)
 
     def _backward(self, step: Round) -> None:

@@ -9,20 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.models.inputs import is_media
 
-_MEDIA = re.compile(
-    r"(\w+_)?(pixel_values|input_features|input_values|grid_thw|second_per_grid)\w*|spatial_shapes"
-    r"|(image|video|audio|pixel|feature)_(sizes?|attention_mask|position_ids|patches|num_\w+|\w*input_features)"
-    r"|audio_embed_sizes|num_(crops|patches)|batch_num_images"
-)
 _EXTENTS = re.compile(r"\w*(mask|sizes|position_ids|spatial_shapes)")
 """What tells a model how much of a padded image or sound is real."""
 _LEAST_DIMS = {"grid_thw": 2, "image_sizes": 2, "input_features": 3, "_mask": 2, "input_values": 2}
 """By the end of the name. With fewer, a sample has lost the dimension that counts its images or sounds."""
-
-
-def is_media(name: str) -> bool:
-    return bool(_MEDIA.fullmatch(name))
 
 
 def as_tensor(value: object) -> Tensor | None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.models.inputs import IGNORE_INDEX
-from .media import as_tensor, is_media, joined_media, media_of
+from fsdp_factory.models.inputs import IGNORE_INDEX, is_media
+from .media import as_tensor, joined_media, media_of
 
 Document = dict[str, Tensor]
 

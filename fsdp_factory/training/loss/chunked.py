@@ -15,7 +15,7 @@ from fsdp_factory.models.head import DeferredLogits, Step, replay
 from fsdp_factory.ops import ascend
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.tensor.apply import localize
-from fsdp_factory.runtime.transfer import to_device
+from .targets import Targets
 
 SLICES = 8
 """Of a chunk, for the softmax, whose fp32 copies would otherwise be larger than the chunk itself."""
@@ -24,27 +24,24 @@ SLICES = 8
 @phase("loss")
 def chunked_cross_entropy(
     logits: DeferredLogits,
-    targets: Tensor,
-    ignore_index: int,
+    targets: Targets,
     chunk_size: int,
     expected_gradient: Tensor,
     group: Group,
 ) -> Tensor:
-    """The sum over the host's `targets`. With a TP `group` it is loss parallel: ranks exchange only sums.
+    """The sum over the `targets`. With a TP `group` it is loss parallel: ranks exchange only sums.
 
     The gradient is computed along with the loss, which spares backward a second matmul with the output
     layer. `expected_gradient` is about what backward will send; in fp16 it keeps the numbers in range.
     """
     projection = logits.projection
-    counted = (targets != ignore_index).nonzero().squeeze(1)
-    counted, targets = to_device(torch.stack([counted, targets[counted]]), projection.hidden.device)
-    hidden = projection.hidden.flatten(0, -2).index_select(0, counted)
+    hidden = projection.hidden.flatten(0, -2).index_select(0, targets.rows)
     is_fused = hidden.dtype != torch.float16 and group.size == 1 and not logits.steps
     softmax = _Softmax(
         logits.steps, None if is_fused else expected_gradient, group, projection.vocabulary_size
     )
     return _ChunkedCrossEntropy.apply(
-        hidden, projection.weight, projection.bias, targets, softmax, chunk_size
+        hidden, projection.weight, projection.bias, targets.labels, targets.counts, softmax, chunk_size
     )
 
 
@@ -57,7 +54,7 @@ class _Softmax:
     vocabulary_size: int
 
     def likelihood_and_gradient(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """A chunk's log-likelihood, and `scale` times its loss's gradient. May overwrite `raw`."""
+        """Each target's log-likelihood, and `scale` times its loss's gradient. May overwrite `raw`."""
         if self.scale is None:
             return _by_one_softmax(raw, targets.unsqueeze(1))
         # Each slice would cost ranks two collectives, and their logits are a fraction already.
@@ -68,7 +65,7 @@ class _Softmax:
             likelihood, grad = self._at_once(logits.detach(), own)
             logits.copy_(grad)
             likelihoods.append(likelihood)
-        return torch.stack(likelihoods).sum(), raw
+        return torch.cat(likelihoods), raw
 
     def _at_once(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if not self.steps:
@@ -89,7 +86,7 @@ class _Softmax:
         chosen = logits.gather(1, index).where(is_own, 0)
         partition, chosen = group.all_reduce(torch.stack([logits.exp_().sum(1, keepdim=True), chosen]))
         grad = logits.mul_(self.scale / partition).scatter_add_(1, index, -self.scale * is_own)
-        return (chosen - partition.log()).sum(), grad
+        return chosen - partition.log(), grad
 
 
 def _by_one_softmax(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +98,7 @@ def _by_one_softmax(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     # A rounded probability near 1 would lose the little that it lacks, which the others still add up to.
     lacking = -grad.scatter_(1, targets, 0).sum(1, keepdim=True, dtype=torch.float32)
     log_probabilities = torch.where(lacking > -0.5, lacking.log1p(), largest.log() - margin)
-    return log_probabilities.sum(), grad.scatter_(1, targets, lacking.to(grad.dtype))
+    return log_probabilities, grad.scatter_(1, targets, lacking.to(grad.dtype))
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -112,6 +109,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
+        counts: Tensor | None,
         softmax: _Softmax,
         chunk_size: int,
     ) -> Tensor:
@@ -128,7 +126,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             likelihood, grad = softmax.likelihood_and_gradient(
                 F.linear(hidden[rows], weight, bias), targets[rows]
             )
-            loss -= likelihood
+            if counts is not None:
+                likelihood, grad = likelihood * counts[rows, None], grad.mul_(counts[rows, None])
+            loss -= likelihood.sum()
             if grad_hidden is not None:
                 torch.mm(grad, weight, out=grad_hidden[rows])
             if needs_weight and is_one_chunk:
@@ -147,7 +147,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients, factor = ctx.gradients, grad_loss * ctx.factor
         del ctx.gradients  # they are scaled in place, and autograd takes them over without a copy
-        return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None)
+        return (*(None if grad is None else grad.mul_(factor) for grad in gradients), None, None, None, None)
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -23,6 +23,7 @@ from fsdp_factory._base.scoped import overridden
 from fsdp_factory.models.head import DeferredLogits, defer_logits
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.collectives import Group
+from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.parallel.forward_context import (
     ForwardContext,
     LossState,
@@ -37,7 +38,7 @@ from . import balance
 from .additivity import ITEMS, Additivity
 from .chunked import chunked_cross_entropy
 from .scores import TokenLogits
-from .targets import GlobalMeans, check_labels, loss_of, refuse_unread_weights
+from .targets import GlobalMeans, Targets, check_labels, loss_of, refuse_unread_weights
 
 
 @dataclass
@@ -141,9 +142,10 @@ class Objective:
         return self._scored(score, output, loss_of(output)) if score else output
 
     def _scored(self, score: Callable[..., Any], output: Any, loss: Any) -> ScoredOutput:
-        logits, state = output["logits"] if isinstance(output, Mapping) else output[1], current_context().cp
-        sharding = state.sharding if state and not state.gathers_output else None
-        return ScoredOutput(loss, score(TokenLogits.of(logits, self._vocabulary_group), sharding))
+        logits = output["logits"] if isinstance(output, Mapping) else output[1]
+        return ScoredOutput(
+            loss, score(TokenLogits.of(logits, self._vocabulary_group), _sharding_of_logits())
+        )
 
     def _without_own_loss(self, output: Any) -> Tensor:
         if torch.is_grad_enabled() and isinstance(getattr(output, "aux_loss", None), Tensor):
@@ -173,24 +175,24 @@ class Objective:
         weight = normalizer.weight((targets != ignore_index).sum())
         if is_left_out:
             return torch.zeros((), device=logits.device)
-        group = Group(None)
-        if (state := current_context().cp) and not state.gathers_output:
-            if len(targets) != len(state.sharding.documents):
-                raise PlanError(f"{len(targets)} labels do not fit {len(state.sharding.documents)} tokens.")
-            targets, group = state.sharding.shard(targets), state.sharding.group
-        if (
-            (lean := current_context().loss)
-            and isinstance(logits, DeferredLogits)
-            and logits.computed is None
-        ):
-            if len(targets) != logits.shape[:-1].numel():
-                raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
+        sharding = _sharding_of_logits()
+        group, count = (
+            (sharding.group, len(sharding.documents))
+            if sharding
+            else (Group(None), logits.shape[:-1].numel())
+        )
+        if len(targets) != count or (sharding and len(sharding.own) != logits.shape[:-1].numel()):
+            raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
+        lean = current_context().loss
+        if lean and isinstance(logits, DeferredLogits) and logits.computed is None:
+            own = Targets.of(targets, sharding, logits.device, ignore_index)
             expected = weight * lean.backward_scale * group.size
-            total = chunked_cross_entropy(
-                logits, targets, ignore_index, self.chunk_size, expected, self._vocabulary_group
-            )
+            total = chunked_cross_entropy(logits, own, self.chunk_size, expected, self._vocabulary_group)
         else:
             flat, targets = logits.float().reshape(-1, vocab_size), to_device(targets, logits.device)
+            if sharding:
+                own = Targets.of(to_host(targets), sharding, logits.device, ignore_index, merges=False)
+                flat, targets = flat[own.rows], own.labels
             total = F.cross_entropy(flat, targets, ignore_index=ignore_index, reduction="sum")
         return weight * group.all_reduce(total)
 
@@ -201,6 +203,11 @@ class Objective:
                 f"{type(self._model).__name__} has a router loss of its own kind, which cannot be reduced "
                 "over ranks. Set config_overrides={'output_router_logits': False}."
             )
+
+
+def _sharding_of_logits() -> TokenSharding | None:
+    state = current_context().cp
+    return state.sharding if state and not state.gathers_output else None
 
 
 def _no_loss(*_: Any, **__: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,10 @@ from fsdp_factory._base.compat.hf_models import LOSS_FUNCTION_SLOT
 from fsdp_factory._base.compat.torch_compiler import hooks_of
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.parallel.context.exchange import NO_TOKEN
+from fsdp_factory.parallel.context.strategies import TokenSharding
 from fsdp_factory.parallel.forward_context import TokenNormalizer
-from fsdp_factory.runtime.transfer import to_host
+from fsdp_factory.runtime.transfer import to_device, to_host
 
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss)
 _OVER_ELEMENTS = (
@@ -31,6 +33,40 @@ _OVER_ELEMENTS = (
 _SIGNATURES: dict[Any, inspect.Signature] = {
     f: inspect.signature(f) for f in (*_OVER_CLASSES, *_OVER_ELEMENTS)
 }
+
+
+class Targets(NamedTuple):
+    """What this rank's head is to predict. Tokens that share a prefix and their label make one target."""
+
+    rows: Tensor
+    """For each target, which of this rank's tokens predicts it."""
+    labels: Tensor
+    counts: Tensor | None
+    """How many tokens of the batch have it. None if each has its own."""
+    places: Tensor
+    """Those tokens, in the flattened batch."""
+    target_of_place: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        labels: Tensor,
+        sharding: TokenSharding | None,
+        device: torch.device,
+        ignore_index: int = IGNORE_INDEX,
+        merges: bool = True,
+    ) -> Self:
+        """From the host's labels of the flattened batch, after their shift."""
+        rows = sharding.rows() if sharding else torch.arange(len(labels))
+        places = ((labels != ignore_index) & (rows != NO_TOKEN)).nonzero().squeeze(1)
+        rows, labels, turns, counts = rows[places], labels[places], torch.arange(len(places)), None
+        if merges and sharding and sharding.documents.tree and len(places):
+            pairs, turns, counts = (rows << 32 | labels).unique(return_inverse=True, return_counts=True)
+            rows, labels = pairs >> 32, pairs % 2**32
+        moved = to_device(torch.cat([rows, labels, places, turns]), device)
+        rows, labels, places, turns = moved.split([len(rows)] * 2 + [len(places)] * 2)
+        counts = None if counts is None or len(rows) == len(places) else to_device(counts, device)
+        return cls(rows, labels, counts, places, turns)
 
 
 class GlobalMeans(TorchFunctionMode):
