@@ -24,6 +24,7 @@ BENCHMARKS = (
     "checkpoints",
     "optimizers",
     "post_training",
+    "prefixes",
     "qlora",
     "generation",
     "long_context",

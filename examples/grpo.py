@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 from fsdp_factory import ModelFactory, ParallelEngine, PlanError, load_arguments
 
 DEFAULTS = ["--model.model_name_or_path", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+DEFAULTS += ["--optimization.share_prefixes", "true"]  # a question is computed once for all its answers
 PROMPTS, GROUP, NEW_TOKENS = 2, 8, 10
 """For each data rank and step: questions, answers to each, and an answer's most tokens."""
 UPDATES, CLIP, KL_WEIGHT = 2, 0.2, 0.02

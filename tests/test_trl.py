@@ -10,7 +10,7 @@ import torch
 import transformers
 import trl
 
-from fsdp_factory import ParallelEngine, PlanError
+from fsdp_factory import ParallelEngine, PlanError, StepMeter
 from fsdp_factory.integrations import ParallelTrainerMixin
 from .support import trainers, zoo
 from .support.parity import assert_tensors_close, create
@@ -18,7 +18,7 @@ from .support.parity import assert_tensors_close, create
 TP, CP = {"tp_size": 2}, {"cp_size": 2}
 GREEDY = {"top_k": 1, "max_completion_length": 4}
 GROUPS = GREEDY | {"num_generations": 2, "beta": 0.0, "learning_rate": 0.05}
-SETTINGS = {"GRPO": GROUPS, "RLOO": GROUPS, "Distillation": GREEDY, "KTO": {}, "Reward": {}}
+SETTINGS = {"GRPO": GROUPS, "RLOO": GROUPS, "Distillation": GREEDY, "KTO": {}, "DPO": {}, "Reward": {}}
 UNLIKE = ("time", "second", "flos", "num_tokens", "runtime")
 
 
@@ -31,6 +31,8 @@ def rows_of(kind, count):
     def row(index):
         if kind == "Reward":
             return {"chosen": text(), "rejected": text()}
+        if kind == "DPO":
+            return {"prompt": text(), "chosen": text(), "rejected": text()}
         if kind == "KTO":
             return {"prompt": text(), "completion": text(), "label": index % 3 > 0}
         return {"prompt": text(), "number": index}
@@ -38,9 +40,9 @@ def rows_of(kind, count):
     return datasets.Dataset.from_list([row(index) for index in range(count)])
 
 
-def build(kind, path, out, parallel, seen, stock=False, **settings):
+def build(kind, path, out, parallel, seen, stock=False, optimization=None, **settings):
     def load(**model_args):
-        return zoo.plain(path) if parallel is None else create(path, parallel, **model_args)
+        return zoo.plain(path) if parallel is None else create(path, parallel, optimization, **model_args)
 
     def reward(prompts, number, **_):
         seen.extend(number)
@@ -56,7 +58,7 @@ def build(kind, path, out, parallel, seen, stock=False, **settings):
     if kind in ("GRPO", "RLOO"):
         model.generate = functools.partial(generate, model.generate)
         options["reward_funcs"] = reward
-    if kind == "KTO":
+    if kind in ("KTO", "DPO"):
         options["ref_model"] = load(freeze_modules="*")
     if kind == "Distillation":
         torch.manual_seed(1)
@@ -118,6 +120,23 @@ def test_prompts_logs_and_weights_are_those_of_one_process(
             log = {key: value for key, value in log.items() if not any(word in key for word in UNLIKE)}
             assert {key: own[key] for key in log} == pytest.approx(log, rel=1e-4, abs=1e-5)
         assert_tensors_close(own_weights, weights)
+
+
+def _train_sharing(kind, path, out, parallel):
+    sharing = {"share_prefixes": True}
+    trainer = build(kind, path, out, parallel, [], optimization=sharing)
+    meter = StepMeter(trainer.model, 1.0) if parallel is not None else None
+    trainer.train()
+    return trainers.weights(trainer.model), meter and meter.read().tokens_saved
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("kind", ["GRPO", "DPO"])
+def test_a_prompt_is_computed_once(ranks, checkpoint, tmp_path, kind):
+    ((expected, _),) = ranks(1).run(_train_sharing, kind, checkpoint("qwen3"), tmp_path, None)
+    for weights, saved in ranks(2).run(_train_sharing, kind, checkpoint("qwen3"), tmp_path, TP):
+        assert_tensors_close(weights, expected)
+        assert saved >= 16 * 4 if kind == "DPO" else saved > 0  # GRPO shuffles a group over micro-batches
 
 
 @pytest.mark.parametrize(

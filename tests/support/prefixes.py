@@ -4,7 +4,7 @@ import torch
 
 from . import zoo
 
-STRETCHES = dict(zip("abcdefgh", (6, 3, 4, 5, 7, 1, 2, 3), strict=True))
+STRETCHES = dict(zip("abcdefgh", (6, 3, 4, 4, 7, 1, 2, 3), strict=True))
 TREES = [
     ["abc", "abd", "e", "af", "ab", "abcg"],
     ["eb", "ac", "ec", "ad", "ac", "h"],
