@@ -57,6 +57,8 @@ def try_type(pool, model_type, modes=EVERY_MODE):
                 elif "+" not in model_type:
                     trial = Trial(pool, subject, folder, make_batch)
                     outcomes[mode] = _try_mode(trial, subject, {}, "shared", share_prefixes=True)
+                    if make_batch and outcomes[mode]["status"] == "parity":  # its own batches share nothing
+                        del outcomes[mode]
             except Exception:  # one type must not end the sweep
                 outcomes[mode] = {"status": "crashed", "cause": traceback.format_exc()}
         for kind in OTHER_CP_TYPES if outcomes.get("cp", {}).get("packs") else ():

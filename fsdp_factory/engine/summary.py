@@ -101,7 +101,9 @@ def _context(layout: ContextLayout) -> str | None:
 
 def _prefixes(rules: PrefixRules) -> str:
     if rules.reads_padding:
-        return "computed once, in rows that have equally much padding before them"
+        return "computed once, in rows that have equally much padding before them" + (
+            " and after" * rules.reads_length
+        )
     return "computed once" + ", where their positions are the same" * (not rules.has_relative_positions)
 
 

@@ -168,8 +168,9 @@ class Inputs:
             tokens[row, text], mask[row, text] = torch.cat(own), 1
             positions[row, text] = torch.cat([torch.arange(len(document)) for document in own])
         batch = {"input_ids": tokens, "attention_mask": mask}
-        batch |= {"position_ids": positions} if documents_a_row > 1 else {}
         labels = self._labels(batch, share=0.9 / (1 + rank % 2))["labels"]
+        batch = {name: own for name, own in batch.items() if name in self._takes or documents_a_row > 1}
+        batch |= {"position_ids": positions} if documents_a_row > 1 else {}
         # As a rule, rows agree on a shared token's label.
         is_own = torch.rand(shape, generator=self._generator) < 0.3
         return batch | {"labels": labels.where(is_own | (labels == IGNORE_INDEX), tokens)}
