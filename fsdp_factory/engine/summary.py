@@ -102,7 +102,7 @@ def _context(layout: ContextLayout) -> str | None:
 def _prefixes(rules: PrefixRules) -> str:
     if rules.reads_padding:
         return "computed once, in rows that have equally much padding before them" + (
-            " and after" * rules.reads_length
+            ", and none after" * rules.assumes_left_padding
         )
     return "computed once" + ", where their positions are the same" * (not rules.has_relative_positions)
 

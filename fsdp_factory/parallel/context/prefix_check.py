@@ -29,8 +29,8 @@ class PrefixRules:
     """Whether the padding before a row's text changes its result, whatever its positions are."""
     has_relative_positions: bool
     """Whether adding a number to all of a row's positions changes nothing, as with RoPE."""
-    reads_length: bool = False
-    """Whether the padding after a row's text changes its result, as where a layer assumes there is none."""
+    assumes_left_padding: bool = False
+    """Whether padding after a row's text changes its result. Such a row may not even be causal."""
 
 
 def check_prefixes(dry_run: DryRun) -> PrefixRules:
@@ -47,8 +47,8 @@ def check_prefixes(dry_run: DryRun) -> PrefixRules:
     # A few tokens cannot show what a layer of unknown kind, or one that counts them, does with many.
     if backbone.mixers or backbone.counting_sites:
         padded = rows | {"attention_mask": right["attention_mask"]}
-        reads_length = _first_difference(proxy, rows, padded, places < LENGTH - _PADDING)
-        return PrefixRules(backbone, True, False, bool(reads_length))
+        reads_end = _first_difference(proxy, rows, padded, places < LENGTH - _PADDING)
+        return PrefixRules(backbone, True, False, bool(reads_end))
     left = {name: own.roll(_PADDING, 1) for name, own in right.items()}
     reads_padding = backbone.scans and _first_difference(proxy, right, left, places >= _PADDING, _PADDING)
     is_relative = not backbone.length_dependent and _has_relative_positions(proxy, rows | {POSITIONS: places})

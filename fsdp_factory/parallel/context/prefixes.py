@@ -135,7 +135,9 @@ class SharedPrefixes:
             yield (unlike if items is None else items) * (kinds > 0)
         if "token_type_ids" in given:  # a type may let tokens see later ones, as an image's do within it
             yield unlike * ((to_host(given["token_type_ids"]).flatten() != 0) & (kinds == 0))
-        if self._rules.backbone.length_dependent if documents.is_packed else self._rules.reads_length:
+        if self._rules.assumes_left_padding and not documents.is_packed:
+            yield unlike * ~documents.is_real[documents.spans.stop - 1]
+        if documents.is_packed and self._rules.backbone.length_dependent:
             seen = F.pad(documents.is_real.cumsum(0), (1, 0))
             yield seen[documents.spans.stop] - seen[documents.spans.start]
 
