@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         EPPlanConfig as EPPlanConfig,
         FSDPPlanConfig as FSDPPlanConfig,
         ParallelEngineConfig as ParallelEngineConfig,
+        PPPlanConfig as PPPlanConfig,
         QuantizeConfig as QuantizeConfig,
         TPPlanConfig as TPPlanConfig,
     )
@@ -50,7 +51,7 @@ _NAMES = {
     ".config.arguments": "ModelArguments OptimizationArguments ParallelArguments",
     ".config.files": "load_arguments",
     ".config.plans": "CPPlanConfig EPPlanConfig FSDPPlanConfig ParallelEngineConfig "
-    "QuantizeConfig TPPlanConfig",
+    "PPPlanConfig QuantizeConfig TPPlanConfig",
     ".engine.engine": "ParallelEngine",
     ".engine.factory": "AutoModelFactory ModelFactory",
     ".engine.meter": "StepMeter",

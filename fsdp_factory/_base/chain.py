@@ -24,10 +24,10 @@ Forward = Callable[..., Any]
 FOREIGN = "foreign"
 ORDER = (
     "compile.skip",
-    *("reentry", "context", "hooks", "modalities"),  # on the root
+    *("reentry", "context", "pp.stage", "hooks", "modalities"),  # on the root
     *("batch.check", "batch.input_grads", "rng", "routing"),  # on the root
     *("tp.stored", "tp.check", "sp.decide", "cp.inputs"),  # on the root
-    *("chunk_batch.decide", "hooks.outputs", "loss", "later"),  # on the root
+    *("chunk_batch.decide", "hooks.outputs", "loss", "pp.nodes", "later"),  # on the root
     *("chunk_batch", "ep.shared", "recompute", "hf.checkpointing"),
     *("cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),

@@ -26,6 +26,7 @@ from .fields import (
     Names,
     Patterns,
     PeftSettings,
+    PipelineSchedule,
     QuantFormat,
     RecipeName,
     RecomputePolicy,
@@ -202,6 +203,12 @@ class ParallelArguments(_Section):
     """`eager` loops over the experts; `fused`, the default, groups their matmuls; `mc2` is for Ascend."""
     efsdp_shard_placement_fn: ShardPlacement | None = None
     """The dimension on which experts' weights are cut. Default: the first if it divides, else the second."""
+    pp_size: Size = 1
+    """Ranks that each hold some of the layers, and so share a batch. The other sizes divide world / pp."""
+    pp_schedule: PipelineSchedule = "1f1b"
+    """`interleaved` gives each rank two stages, which halves the idle time and doubles what is sent."""
+    pp_cuts: Names | None = None
+    """The modules with which the stages after the first begin. Default: those that balance the work."""
     timeout: Seconds | None = None
     """Seconds that a rank waits for the others before it gives up. Default: the process group's own."""
 

@@ -13,6 +13,7 @@ from .fields import (
     FrozenFormat,
     GatherMode,
     Pattern,
+    PipelineSchedule,
     QuantFormat,
     RecomputePolicy,
     Seconds,
@@ -65,6 +66,12 @@ class CPPlanConfig(_FrozenPlan):
     """Whether rows that are neither packed nor split also take varlen attention, where that is faster."""
 
 
+class PPPlanConfig(_FrozenPlan):
+    schedule: PipelineSchedule = "1f1b"
+    cuts: tuple[str, ...] | None = None
+    """The modules with which the stages after the first begin."""
+
+
 class QuantizeConfig(_FrozenPlan):
     recipe_name: StoredRecipeName | None = None
     """None trains in high precision."""
@@ -95,6 +102,8 @@ class ParallelEngineConfig(_FrozenPlan):
     context_parallel_type: ContextType | None = None
     """The same as `cp_plan`'s. Give either."""
     cp_plan: CPPlanConfig = CPPlanConfig()
+    pipeline_parallel_size: Size = 1
+    pp_plan: PPPlanConfig = PPPlanConfig()
     recompute: bool = False
     recompute_plan: tuple[Pattern, ...] | None = None
     recompute_policy: RecomputePolicy = "full"

@@ -37,7 +37,7 @@ class Sizes:
     cp: int = 1
     """Batches see the ranks as (dp, cp, tp), however weights are stored."""
     pp: int = 1
-    """The number of stages, each of which has the ranks of one grid. No plan sets it."""
+    """How many grids there are, each with other layers."""
 
     @property
     def world(self) -> int:
@@ -53,20 +53,22 @@ class Sizes:
 
     @property
     def ranks_per_batch(self) -> int:
-        return self.cp * self.tp
+        return self.pp * self.cp * self.tp
 
     @property
     def dp(self) -> int:
         """The number of distinct batches."""
-        return self.dense.world // self.ranks_per_batch
+        return self.world // self.ranks_per_batch
 
 
 def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
     """Fills in the sizes left open so that they cover the world."""
-    problems = Problems()
+    problems, stages = Problems(), ("pp_size", plan.pipeline_parallel_size)
+    _grid(world, stages, ("", 1), ("", None), ("", None))
     with problems.collect():
         dense = _grid(
             world,
+            stages,
             degree=("tp_size", plan.tensor_parallel_size),
             shards=("fsdp_size", plan.fully_shard_parallel_size),
             replicas=("data_parallel_size", plan.data_parallel_size),
@@ -75,9 +77,9 @@ def resolve_sizes(world: int, plan: ParallelEngineConfig) -> Sizes:
         experts = expert_grid(world, plan)
     with problems.collect():
         tp, cp = ("tp_size", plan.tensor_parallel_size), ("cp_size", plan.context_parallel_size)
-        _grid(world, degree=tp, shards=cp, replicas=("dp_size", None))
+        _grid(world, stages, degree=tp, shards=cp, replicas=("dp_size", None))
     problems.raise_if_any()
-    return Sizes(dense, experts, plan.context_parallel_size)
+    return Sizes(dense, experts, plan.context_parallel_size, plan.pipeline_parallel_size)
 
 
 def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:
@@ -85,6 +87,7 @@ def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:
         return None
     return _grid(
         world,
+        ("pp_size", plan.pipeline_parallel_size),
         degree=("ep_size", plan.expert_parallel_size),
         shards=("ep_fsdp_size", plan.expert_fully_shard_parallel_size),
         replicas=("expert_data_parallel_size", plan.expert_data_parallel_size),
@@ -100,17 +103,22 @@ def listed(sizes: list[int]) -> str:
 
 
 def _grid(
-    world: int, degree: tuple[str, int], shards: tuple[str, int | None], replicas: tuple[str, int | None]
+    world: int,
+    stages: tuple[str, int],
+    degree: tuple[str, int],
+    shards: tuple[str, int | None],
+    replicas: tuple[str, int | None],
 ) -> Grid:
-    left, full = world, f"the world size, {world}"
-    for field, size in (degree, shards, replicas):
+    left, full, taken = world, f"the world size, {world}", []
+    for field, size in (stages, degree, shards, replicas):
         if size is not None and left % size:
             raise PlanError(
                 f"{field}={size} does not divide {full}. Sizes that do: {listed(divisors(left))}."
             )
         if size is not None and size > 1:
             left //= size
-            full = f"{left}, which is what {field}={size} leaves of the world size, {world}"
+            taken.append(f"{field}={size}")
+            full = f"{left}, which is what {' x '.join(taken)} leaves of the world size, {world}"
     if shards[1] is None:
         return Grid(replicas[1] or 1, left, degree[1])
     if replicas[1] is not None and left > 1:

@@ -39,6 +39,7 @@ from fsdp_factory.parallel.layout import Layout, resolve_layout
 from fsdp_factory.parallel.lockstep import Calls, generate_in_step, share_batches
 from fsdp_factory.parallel.mesh import Mesh
 from fsdp_factory.parallel.modalities import apply_modalities
+from fsdp_factory.parallel.pipeline.apply import Pipeline
 from fsdp_factory.parallel.recompute import apply_recompute
 from fsdp_factory.parallel.rng import seed_each_forward
 from fsdp_factory.parallel.tensor.apply import apply_tensor_parallel
@@ -175,7 +176,11 @@ def apply_passes(
     outer: Any, layout: Layout, device: torch.device, kept: Mapping[str, nn.Parameter] = {}
 ) -> Applied:
     """3. The process groups, and the passes. FSDP allocates the parameters that are not `kept`."""
-    mesh, changes = Mesh(layout.sizes, device, (unit.grid for unit in layout.units.values())), Changes(outer)
+    grids, holders = (
+        (own.grid for own in layout.units.values()),
+        (own.pp_ranks for own in layout.placements.values()),
+    )
+    mesh, changes = Mesh(layout.sizes, device, grids, holders), Changes(outer)
     fsdp = functools.partial(FullySharded, kept=kept)
     passes = (each._replace(apply=fsdp) if each.apply is FullySharded else each for each in PASSES)
     with together(device):
@@ -212,7 +217,10 @@ def assemble(
     outer.save_pretrained = model.save_pretrained = saver.save_pretrained
     scaler = scaler or (LossScaler() if layout.config.fsdp_plan.param_dtype == "fp16" else None)
     run = Run(outer, layout.config, weights.keymap, mesh, sharded, shards, scaler, frozen)
-    stepper = Stepper(run, made["loss"], made["cp"], made["call"], made["routing"], arithmetic is not None)
+    pipeline = Pipeline(model, layout, mesh, sharded) if layout.pipeline else None
+    stepper = Stepper(
+        run, made["loss"], made["cp"], made["call"], made["routing"], pipeline, arithmetic is not None
+    )
     prepare_root(outer, sharded, stepper, functools.partial(admit_stock_trainer, layout.config, mesh))
     summary = summarize(run, layout, features | made["kernels"], arithmetic, made["cp"].unpadding.is_on)
     own = (made["call"], made["cp"], made["expert_usage"], summary, saver, Sleep(run))

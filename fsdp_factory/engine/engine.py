@@ -178,10 +178,12 @@ class ParallelEngine:
     def _stepper_of(self, teacher: nn.Module | None) -> Any:
         if teacher is None:
             return None
-        if getattr(getattr(teacher, ENGINE, None), "dp_size", None) != self.dp_size:
+        sizes = [parts_of(own).layout.sizes for own in (self.model, teacher) if hasattr(own, ENGINE)]
+        if len(sizes) < 2 or len({(own.dp, own.pp) for own in sizes}) > 1:
             raise PlanError(
                 f"the teacher must be a sharded model with {self.dp_size} data rank(s), as this one has. Use "
-                "engine.frozen_copy(), or create it with the same tp_size x cp_size and freeze_modules=['*']."
+                "engine.frozen_copy(), or create it with freeze_modules=['*'], the same pp_size and the same "
+                "tp_size x cp_size."
             )
         return parts_of(teacher).stepper
 

@@ -192,8 +192,12 @@ class _Tally:
             self._start = self._start or time.perf_counter()
 
     def add(self, model: nn.Module, args: Any, kwargs: dict[str, Any], _: Any) -> None:
-        if not (model.training and torch.is_grad_enabled()):
-            return
+        parts = parts_of(model)
+        stage = parts.stepper.pipeline and parts.stepper.pipeline.stage
+        if not (model.training and torch.is_grad_enabled()) or (
+            stage and stage.index >= parts.layout.sizes.pp
+        ):
+            return  # a rank's further stages see the same tokens
         inputs = {n: v for n, v in by_name(model.forward, args, kwargs).items() if isinstance(v, Tensor)}
         if (text := inputs.get("input_ids", inputs.get("inputs_embeds"))) is None or text.ndim < 2:
             self._tokens = self._tokens + next((len(value) for value in inputs.values() if value.ndim), 0)
@@ -203,7 +207,7 @@ class _Tally:
         if mask is not None and mask.shape == shape:
             is_real = mask.to(self._device) != 0
         self._tokens, is_computed = self._tokens + is_real.sum(), None
-        if (copies := parts_of(model).context.last_copies) is not None:
+        if (copies := parts.context.last_copies) is not None:
             is_computed = is_real & ~to_device(copies, self._device)
             self._saved = self._saved + (is_real & ~is_computed).sum()
         if self.work:

@@ -13,7 +13,7 @@ from fsdp_factory._base.compat.hf_models import under_own_name
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torch_autograd import (
     call_within_users_hooks,
-    users_hooks,
+    has_outer_hooks,
     without_users_hooks,
     wrap_call,
 )
@@ -36,6 +36,7 @@ from fsdp_factory.parallel.context.deferred_cache import fill_caches
 from fsdp_factory.parallel.forward_context import updated_context
 from fsdp_factory.parallel.fsdp.lifecycle import FullySharded
 from fsdp_factory.parallel.mesh import Mesh
+from fsdp_factory.parallel.pipeline.stage import Message, StageEnds
 from fsdp_factory.runtime.transfer import to_device
 from fsdp_factory.runtime.watchdog import on_all_ranks
 from fsdp_factory.training.step import Stepper
@@ -55,7 +56,7 @@ class _Root:
     def __init__(
         self, model: Any, sharded: FullySharded, stepper: Stepper, admit_trainer: Callable[[Any], None]
     ) -> None:
-        self._stepper, self._is_for_a_part = stepper, False
+        self._stepper, self._is_for_a_part, self.pipeline = stepper, False, stepper.pipeline
         self._model, self.sharded, self.admit_trainer = model, sharded, admit_trainer
         self.own_call = type(model).__call__
         self._later: Forward | None = None
@@ -66,7 +67,7 @@ class _Root:
         blocks = find_blocks(model)
         for name, part in model.named_modules():
             if name and not enclosing(name, blocks) and any(True for _ in part.parameters()):
-                wrap_call(part, functools.partial(self._call_part, part))
+                wrap_call(part, functools.partial(self._call_part, name, part))
         self._guarded = [own for own in map(existing_chain, model.modules()) if own and own.essential]
 
     def before_call(self, args: Any, kwargs: dict[str, Any]) -> None:
@@ -105,9 +106,16 @@ class _Root:
         ):
             return self._model(*args, **kwargs)
 
-    def _call_part(self, part: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.sharded.is_running or is_in_backward():
+    def _call_part(self, name: str, part: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        pipeline = self.pipeline
+        if (pipeline.stage if pipeline else self.sharded.is_running) or is_in_backward():
             return call(*args, **kwargs)
+        if pipeline is None:
+            return self._run_part(part, call, args, kwargs)
+        with overridden(pipeline, "part", name):  # it may be a node itself, so it is called anew
+            return self._run_part(part, part, args, kwargs)
+
+    def _run_part(self, part: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if "input_ids" in inspect.signature(part.forward).parameters:  # a backbone splits and packs as usual
             return self.run_within(call, **by_name(part.forward, args, kwargs))
 
@@ -118,7 +126,7 @@ class _Root:
         return self.run_within(unsplit, part_inputs=(args, kwargs))
 
     def reenter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.sharded.is_running:  # `model.forward(...)`
+        if not (self.pipeline.stage if self.pipeline else self.sharded.is_running):  # `model.forward(...)`
             return self.run_within(self._chain.installed, *args, **kwargs)
         return (self._inside_later or forward)(*args, **kwargs)
 
@@ -183,9 +191,15 @@ def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         root.before_call(args, kwargs)
         args, kwargs = tuple(map(root.moved, args)), {name: root.moved(own) for name, own in kwargs.items()}
         with root.sharded.recovering(), naming_conflicts(model), root.around_call():
-            return root.own_call(model, *args, **kwargs)
+            forward = functools.partial(root.own_call, model)
+            output = (
+                root.pipeline.call(forward, *args, **kwargs) if root.pipeline else forward(*args, **kwargs)
+            )
+        if isinstance(output, Message):  # past the users' hooks and our loss, which are for the last stage
+            raise StageEnds(output)
+        return output
 
-    if users_hooks(model):  # outside FSDP's, so that they see the stored weights, and may write to them
+    if has_outer_hooks(model):  # outside FSDP's, so that they see the stored weights, and may write to them
         return call_within_users_hooks(model, call, args, kwargs)
     return call(*args, **kwargs)
 
@@ -290,6 +304,7 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
         "tp_size": config.tensor_parallel_size,
         "cp_size": config.context_parallel_size,
         "ep_size": config.expert_parallel_size,
+        "pp_size": config.pipeline_parallel_size,
     }
     uses = [f"{field}={size}" for field, size in sizes.items() if size > 1]
     if config.fsdp_plan.param_dtype == "fp16":

@@ -24,9 +24,13 @@ from fsdp_factory.parallel.context.resolve import ContextLayout, kinds_of
 from fsdp_factory.parallel.context.state import Backbone
 from fsdp_factory.parallel.fsdp.shards import local
 from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.pipeline.resolve import name_of_cut
+from fsdp_factory.parallel.pipeline.stage import PipelineLayout
 from fsdp_factory.parallel.selection import as_patterns
 from fsdp_factory.parallel.tensor.resolve import TensorLayout
 from fsdp_factory.training.checkpoint.record import Run
+
+_BAR = 12
 
 
 class Summary(NamedTuple):
@@ -47,7 +51,12 @@ def summarize(
     held = sum(local(parameter).nbytes for parameter in shards.parameters.values())
     units = [name for name in layout.units if name]
     rows = [
-        ("ranks", f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"),
+        (
+            "ranks",
+            f"{sizes.world} on {mesh.device.type}: {_grid(sizes.dense, 'tp')}"
+            + f", times pp {sizes.pp}" * (sizes.pp > 1),
+        ),
+        *(_stages(layout.pipeline, sizes.dense.world) if layout.pipeline else ()),
         ("tensor", sizes.tp > 1 and _tensor(layout.tensor)),
         ("experts", sizes.experts and f"{_grid(sizes.experts, 'ep')}, {layout.experts.plan.dispatcher}"),
         ("context", sizes.cp > 1 and f"{_context(layout.context)} over {sizes.cp} ranks"),
@@ -91,6 +100,19 @@ def _grid(grid: Grid, degree: str) -> str:
     return f"{grid.replicas} replica(s) x {grid.shards} shard(s)" + f" x {degree} {grid.degree}" * (
         grid.degree > 1
     )
+
+
+def _stages(pipeline: PipelineLayout, size: int) -> Iterator[tuple[str, str]]:
+    yield (
+        "pipeline",
+        f"{pipeline.count} stages, {pipeline.plan.schedule}; the bars are their shares of the work",
+    )
+    for stage, (nodes, cost) in enumerate(zip(pipeline.nodes, pipeline.costs, strict=True)):
+        first, share = stage % pipeline.ranks * size, cost / (sum(pipeline.costs) or 1)
+        bar = "█" * round(_BAR * cost / (max(pipeline.costs) or 1))
+        span = " to ".join(dict.fromkeys(map(name_of_cut, (nodes[0], nodes[-1]))))
+        ranks = f"ranks {first}-{first + size - 1}" if size > 1 else f"rank {first}"
+        yield f"stage {stage}", f"{bar:░<{_BAR}} {share:4.0%}  {ranks}: {span}"
 
 
 def _context(layout: ContextLayout) -> str | None:

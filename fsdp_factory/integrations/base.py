@@ -96,7 +96,7 @@ class DataRanksAccelerator(Accelerator):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves_in(input_data)):
             # Lists are joined over all ranks.
-            return super().gather_for_metrics(input_data if self._mesh.batch.rank == 0 else [], True)
+            return super().gather_for_metrics(input_data if self._mesh.peers.rank == 0 else [], True)
         return super().gather_for_metrics(input_data)
 
     def prepare_model(self, model: nn.Module, device_placement: bool | None = None, **options: Any) -> Any:

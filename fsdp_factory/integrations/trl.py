@@ -76,7 +76,7 @@ class TRLTrainers(TrainerPart):
 
     @contextmanager
     def _over_data_ranks(self) -> Iterator[None]:
-        batch = self._sharded_run.mesh.batch
+        batch = self._sharded_run.mesh.peers
 
         def first_ranks(_: object, tensor: Any) -> Any:
             """A reward may be drawn at random, and ranks that share a batch need the same."""

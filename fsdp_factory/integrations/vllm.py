@@ -29,8 +29,8 @@ def sharded_generation(cls: type, model: Any, accelerator: Any, **options: Any) 
         return ((name, own.detach().full_tensor().to(mesh.device)) for name, own in named)
 
     convert_vllm_weights(generation, in_full)
-    if mesh.batch.size > 1:
-        wrap_method(generation, "generate", _generate, mesh.batch)
+    if mesh.peers.size > 1:
+        wrap_method(generation, "generate", _generate, mesh.peers)
     return generation
 
 

@@ -74,7 +74,7 @@ class RoutingState(NamedTuple):
     recorded: dict[int, Tensor] | None
     needs_whole_sequence: bool
     """Whether SP would give a router only some of the tokens."""
-    reached: set[int]
+    reached: dict[int, bool]
 
 
 class SPState(NamedTuple):
@@ -89,8 +89,8 @@ class ForwardContext:
     loss: LossState | None = None
     cp: "CPState | None" = None
     """None while the model's own attention runs, on full rows."""
-    sp: dict[object, SPState] | None = None
-    """By SP span. None if this call leaves the sequence unsplit."""
+    sp: dict[str, SPState] | None = None
+    """By the first block of an SP span. None if this call leaves the sequence unsplit."""
     rng: dict[object, Callable[[], None]] = field(default_factory=dict)
     """By open TP region or SP span, what restores the RNG state that the TP ranks share."""
     hooked: frozenset[nn.Module] = frozenset()

@@ -1,7 +1,7 @@
 """Resolving a plan against a model. Needs a world size but no weights, device or process group."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -23,6 +23,8 @@ from .dry_run.run import DryRun, Modalities, find_modalities
 from .expert.resolve import ExpertLayout, resolve_expert_layout
 from .fp8.resolve import FP8Layout, resolve_fp8
 from .fsdp.units import Unit, form_units
+from .pipeline.resolve import holders_of, refuse_wider_modules, resolve_pipeline_layout
+from .pipeline.stage import PipelineLayout
 from .placement import Placement, Split
 from .quantized import QuantizedWeight, resolve_quantized
 from .selection import no_match, select, select_callable
@@ -43,6 +45,7 @@ class Layout:
     tensor: TensorLayout
     experts: ExpertLayout
     context: ContextLayout
+    pipeline: PipelineLayout | None
     chunks: ChunkLayout
     fp8: FP8Layout
     modalities: Modalities
@@ -63,6 +66,16 @@ class Layout:
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.config.fsdp_plan.param_dtype or "fp32"]
+
+    def on_rank(self, rank: int) -> "Layout":
+        """With the units and the replicated parameters of that rank's stages alone."""
+
+        def held(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(name for name in names if self.placements[name].is_on(rank))
+
+        units = {name: replace(unit, parameters=held(unit.parameters)) for name, unit in self.units.items()}
+        units = {name: unit for name, unit in units.items() if unit.parameters or not name}
+        return replace(self, units=units, replicated=held(self.replicated))
 
     def stored(self, parameter: str) -> Placement:
         """That of its bytes, if it is quantized."""
@@ -122,11 +135,17 @@ def resolve_layout(
             )
         reserved |= {*full, *experts.common, *experts.placements}
         with problems.collect():
-            tensor = resolve_tensor_layout(config, world_size, reserved, dry_run)
+            tensor = resolve_tensor_layout(
+                config, max(world_size // config.pipeline_parallel_size, 1), reserved, dry_run
+            )
         with problems.collect():
             context = resolve_context_layout(config, model, dry_run)
         with problems.collect():
             chunks = resolve_chunk_layout(config, dry_run, modalities.optional)
+        with problems.collect():
+            if pipeline := resolve_pipeline_layout(config, dry_run):
+                given = {"fsdp_modules": list(chosen), "recompute_modules": recomputed}
+                problems.extend(refuse_wider_modules(pipeline, given))
     problems.raise_if_any()
 
     others = map(renamed.__getitem__, (*experts.common, *exact))
@@ -135,6 +154,8 @@ def resolve_layout(
     distributed = {renamed[name]: own for name, own in experts.placements.items()}
     distributed |= expert_factor_placements(model, experts)
     placements = _dense_placements(model, sizes.dense, chosen, splits, set(replicated)) | distributed
+    for name, holders in holders_of(model, pipeline, renamed).items() if pipeline else ():
+        placements[name] = replace(placements[name], pp_ranks=holders)
     fp8 = resolve_fp8(config.quantization_plan, model, placements, head.output_layer, compiled, device_type)
     quantized = resolve_quantized(config.quantize_frozen, model, placements, replicated)
     found = {
@@ -146,6 +167,7 @@ def resolve_layout(
         "ep_plan": experts.plan,
         "context_parallel_type": context.plan.context_parallel_type,
         "cp_plan": context.plan,
+        "pp_plan": pipeline.plan if pipeline else config.pp_plan,
         "quantization_plan": fp8.plan,
     }
     return Layout(
@@ -155,6 +177,7 @@ def resolve_layout(
         tensor=tensor,
         experts=experts,
         context=context,
+        pipeline=pipeline,
         chunks=chunks,
         fp8=fp8,
         modalities=modalities,

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, chain, wrap_method
+from fsdp_factory._base.compat.torch_autograd import among_users
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.adapters.wrappers import find_wrappers
@@ -42,7 +43,7 @@ class Calls:
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._hooks, self._rotary = HookedModules(model, layout, mesh), RotaryLength(model, layout, mesh)
         self._hosts = mesh.hosts
-        self._model, self._shares_batches = model, mesh.batch.size > 1
+        self._model, self._shares_batches = model, mesh.peers.size > 1
         self._adapted = next(iter(find_wrappers(model).values()), None)
         if model.can_generate():
             wrap_method(model, "generate", self._generate)
@@ -132,12 +133,9 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
         return forward(*args, **kwargs)
 
     def check(args: Any, kwargs: dict[str, Any]) -> None:
-        digest = 0
-        for tensor in tensors_in((args, dict(sorted(kwargs.items())))):
-            digest = zlib.crc32(_bytes(tensor), zlib.crc32(str(tensor.shape).encode(), digest))
-        for dp_rank, digests in enumerate(mesh.of_each_batch(digest)):
+        for dp_rank, digests in enumerate(mesh.of_each_batch(digest_of((args, kwargs)))):
             if len(set(digests)) > 1:
-                first = dp_rank * group.size
+                first = mesh.pp_rank * mesh.stage.size + dp_rank * group.size
                 raise PlanError(
                     f"ranks {first} to {first + group.size - 1} work as one (tp_size={mesh.sizes.tp}, "
                     f"cp_size={mesh.sizes.cp}) but got different batches. Choose rows by engine.dp_rank and "
@@ -146,6 +144,17 @@ def _check_first_batches(model: nn.Module, mesh: Mesh) -> None:
                 )
 
     chain(model).wrap("batch.check", checked)
+
+
+def digest_of(inputs: Sequence[Any], with_floats: bool = True) -> int:
+    """Of the tensors in some mappings and tuples. Without `with_floats`, only the shapes of those count."""
+    digest = 0
+    for tensor in tensors_in(
+        [dict(sorted(own.items())) if isinstance(own, Mapping) else own for own in inputs]
+    ):
+        values = _bytes(tensor) if with_floats or not tensor.is_floating_point() else b""
+        digest = zlib.crc32(values, zlib.crc32(str(tensor.shape).encode(), digest))
+    return digest
 
 
 def _bytes(tensor: Tensor) -> bytes:
@@ -161,7 +170,7 @@ def generate_in_step(model: PreTrainedModel, _: object, mesh: Mesh) -> None:
 
     transformers' `synced_gpus` covers only its main loop, and runs finished rows past their masks and caches.
     """
-    if mesh.stage.size > 1 and model.can_generate():
+    if mesh.world.size > 1 and model.can_generate():
         wrap_method(model, "generate", _generate, model, mesh)
 
 
@@ -170,7 +179,7 @@ class _AnotherRankFailed(Exception):
 
 
 def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    broadcast_rng_state(mesh.batch, mesh.device)  # ranks must sample the same tokens
+    broadcast_rng_state(mesh.peers, mesh.device)  # ranks must sample the same tokens
     text_config = model.config.get_text_config()
     if mesh.dp_size == 1 or any(getattr(text_config, name, None) for name in _SKIPS_BLOCKS_WITHOUT_IMAGES):
         return generate(*args, **kwargs)
@@ -186,9 +195,12 @@ def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: A
     with together(mesh.device):
         try:
             with ExitStack() as hooks:
-                for module in (model, model.get_encoder()) if model.config.is_encoder_decoder else (model,):
+                # Under PP a call of the encoder is one of the model, and the ranks must meet outside the stages.
+                has_encoder = model.config.is_encoder_decoder and mesh.sizes.pp == 1
+                hook = among_users(before_call) if mesh.sizes.pp > 1 else before_call
+                for module in (model, model.get_encoder()) if has_encoder else (model,):
                     hooks.enter_context(
-                        module.register_forward_pre_hook(before_call, prepend=True, with_kwargs=True)
+                        module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
                     )
                 output = generate(*args, **kwargs | {"synced_gpus": False})
         except _AnotherRankFailed:

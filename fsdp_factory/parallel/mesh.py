@@ -14,7 +14,7 @@ sum over the ranks that hold it, divided by the size of the stage, and no layer 
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -23,45 +23,80 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_factory.config.sizes import Grid, Sizes
-from fsdp_factory.runtime.process_groups import group_of, host_group
+from fsdp_factory.runtime.process_groups import HOSTS, LINKS, group_among, group_of, host_group
 from fsdp_factory.runtime.ranks import together
 from .collectives import Group
 
+_HOST = torch.device("cpu")
+
 
 class Mesh:
-    def __init__(self, sizes: Sizes, device: torch.device, grids: Iterable[Grid]) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        device: torch.device,
+        grids: Iterable[Grid],
+        holders: Iterable[tuple[int, ...]] = (),
+    ) -> None:
+        """`holders` has the sets of PP ranks that hold some weight."""
         self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
-        self.dp_size, self.dp_rank = sizes.dp, self.rank // sizes.ranks_per_batch % sizes.dp
+        self.pp_rank, place = divmod(self.rank, sizes.dense.world)
+        self.dp_size, self.dp_rank = sizes.dp, place // (sizes.cp * sizes.tp)
         self._part = functools.cache(lambda grid, axes: self.of(grid)[axes])  # slicing is slow
         self.dense = self.of(sizes.dense)
         for grid in grids:  # making groups takes all ranks, so none may be made where one could have failed
             self.of(grid)
         self.world, self.stage = self.group("pp", "dp", "cp", "tp"), self.group("dp", "cp", "tp")
-        self.batch, self.cp, self.tp = self.group("cp", "tp"), self.group("cp"), self.group("tp")
+        self.batch, self.cp, self.tp = self.group("cp", "tp"), self.group("cp", owner="cp"), self.group("tp")
+        self.pp, self.peers = self.group("pp"), self.group("pp", "cp", "tp")
+        """`peers` share a batch, and `batch` has those of them that are in this stage."""
+        links = self.group("pp", owner=LINKS)
+        self.pp_links = links, links if device.type == "cpu" else self.group("pp", owner=f"{LINKS}_{HOSTS}")
+        self._stage_hosts = self.stage
+        if sizes.pp > 1 and device.type != "cpu":
+            self._stage_hosts = self.group("dp", "cp", "tp", owner=HOSTS)
+        pipelines = self._members("pp")
+        self.tied = {
+            own: Group(group_among(pipelines[:, list(own)], device))
+            for own in sorted(set(holders))
+            if len(own) > 1
+        }
 
     @functools.cached_property
     def hosts(self) -> Group:
         """For CPU tensors, so that no rank waits for its device. All must ask together the first time."""
-        return Group(host_group(self.device) if self.stage.size > 1 else None)
+        return Group(host_group(self.device) if self.world.size > 1 else None)
 
-    def together(self) -> AbstractContextManager[None]:
+    @property
+    def stage_hosts(self) -> Group:
+        """For what happens within a pass, which the other stages make at another time."""
+        return self._stage_hosts if self.sizes.pp > 1 else self.hosts
+
+    def together(self, in_stage: bool = False) -> AbstractContextManager[None]:
         """If the block raises on any rank, it raises on all. No rank waits for its device."""
-        return (
-            together(torch.device("cpu"), self.hosts.process_group) if self.hosts.size > 1 else nullcontext()
-        )
+        hosts = self.stage_hosts if in_stage else self.hosts
+        return together(_HOST, hosts.process_group) if hosts.size > 1 else nullcontext()
 
     def of_each_batch(self, value: int) -> list[list[int]]:
-        """Every rank's value, by data rank. It goes by way of the hosts."""
-        values = torch.zeros(self.stage.size, dtype=torch.long, device="cpu")
-        values[self.stage.rank] = value
-        return self.hosts.all_reduce_(values).view(self.dp_size, -1).tolist()
+        """The value of every rank of the stage, by data rank. It goes by way of the hosts."""
+        return _of_each(self.stage_hosts, [value]).view(self.dp_size, -1).tolist()
 
-    def group(self, *axes: str) -> Group:
-        """Along adjacent axes of the data view. All ranks must ask together the first time."""
-        names, sizes = zip(*self.sizes.data_axes.items(), strict=True)
-        first, stop = names.index(axes[0]), names.index(axes[-1]) + 1
-        size, stride, owner = math.prod(sizes[first:stop]), math.prod(sizes[stop:]), "cp" * (axes == ("cp",))
-        return Group(group_of(size, stride, self.device, owner or None) if size > 1 else None)
+    def of_each_rank(self, values: Sequence[int]) -> Tensor:
+        return _of_each(self.hosts, values)
+
+    def group(self, *axes: str, owner: str | None = None) -> Group:
+        """Along axes of the data view. All ranks must ask together the first time."""
+        members, device = self._members(*axes), _HOST if owner and owner.endswith(HOSTS) else self.device
+        return Group(group_among(members, device, owner) if members.shape[1] > 1 else None)
+
+    def _members(self, *axes: str) -> Tensor:
+        """[groups, their ranks]"""
+        sizes = self.sizes.data_axes
+        dims = [list(sizes).index(name) for name in axes]
+        ranks = torch.arange(self.sizes.world, device="cpu").view(*sizes.values())
+        return ranks.movedim(dims, list(range(-len(dims), 0))).reshape(
+            -1, math.prod(map(sizes.__getitem__, axes))
+        )
 
     def of(self, grid: Grid) -> DeviceMesh:
         """This stage's dense view, or its view for experts. Axes of one rank are left out, but for FSDP's."""
@@ -112,6 +147,12 @@ def _device_mesh(world: object, device: torch.device, axes: tuple[tuple[str, int
         dist.get_rank() // math.prod(sizes)
     ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=names)
+
+
+def _of_each(hosts: Group, values: Sequence[int]) -> Tensor:
+    table = torch.zeros(hosts.size, len(values), dtype=torch.long, device="cpu")
+    table[hosts.rank] = torch.tensor(values, device="cpu")
+    return hosts.all_reduce_(table)
 
 
 def _names(mesh: DeviceMesh) -> tuple[str, ...]:

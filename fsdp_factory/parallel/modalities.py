@@ -23,6 +23,7 @@ from .mesh import Mesh
 
 def apply_modalities(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """Runs once the model is sharded."""
+    layout = layout.on_rank(mesh.rank)
     inputs, idle = layout.modalities.inputs, layout.modalities.idle
     waiting = [
         name for name, module in model.named_modules() if name in layout.units or is_batch_norm(module)

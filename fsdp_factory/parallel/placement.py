@@ -78,6 +78,8 @@ class Placement:
     split: Split | None = None
     """None if every rank holds the full parameter."""
     shard_dim: int = 0
+    pp_ranks: tuple[int, ...] = ()
+    """Under PP, the indices on that axis of the grids that hold it."""
 
     @classmethod
     def of(
@@ -92,7 +94,16 @@ class Placement:
 
     @property
     def is_whole(self) -> bool:
-        return self.grid.shards == 1 and self.split is None
+        return self.grid.shards == 1 and self.split is None and not self.pp_ranks
+
+    @property
+    def ranks(self) -> list[int]:
+        """Those of the grids that hold it."""
+        size = self.grid.world
+        return [index * size + place for index in self.pp_ranks or (0,) for place in range(size)]
+
+    def is_on(self, rank: int) -> bool:
+        return not self.pp_ranks or rank // self.grid.world in self.pp_ranks
 
     def unsharded_shape(self, mp_rank: int) -> tuple[int, ...]:
         """What a TP or EP rank computes with, once FSDP has gathered it."""
@@ -123,7 +134,10 @@ class Placement:
         return with_span(box, self.shard_dim, run.start, run.stop)
 
     def chunks(self, rank: int) -> list[Chunk]:
+        if not self.is_on(rank):
+            return []
         replica, shard, mp_rank = self.grid.coordinates(rank)
+        is_copy = replica or (self.pp_ranks and rank // self.grid.world != self.pp_ranks[0])
         held, chunks = self.shard_box(mp_rank, shard), []
         for chunk in self.unsharded_chunks(mp_rank):
             if (common := overlap(chunk.in_local, held)) is not None:
@@ -131,7 +145,7 @@ class Placement:
                 corner = relative(chunk.in_local, chunk.in_full)
                 chunks.append(
                     Chunk(
-                        relative(common, corner), relative(common, held), chunk.is_first_copy and not replica
+                        relative(common, corner), relative(common, held), chunk.is_first_copy and not is_copy
                     )
                 )
         return chunks

@@ -46,9 +46,8 @@ def apply_recompute(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
             chain(module).wrap("hf.checkpointing", _as_transformers_asks, module, is_ours, recomputing)
         if name in layout.recomputed:
             chain(module).wrap("recompute", recomputing, functools.partial(checkpoint, use_reentrant=False))
-    if (
-        layout.recomputed or layout.compiled or layout.chunks.blocks
-    ):  # none can serve a call that fills a cache
+    # None of these can serve a call with gradients that fills a cache.
+    if layout.recomputed or layout.compiled or layout.chunks.blocks or layout.pipeline:
         model.register_forward_pre_hook(_default_to_no_cache, with_kwargs=True)
 
 

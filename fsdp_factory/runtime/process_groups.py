@@ -8,9 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fsdp_factory._base.errors import PlanError, named
 from .watchdog import current_watchdog
+
+LINKS = "links"
+"""Begins the owner of a group that is for sends and receives, of which its ranks make unequally many."""
+HOSTS = "hosts"
+"""Ends the owner of a group that is for CPU tensors, beside accelerators."""
 
 
 def group_of(size: int, stride: int, device: torch.device, owner: str | None = None) -> dist.ProcessGroup:
@@ -19,19 +25,34 @@ def group_of(size: int, stride: int, device: torch.device, owner: str | None = N
     A communicator runs its collectives one after another, whatever their streams. So an axis whose traffic
     must not queue behind FSDP's prefetch names itself as the `owner`, and gets a group to itself.
     """
-    return _group_of(dist.group.WORLD, size, stride if size > 1 else 1, device, owner)
+    return _strided_group(dist.group.WORLD, size, stride, device, owner)
 
 
 @functools.cache
-def _group_of(
-    world: dist.ProcessGroup, size: int, stride: int, device: torch.device, owner: str | None
-) -> dist.ProcessGroup:
-    if size == world.size() and owner is None:
+def _strided_group(world: Any, size: int, stride: int, device: torch.device, owner: str | None) -> Any:
+    return group_among(
+        torch.arange(world.size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1), device, owner
+    )
+
+
+def group_among(members: Tensor, device: torch.device, owner: str | None = None) -> Any:
+    """This rank's, if it is in one of the groups that are the rows of `members`."""
+    return _group_among(dist.group.WORLD, tuple(map(tuple, members.tolist())), device, owner)
+
+
+@functools.cache
+def _group_among(
+    world: dist.ProcessGroup, members: tuple[tuple[int, ...], ...], device: torch.device, owner: str | None
+) -> dist.ProcessGroup | None:
+    if (size := len(members[0])) == world.size() and owner is None:
         return world
-    watchdog = current_watchdog()
-    members = torch.arange(world.size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
-    group, _ = dist.new_subgroups_by_enumeration(members, timeout=watchdog.timeout, group_desc=owner)
-    watchdog.cover([group])
+    watchdog, backend = current_watchdog(), "gloo" if owner and owner.endswith(HOSTS) else None
+    group, _ = dist.new_subgroups_by_enumeration(
+        list(map(list, members)), timeout=watchdog.timeout, backend=backend, group_desc=owner
+    )
+    if not any(world.rank() in own for own in members):
+        return None
+    watchdog.cover([group], counts_alike=not (owner and owner.startswith(LINKS)))
     if size > 1 and device.type != "cpu":
         # Buffers come with a communicator's first use, which must not be when the memory is fullest.
         dist.all_reduce(values := torch.zeros(size, device=device), group=group)

@@ -167,10 +167,10 @@ def _exchange(
     if not failures.item():
         return None
     # Exceptions do not all survive pickling, so their words travel in their place.
-    reports: list[Any] = [None] * dist.get_world_size()
+    reports: list[Any] = [None] * dist.get_world_size(group)
     own_kind = PlanError if isinstance(error, PlanError) else type(error)
-    dist.all_gather_object(reports, None if error is None else (own_kind.__name__, str(error)), group)
-    rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+    dist.all_gather_object(reports, error and (dist.get_rank(), own_kind.__name__, str(error)), group)
+    rank, kind, message = next(filter(None, reports))
     if kind == PlanError.__name__:
         return PlanError(f"on rank {rank}: {message}")
     builtin = getattr(builtins, kind, None)

@@ -86,6 +86,8 @@ class Watchdog:
         self._hccl_timeout = hccl.exec_timeout() if "hccl" in dist.get_backend_config() else 0
         self._ends_waits = True
         self._groups: set[Any] = {self.world}
+        self._uneven: set[str] = set()
+        """The groups whose counts show progress, but not who is late."""
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._verdict, self._verdict_time = Verdict(), 0.0
         self._wake, self._stopped = threading.Event(), False
@@ -101,10 +103,12 @@ class Watchdog:
         self.timeout = timeout
         self.cover(list(self._groups))
 
-    def cover(self, groups: Iterable[dist.ProcessGroup]) -> None:
+    def cover(self, groups: Iterable[dist.ProcessGroup], counts_alike: bool = True) -> None:
         """torch gives a new group the backend's default timeout, whatever the world's is."""
         for group in groups:
             self._groups.add(group)
+            if not counts_alike:
+                self._uneven.add(group.group_name)
             with suppress(RuntimeError):  # not every backend can
                 group.set_timeout(self.timeout)
 
@@ -161,7 +165,8 @@ class Watchdog:
     def _answer(self, is_overdue: bool, is_past_timeout: bool) -> None:
         call, calls_made, has_failed = _process.call, _process.calls_made, bool(self._explanation)
         lines, collectives = lines_of(_process.thread), _collectives()
-        own = RankReport(socket.gethostname(), call, lines, collectives, is_overdue or has_failed)
+        even = {name: count for name, count in collectives.items() if name not in self._uneven}
+        own = RankReport(socket.gethostname(), call, lines, even, is_overdue or has_failed)
         verdict, is_first = self._query.answer(own, _ANSWER_SECONDS + self._tick)
         is_stuck = call and (call, calls_made, collectives) == (
             _process.call,

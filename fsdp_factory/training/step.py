@@ -18,9 +18,10 @@ from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.inputs import ROUTED_EXPERTS
 from fsdp_factory.parallel.context.apply import ContextParallel
 from fsdp_factory.parallel.context.deferred_cache import fill_caches
-from fsdp_factory.parallel.expert.replay import RouterReplay, stacked
+from fsdp_factory.parallel.expert.replay import RouterReplay
 from fsdp_factory.parallel.forward_context import TokenNormalizer, current_context
 from fsdp_factory.parallel.lockstep import Calls
+from fsdp_factory.parallel.pipeline.apply import Pipeline
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.runtime.transfer import with_host_copies
 from . import gradients
@@ -30,6 +31,9 @@ from .loss.objective import Objective
 from .loss.scores import Scores, TokenLogits
 from .loss.targets import count_candidates, loss_of
 from .scoring import Batch, ScoreRequest, inputs_of, whole_head
+
+Teaching = Callable[[int], TokenLogits | None]
+"""A teacher's logits, by micro-batch."""
 
 
 class _MicroBatches(NamedTuple):
@@ -49,9 +53,10 @@ class Stepper:
         context_parallel: ContextParallel,
         calls: Calls,
         replay: RouterReplay,
+        pipeline: Pipeline | None,
         is_quantized: bool,
     ) -> None:
-        self._model = inner_model(run.model)
+        self._model, self.pipeline = inner_model(run.model), pipeline
         self._objective = objective
         self._context_parallel, self._calls, self._replay = context_parallel, calls, replay
         self._sharded, self._shards, self._mesh, self._scaler = run.sharded, run.shards, run.mesh, run.scaler
@@ -88,18 +93,23 @@ class Stepper:
     def token_logprobs(self, batch: Batch, scoring: ScoreRequest) -> Scores:
         step = self._admit([batch], scoring, has_backward=False)
         with self._sharded.head_kept(), self._replay.recording(scoring.records_routes) as recorded:
-            _, scores = self._scores(step, 0, LocalNormalizer())
-        return replace(scores, routed_experts=stacked(recorded, batch)) if recorded else scores
+            _, scores = self._scores(step, 0, LocalNormalizer(), self._teaching(step))
+        routes = self._replay.stacked(recorded, batch) if scoring.records_routes else None
+        return replace(scores, routed_experts=routes)
 
     @torch.no_grad()
-    def as_teacher(self, batch: Batch) -> TokenLogits:
+    def as_teacher(self, batch: Batch) -> TokenLogits | None:
+        """None on all stages but the last."""
         own = {name: value for name, value in batch.items() if name != ROUTED_EXPERTS}
         with self._sharded.head_kept(), ExitStack() as stack:
             for module in self._model.modules():  # its dropout would be noise in the targets
                 stack.enter_context(overridden(module, "training", False))
             (inputs,) = self._admit([own], ScoreRequest(), has_backward=False).inputs
-            score = functools.partial(whole_head, inputs["labels"])
-            return self._call(inputs, LocalNormalizer(), 1.0, score).scored
+            found = list[TokenLogits]()
+            self._call(
+                inputs, LocalNormalizer(), 1.0, lambda *own: found.append(whole_head(inputs["labels"], *own))
+            )
+        return found.pop() if found else None
 
     def before_call(self, inputs: Batch, is_of_a_part: bool) -> None:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
@@ -161,7 +171,7 @@ class Stepper:
         totals = torch.tensor([*facts, *(n * n for n in facts), has_hooks, *counts], device="cpu")
         mesh.hosts.all_reduce_(totals)
         # Numbers are all equal exactly when the square of their mean is the mean of their squares.
-        are_equal = totals[:3].square() == totals[3:6] * mesh.stage.size
+        are_equal = totals[:3].square() == totals[3:6] * mesh.world.size
         same_number, same_labelled, *is_plain = torch.cat([are_equal, totals[6:7] == 0]).tolist()
         if not same_number:
             raise PlanError(
@@ -197,7 +207,7 @@ class Stepper:
 
         loss, own_counts = self._run(step, predicted)
         counts = torch.tensor([[float(count) for count in own] for own in own_counts], device="cpu").sum(0)
-        counts = self._mesh.hosts.all_reduce_(counts) / self._mesh.batch.size
+        counts = self._mesh.hosts.all_reduce_(counts) / self._mesh.sizes.ranks_per_batch
         if all(_same(predicted(term), count) for term, count in enumerate(counts)):
             return loss
         for term, count in enumerate(counts):
@@ -215,50 +225,74 @@ class Stepper:
         self, step: _MicroBatches, total_of_term: Callable[[int], Tensor] | None
     ) -> tuple[Tensor, list[list[Tensor]]]:
         """Returns the global loss, and for each batch the number of targets in each of its terms."""
-        count, losses, counts = len(step.inputs), [], []
-        scale = self.loss_scale / (count * self._odd_factor)
-        for turn, batch in enumerate(step.inputs):
-            normalizer = TokenNormalizer(self._mesh, total_of_term, count)
-            with self._sharded.micro_batch_follows() if turn + 1 < count else nullcontext():
-                if step.scoring:
-                    loss = self._users_loss(step, turn, normalizer, scale)
-                elif (own := loss_of(self._call(batch, normalizer, scale))) is not None:
-                    loss = own
-                else:
-                    raise PlanError(
-                        f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
-                    )
-                with phase("backward"):
-                    (loss * scale).backward()
+        count, losses, counts = len(step.inputs), list[Tensor](), list[list[Tensor]]()
+        scale, teaching = self.loss_scale / (count * self._odd_factor), self._teaching(step)
+
+        def scaled_loss(turn: int) -> Tensor:
+            batch, normalizer = step.inputs[turn], TokenNormalizer(self._mesh, total_of_term, count)
+            if step.scoring:
+                loss = self._users_loss(step, turn, normalizer, teaching, scale)
+            elif (own := loss_of(self._call(batch, normalizer, scale))) is not None:
+                loss = own
+            else:
+                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
             losses.append(loss.detach().float() / normalizer.parts)
             counts.append(normalizer.counts)
+            return loss * scale
+
+        if self.pipeline:
+            self.pipeline.step(step.inputs, scaled_loss)
+            losses, counts = self.pipeline.from_last_stage((losses, counts))
+        else:
+            for turn in range(count):
+                with self._sharded.micro_batch_follows() if turn + 1 < count else nullcontext():
+                    loss = scaled_loss(turn)
+                    with phase("backward"):
+                        loss.backward()
         return self._mesh.sum_over_data_ranks(torch.stack(losses).sum()), counts
+
+    def _teaching(self, step: _MicroBatches) -> Teaching:
+        """A teacher's call takes all stages, so under PP it runs on all micro-batches first."""
+        if not (teacher := step.scoring and step.scoring.teacher):
+            return lambda _: None
+        if not self.pipeline:
+            return lambda turn: teacher.as_teacher(step.given[turn])
+        found = [teacher.as_teacher(step.given[0])]
+        for own in map(teacher.as_teacher, step.given[1:]):
+            found.append(own and found[0] and replace(own, weight=found[0].weight, bias=found[0].bias))
+        return found.__getitem__
 
     def _call(self, batch: Batch, normalizer: TokenNormalizer, scale: float, score: Any = None) -> Any:
         with self._objective.lean(normalizer, scale, score):
             return self._model(**without_cache(self._model, dict(batch)))
 
     def _scores(
-        self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, scale: float = 1.0
+        self,
+        step: _MicroBatches,
+        turn: int,
+        normalizer: TokenNormalizer,
+        teaching: Teaching,
+        scale: float = 1.0,
     ) -> tuple[Tensor, Scores]:
         """Also returns the model's auxiliary loss."""
         scoring, inputs = step.scoring, step.inputs[turn]
         assert scoring is not None
-        teacher = scoring.teacher.as_teacher(step.given[turn]) if scoring.teacher else None
-        score = functools.partial(scoring.statistics, inputs["labels"], teacher, self._objective.chunk_size)
+        score = functools.partial(
+            scoring.statistics, inputs["labels"], teaching(turn), self._objective.chunk_size
+        )
         output = self._call(inputs, normalizer, scale, score)
         return output.loss, scoring.scores(
             output.scored, inputs["labels"], max(step.counts[0], 1), step.counts[2]
         )
 
     def _users_loss(
-        self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, scale: float
+        self, step: _MicroBatches, turn: int, normalizer: TokenNormalizer, teaching: Teaching, scale: float
     ) -> Tensor:
         assert step.scoring is not None
-        auxiliary, scores = self._scores(step, turn, normalizer, scale)
+        auxiliary, scores = self._scores(step, turn, normalizer, teaching, scale)
         # A sum of nothing, so that backward runs on a rank whose share does not depend on the scores.
         anchor = scores.logprobs[:0].sum()
-        with self._mesh.together():
+        with self._mesh.together(in_stage=True):
             share = step.scoring.share(scores, step.given[turn])
         self._sharded.unshard_head()
         return share * normalizer.parts + auxiliary + anchor

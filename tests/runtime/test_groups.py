@@ -39,7 +39,7 @@ def _on_two_stages():
     return members, mesh.dense.mesh.flatten().tolist(), mesh.dp_rank, gradient.item()
 
 
-def test_the_mesh_has_room_for_stages(ranks):
+def test_the_mesh_of_two_stages(ranks):
     members = {"pp": [1, 3], "stage": [2, 3], "tp": [2, 3], "world": [0, 1, 2, 3]}
     assert ranks(4, "cpu").run(_on_two_stages)[3] == (members, [2, 3], 0, 2.5)
 

@@ -15,6 +15,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.utils import output_capturing
 
 LOSS_FUNCTION_SLOT = "_loss_function"
 """The instance attribute behind the `loss_function` property."""
@@ -68,6 +69,11 @@ def has_stock_causal_loss(model: PreTrainedModel) -> bool:
     """Asks what `model.loss_function` would be, without the warning that the property logs."""
     default = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
     return getattr(model, LOSS_FUNCTION_SLOT, default) is ForCausalLMLoss
+
+
+def recorded_outputs() -> dict[str, Any]:
+    """Where the call under way collects hidden states, attention weights and router logits."""
+    return output_capturing._active_collector.get() or {}
 
 
 def set_attention(config: PreTrainedConfig, implementation: str) -> None:

@@ -54,6 +54,7 @@ _FEATURES = {
     "compiler": "'s compile",
     "experts": "'s handling of experts",
     "gather": "'s FP8 all-gather",
+    "pipeline": "'s pipeline parallelism",
     "planner": "'s planner",
     "torchao": "'s FP8 kernels",
     "trainer": "'s support of trainers",

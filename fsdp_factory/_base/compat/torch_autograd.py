@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -51,6 +51,19 @@ def on_reduction(unit: nn.Module, note: Callable[[nn.Parameter], None]) -> None:
 
     for group in parameter_groups(unit):
         group.post_backward = functools.partial(post_backward, group, group.post_backward)
+
+
+@contextmanager
+def without_reduction(units: Iterable[nn.Module]) -> Iterator[None]:
+    """For units that a backward does not reach, and of which FSDP would reduce zeros at its end."""
+    with ExitStack() as stack:
+        for group in (group for unit in units for group in parameter_groups(unit)):
+            stack.enter_context(overridden(group, "reduce_grads", False))
+        yield
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def nodes_made() -> int:
@@ -139,6 +152,13 @@ def users_hooks(module: nn.Module) -> list[Hook]:
     return [hook for name in _HOOKS for hook in vars(module)[name].values() if is_users(hook)]
 
 
+def has_outer_hooks(module: nn.Module) -> bool:
+    """Users', or ours that run among them."""
+    return any(
+        is_users(own) or hasattr(own, _AMONG_USERS) for name in _HOOKS for own in vars(module)[name].values()
+    )
+
+
 def without_users_hooks(module: nn.Module) -> AbstractContextManager[None]:
     return _with_hooks(module, _tables(module, lambda hook: not is_users(hook)))
 
@@ -188,8 +208,12 @@ def _with_hooks(module: nn.Module, tables: Mapping[str, Any]) -> Iterator[None]:
 
 def wrap_call(module: nn.Module, wrapper: Hook) -> None:
     """`module(...)` runs `wrapper(call, ...)`, outside the module's hooks. As `Module.compile` does."""
-    call = vars(module).get(CALL_SLOT) or module._call_impl
-    vars(module)[CALL_SLOT] = functools.partial(wrapper, call)
+    vars(module)[CALL_SLOT] = functools.partial(wrapper, call_of(module))
+
+
+def call_of(module: nn.Module) -> Hook:
+    """What `module(...)` runs now."""
+    return vars(module).get(CALL_SLOT) or module._call_impl
 
 
 def called_as(module: nn.Module, stand_in: Hook) -> AbstractContextManager[None]:

@@ -57,8 +57,8 @@ def reduce_scatter_unused_params(unit: Any) -> None:
 
 
 def _post_backward(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
-    # As in torch, a unit that was never gathered sends nothing. We never turn off its gradient sync.
-    for parameter in group.fsdp_params:
+    # As in torch, a unit that was never gathered sends nothing.
+    for parameter in group.fsdp_params if group.reduce_grads else ():
         unsharded = getattr(parameter, "_unsharded_param", None)
         if unsharded is not None and unsharded.requires_grad and unsharded.grad is None:
             unsharded.grad = torch.zeros_like(unsharded)

@@ -198,6 +198,8 @@ def read_into(
                 _read_parts(destinations[name], assembly, stored)
                 bar.update(sizes[name])
         for group in keymap.computed:
+            if not any(sizes.get(name) for name in group.shapes):  # as those of another stage
+                continue
             for name, tensor in _computed(group, stored).items():
                 if name in destinations:
                     copy_chunks(destinations[name], tensor)

@@ -49,7 +49,7 @@ class ContextParallel:
         self._model, self._plan, self._mesh = model, layout.context.plan, mesh
         self._layout, self._backbone = layout, layout.context.backbone
         rules = layout.context.prefixes
-        self._prefixes = rules and SharedPrefixes(model, rules, layout, mesh)
+        self._prefixes = SharedPrefixes(model, rules, layout, mesh) if rules else None
         self._packed = rules.backbone if rules else layout.context.packed or self._backbone
         self.last_copies: Tensor | None = None
         """Which tokens of the last call were not computed, since an earlier row or document had them."""

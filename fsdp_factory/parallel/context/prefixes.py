@@ -73,7 +73,7 @@ class SharedPrefixes:
         tree = PrefixTree.of(torch.cat([_as_integers(own, len(documents)) for own in columns], 1), paths)
 
         is_copy = tree.is_copy
-        if (is_copy & documents.is_real).sum() < max(LEAST_SHARE * documents.is_real.sum(), 1):
+        if int((is_copy & documents.is_real).sum()) < max(LEAST_SHARE * int(documents.is_real.sum()), 1):
             return None
         tree = replace(tree, is_shifted=not offsets[is_copy].equal(offsets[tree.originals[is_copy]]))
         if len((documents := replace(documents, tree=tree)).computed) < 2:  # which would look like decoding

@@ -95,7 +95,7 @@ class ProxyModel:
         self, on_linear: LinearHandler, also_in_eval: bool = False, inputs: Mapping[str, Tensor] | None = None
     ) -> None:
         """In train mode, and then in eval mode if asked: a model may take other branches in each."""
-        inputs, self.on_linear = inputs or self._usual_inputs(), on_linear
+        inputs, self.on_linear = inputs or self.usual_inputs(), on_linear
         try:
             for training in (True, False) if also_in_eval else (True,):
                 with torch.no_grad(), seeded(0, torch.device("cpu")):
@@ -118,7 +118,7 @@ class ProxyModel:
         _, frequency, phase = self._noise_for(name, width or widths(self.linears[name])[1])
         return torch.addcmul(phase * 3, fingerprint.unsqueeze(-1), frequency.tanh() + 5).sin_()
 
-    def _usual_inputs(self) -> dict[str, Tensor]:
+    def usual_inputs(self) -> dict[str, Tensor]:
         config, takes = self.model.config, inspect.signature(self.model.forward).parameters
         inputs = {"decoder_input_ids": self.tokens()} if config.is_encoder_decoder else {}
         if "input_ids" not in takes and (shape := signal_shape(self.model)):

@@ -213,7 +213,7 @@ class ExpertUsage:
         if not self._counts:
             return {}
         totals = self._mesh.cp.all_reduce(torch.cat(list(self._counts.values())))
-        totals = self._mesh.sum_over_data_ranks(totals).cpu()
+        totals = self._mesh.pp.all_reduce(self._mesh.sum_over_data_ranks(totals)).cpu()
         sizes = [len(counts.zero_()) for counts in self._counts.values()]
         return dict(zip(self._counts, totals.split(sizes), strict=True))
 

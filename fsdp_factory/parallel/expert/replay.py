@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ReduceOp
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.chain import Forward, by_name, chain
@@ -31,6 +31,7 @@ class RouterReplay:
 
     def __init__(self, model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         self._model, self._layout, self._device = model, layout, mesh.device
+        self._pp = mesh.pp
         self._recorded: dict[int, Tensor] | None = None
         self._has_forced = False
         chain(model).wrap("routing", self._run)
@@ -69,6 +70,17 @@ class RouterReplay:
         with overridden(self, "_recorded", recorded if is_wanted else None):
             yield recorded
 
+    def stacked(self, recorded: Mapping[int, Tensor], batch: Mapping[str, Any]) -> Tensor:
+        """[rows, length, layers, top_k]. What padding gets would depend on the layout."""
+        shape = (*_tokens_of(batch), len(self._routers), max(router.top_k for router in self._routers))
+        routes = torch.full(shape, FREE, dtype=torch.int32, device=self._device)
+        for layer, own in recorded.items():
+            routes[:, :, layer, : own.shape[1]] = own.unflatten(0, shape[:2])
+        self._pp.all_reduce_(routes, ReduceOp.MAX)
+        if (mask := batch.get("attention_mask")) is None or mask.shape != routes.shape[:2]:
+            return routes
+        return routes.masked_fill(to_device(mask, routes.device)[..., None, None] == 0, FREE)
+
     @functools.cached_property
     def _routers(self) -> list[Router]:
         dry_run = self._layout.dry_run
@@ -97,7 +109,7 @@ class RouterReplay:
             forced=None if forced is None else to_device(forced, self._device).flatten(0, 1),
             recorded=self._recorded,
             needs_whole_sequence=any(map(self._is_split_by_sp, routers)),
-            reached=set(),
+            reached={},
         )
         with updated_context(routing=state):
             output = forward(*args, **kwargs)
@@ -130,7 +142,7 @@ class RouterReplay:
                     f"{router.module} routes {len(chosen)} tokens, which are not those of the batch, so its "
                     f"routing cannot be recorded or replayed. Leave {ROUTED_EXPERTS} out."
                 )
-            state.reached.add(layer)
+            state.reached[layer] = True
             if state.forced is not None:
                 forced = state.forced[:, layer, : router.top_k].long()
                 forced = sharding.shard(forced) if sharding else forced
@@ -141,16 +153,6 @@ class RouterReplay:
 
         with Choosing(choose, router.turn):
             return forward(*args, **kwargs)
-
-
-def stacked(recorded: Mapping[int, Tensor], batch: Mapping[str, Any]) -> Tensor:
-    """[rows, length, layers, top_k]. What padding gets would depend on the layout."""
-    most = max(own.shape[1] for own in recorded.values())
-    layers = [F.pad(own, (0, most - own.shape[1]), value=FREE) for _, own in sorted(recorded.items())]
-    routes = torch.stack(layers, 1).unflatten(0, _tokens_of(batch))
-    if (mask := batch.get("attention_mask")) is None or mask.shape != routes.shape[:2]:
-        return routes
-    return routes.masked_fill(to_device(mask, routes.device)[..., None, None] == 0, FREE)
 
 
 def _tokens_of(batch: Mapping[str, Any]) -> tuple[int, int]:

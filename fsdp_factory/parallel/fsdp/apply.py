@@ -33,7 +33,7 @@ from fsdp_factory._base.compat.torch_internals import (
 )
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.sizes import Grid
-from fsdp_factory.models.structure import VALUES_SHAPE, map_parameters
+from fsdp_factory.models.structure import VALUES_SHAPE, map_parameters, parameter_aliases
 from fsdp_factory.runtime.device import DTYPES
 from ..collectives import reduce_scatter
 from ..layout import Layout
@@ -204,8 +204,12 @@ def allocate(model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, nn
         if (name := names[stored]) in kept:
             return kept[name].requires_grad_(stored.requires_grad)
         placement, dtype = layout.stored(name), layout.stored_dtypes[name]
-        local = torch.empty_like(local_of(stored), dtype=dtype, device=device)
-        shard = ShardedTensor.of(mesh.of(placement.grid), placement, stored.placements, local)
+        if placement.is_on(mesh.rank):
+            local = torch.empty_like(local_of(stored), dtype=dtype, device=device)
+            shard = ShardedTensor.of(mesh.of(placement.grid), placement, stored.placements, local)
+        else:
+            local = torch.empty(0, *placement.shape[1:], dtype=dtype, device=device)
+            shard = ShardedTensor.of(mesh.dense, placement, None, local)
         parameter = nn.Parameter(shard, stored.requires_grad)
         if name in layout.quantized:
             setattr(parameter, VALUES_SHAPE, layout.placements[name].shape)
@@ -213,6 +217,13 @@ def allocate(model: nn.Module, layout: Layout, mesh: Mesh, kept: Mapping[str, nn
 
     for name in layout.units:
         store_as(model.get_submodule(name), shown)
+    for name, aliases in parameter_aliases(model).items() if layout.pipeline else ():
+        if not layout.placements[name].is_on(
+            mesh.rank
+        ):  # it keeps its name and its shape, and has no entries
+            parameter = shown(model.get_parameter(name))
+            for alias in aliases:
+                put(model, alias, parameter)
     quantized = {model.get_parameter(name): own for name, own in layout.quantized.items()}
     for name, unit in layout.units.items() if quantized else ():
         for handle in ShardHandle.all_of(model.get_submodule(name)):

@@ -80,11 +80,8 @@ class BackwardEntries:
         first = next(tensors_in(output), None) if not self._is_tied and _may_enter_anywhere() else None
         if first is None or not first.requires_grad:
             return None
-        self._is_tied, witness = True, torch.zeros((), device="cpu", requires_grad=True).clone()
-        # Autograd would run such hooks even though no gradient comes this way.
-        stored = (own for own in self._stored if own.requires_grad and not post_accumulate_hooks(own))
-        parameters = _Depends.apply(witness, *stored)
-        parameters.grad_fn.register_prehook(functools.partial(_refuse_inputs, witness.grad_fn))
+        self._is_tied, (parameters, refuse_inputs) = True, leading_to(self._stored)
+        parameters.grad_fn.register_prehook(refuse_inputs)
         tied = _Depends.apply(first, parameters)
         return map_tensors(lambda tensor: tied if tensor is first else tensor, output)
 
@@ -134,7 +131,15 @@ class _Depends(torch.autograd.Function):
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _refuse_inputs(witness: Any, _: object) -> None:
+def leading_to(parameters: Iterable[Tensor]) -> tuple[Any, Callable[..., None]]:
+    """A tensor whose graph leads to them, and what raises in a backward that has `inputs`."""
+    witness = torch.zeros((), device="cpu", requires_grad=True).clone()
+    # Autograd would run such hooks even though no gradient comes this way.
+    stored = (own for own in parameters if own.requires_grad and not post_accumulate_hooks(own))
+    return _Depends.apply(witness, *stored), functools.partial(_refuse_inputs, witness.grad_fn)
+
+
+def _refuse_inputs(witness: Any, *_: object) -> None:
     if not will_run(witness):
         raise PlanError(
             "a sharded model computes with gathered copies of its parameters, so they cannot be the "

@@ -3,6 +3,8 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +14,28 @@ from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_factory._base.compat.torch_dtensor import arguments_of, local_of
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.runtime.process_groups import group_of
 from ..collectives import Group
 from ..placement import Placement
 
 
 def all_gather_full(shard: Tensor, placement: Placement, fsdp_group: Group, group: Group) -> Tensor:
-    """From this rank's shard to the full tensor: over the FSDP group, then over the TP or EP group."""
+    """From this rank's shard to the full tensor: over the FSDP group, the TP or EP group, and the stages."""
+    if not placement.pp_ranks:
+        return _all_gather_in_stage(shard, placement, fsdp_group, group)
+    pp, source = _pp_group(placement.grid.world, shard.device), placement.pp_ranks[0]
+    if pp.rank != source:
+        full = shard.new_empty(placement.shape)
+    else:
+        full = _all_gather_in_stage(shard, placement, fsdp_group, group)
+        full = full.clone(memory_format=torch.contiguous_format) if full is shard else full.contiguous()
+    dist.broadcast(full, group=pp.process_group, group_src=source)
+    return full
+
+
+def _all_gather_in_stage(shard: Tensor, placement: Placement, fsdp_group: Group, group: Group) -> Tensor:
     if fsdp_group.size > 1:
         size = placement.unsharded_shape(group.rank)[placement.shard_dim]
         shard = fsdp_group.all_gather(shard, placement.shard_dim, size)
@@ -48,7 +66,7 @@ def gather_over(mesh: DeviceMesh, shard: Tensor, placement: Placement) -> Tensor
     """The result lies where the shard does, which under offloading is the host."""
     if placement.is_whole:
         return shard
-    groups = [*_groups(mesh), *[Group(None)] * (placement.grid.degree == 1)]
+    groups = [*_axes(mesh), *[Group(None)] * (placement.grid.degree == 1)]
     return all_gather_full(shard.to(mesh.device_type), placement, *groups[-2:]).to(shard.device)
 
 
@@ -68,8 +86,32 @@ def broadcast_over(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
     return sent.to(tensor.device)
 
 
-def _groups(mesh: DeviceMesh) -> list[Group]:
+def _axes(mesh: DeviceMesh) -> list[Group]:
     return [Group(mesh.get_group(axis)) for axis in range(mesh.ndim)]
+
+
+def _groups(mesh: DeviceMesh) -> list[Group]:
+    """Which together span the world, of which a mesh is one stage."""
+    if mesh.size() == dist.get_world_size():
+        return _axes(mesh)
+    return [*_axes(mesh), _pp_group(mesh.size(), torch.empty(0, device=mesh.device_type).device)]
+
+
+_process = SimpleNamespace(is_in_a_stage=False)
+"""No context variable, since a backward has threads of its own."""
+
+
+def within_a_stage() -> AbstractContextManager[None]:
+    return overridden(_process, "is_in_a_stage", True)
+
+
+def _pp_group(stage_size: int, device: torch.device) -> Group:
+    if _process.is_in_a_stage:
+        raise PlanError(
+            "a sharded weight was read outside its layer during a call of the model. With pp_size that takes "
+            "all stages, and the others are not there. Read it before or after the call."
+        )
+    return Group(group_of(dist.get_world_size() // stage_size, stage_size, device))
 
 
 class Reduction(NamedTuple):

@@ -14,7 +14,11 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.chain import Forward, wrap_method
-from fsdp_factory._base.compat.torch_autograd import before_unshard_in_backward, on_reduction
+from fsdp_factory._base.compat.torch_autograd import (
+    before_unshard_in_backward,
+    on_reduction,
+    without_reduction,
+)
 from fsdp_factory._base.compat.torch_backports import reset_iter_state
 from fsdp_factory._base.compat.torch_dtensor import follow_rebinding, local_of
 from fsdp_factory._base.compat.torch_internals import (
@@ -57,8 +61,9 @@ class FullySharded:
     def __init__(
         self, model: PreTrainedModel, layout: Layout, mesh: Mesh, kept: Mapping[str, Any] = {}
     ) -> None:
+        layout = layout.on_rank(mesh.rank)
         self._layout, self._mesh, self.device = layout, mesh, mesh.device
-        self._awaits_backward = self._is_in_backward = self._accumulates = False
+        self._awaits_backward = self._is_in_backward = self._accumulates = self._is_pipelined = False
         self._loss_scale: float | None = None
         self._kept = {"forward": Counter[str](), "backward": Counter[str]()}
         """For how many reasons each unit stays gathered after that pass."""
@@ -84,7 +89,7 @@ class FullySharded:
         if any(own.split for own in layout.placements.values()):
             SplitParameters(model, layout, self.shards)
         self._unsharded_bytes = layout.compute_dtype.itemsize * sum(
-            math.prod(own.unsharded_shape(0)) for own in layout.placements.values()
+            math.prod(own.unsharded_shape(0)) for own in layout.placements.values() if own.is_on(mesh.rank)
         )
         BackwardEntries(model, self._units, self._before_backward)
         self._first_call = model.register_forward_pre_hook(self._before_first_forward, prepend=True)
@@ -163,7 +168,7 @@ class FullySharded:
             follow_rebinding(unit)
 
     def _holds_everywhere(self, fact: bool) -> bool:
-        return bool(self._mesh.hosts.all_reduce_(torch.tensor(int(fact), device="cpu"), ReduceOp.MIN))
+        return bool(self._mesh.stage_hosts.all_reduce_(torch.tensor(int(fact), device="cpu"), ReduceOp.MIN))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -247,11 +252,46 @@ class FullySharded:
             stack.enter_context(self._keeping("backward", kept))
             yield
 
+    @contextmanager
+    def pipelined(self) -> Iterator[None]:
+        """Around all passes of all stages. Weights do not change in it, and gradients are whole at its end."""
+        if not is_in_backward():
+            self._refresh()
+        self.has_had_backward = True
+        self._reduced.open()
+        with overridden(self, "_accumulates", True), overridden(self, "_is_pipelined", True):
+            yield
+        if not self._accumulates:
+            self._reduced.close(self._loss_scale or 1.0)
+
+    def show_gathered(self) -> None:
+        """For another stage's forward, or another micro-batch's, with the same weights."""
+        if self._awaits_backward:
+            self._show_gathered(True)
+
+    def backward_of_stage(self, stage: int) -> AbstractContextManager[None]:
+        pipeline = self._layout.pipeline
+        assert pipeline is not None
+        if stage == pipeline.count - 1 and self._kept["forward"].total():
+            self.unshard_head()
+        own = self._units_of(stage)
+        return without_reduction(unit for name, unit in self._units.items() if name and name not in own)
+
+    def _units_of(self, stage: int) -> list[str]:
+        pipeline = self._layout.pipeline
+        return [name for name in self._units if not (pipeline and name) or stage in pipeline.stages_of(name)]
+
     def _set_prefetch(self) -> None:
-        layout = self._layout
-        forward, backward = plan_prefetch(self._units, layout.experts.grids, layout.config.fsdp_plan)
+        layout, pipeline = self._layout, self._layout.pipeline
+        forward, backward = dict[str, list[str]](), dict[str, list[str]]()
+        for stage in range(self._mesh.pp_rank, pipeline.count, pipeline.ranks) if pipeline else [0]:
+            experts = [name for name in layout.experts.grids if name in self._units_of(stage)]
+            own = plan_prefetch(
+                self._units_of(stage), experts, layout.config.fsdp_plan, has_default=not pipeline
+            )
+            forward, backward = forward | own[0], backward | own[1]
         for name, unit in self._units.items():
-            if ahead := [self._units[own] for own in forward[name]]:
+            if ahead := [self._units[own] for own in forward.get(name, ())]:
                 unit.register_forward_pre_hook(functools.partial(_prefetch_in_forward, ahead), prepend=True)
             unit.set_modules_to_backward_prefetch([self._units[own] for own in backward.get(name, ())])
 
@@ -317,7 +357,13 @@ class FullySharded:
         """Runs for each call of the model that the backward reaches."""
         if not self._is_in_backward:
             self._is_in_backward = self.has_had_backward = True
-            self._check_backward(grad)
+            if not self._layout.pipeline:
+                self.check_backward(grad)
+            elif not self._is_pipelined:
+                raise PlanError(
+                    "with pp_size, a backward must start from what the model returns, and this one starts from "
+                    "a tensor within one stage. Ask for output_hidden_states, or use pp_size=1."
+                )
             self._show_gathered(True)
             self._replicated.show_working()
             self._reduced.open()
@@ -338,7 +384,7 @@ class FullySharded:
                 "an adapter was added or deleted between this forward and its backward. Do so before."
             )
 
-    def _check_backward(self, grad: Tensor) -> None:
+    def check_backward(self, grad: Tensor) -> None:
         self._require_unchanged()
         if torch.is_grad_enabled():
             raise PlanError(

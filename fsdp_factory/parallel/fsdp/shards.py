@@ -58,6 +58,14 @@ class Shards:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._placements[name].shape
 
+    def pp_ranks(self, name: str) -> tuple[int, ...]:
+        return self._placements[name].pp_ranks
+
+    def keeper_of(self, buffer: str) -> int:
+        """The PP rank whose value counts. All have it, but only the stage that runs its module updates it."""
+        pipeline = self._layout.pipeline
+        return min(pipeline.stages_of(buffer), default=0) % pipeline.ranks if pipeline else 0
+
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]
 
@@ -74,7 +82,8 @@ class Shards:
     def full_tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of a parameter or buffer."""
         if self._is_buffer(name):
-            return tensor_at(self._model, name).to(dtype=dtype, copy=True)
+            own, pp = tensor_at(self._model, name).to(dtype=dtype, copy=True), self._mesh.pp
+            return pp.all_gather(own[None], 0)[self.keeper_of(name)].clone() if pp.size > 1 else own
         held = local(self.parameters[name := self._resolve(name)]).detach()
         if weight := self._layout.quantized.get(name):
             return weight.values(self._gather(held, weight.stored), dtype or self._layout.compute_dtype)

@@ -111,9 +111,9 @@ class ShardedTensor(_ActsAsFull):
 
     @classmethod
     def of(cls, mesh: DeviceMesh, placement: Placement, placements: Any, local: Tensor) -> Self:
-        """`placements` are torch's, and serve unless the split is one that they cannot describe."""
-        if placement.split and not placement.split.is_even:
-            placements = [*[Replicate()] * (mesh.ndim - 2), *[Uneven(placement)] * 2]
+        """`placements` are torch's, and serve unless they cannot describe the split, or another stage has it."""
+        if (placement.split and not placement.split.is_even) or not placement.is_on(dist.get_rank()):
+            placements = [*[Replicate()] * mesh.ndim, *[Uneven(placement)] * 2][-mesh.ndim :]
             torch.serialization.add_safe_globals([cls, Uneven, Placement, Split, Grid, range])
         tensor = new_dtensor(cls, local, mesh, placements, placement.shape)
         tensor.placement = placement
@@ -174,10 +174,10 @@ class ShardedTensor(_ActsAsFull):
         return self._for_torch().__create_write_items__(fqn, object)
 
     def _for_torch(self) -> Any:
-        if self.is_uneven:
+        if self.is_uneven or self.placement.pp_ranks:
             raise PlanError(
-                "torch's distributed checkpoint cannot place the shards of a fused or unevenly split weight. "
-                "Use engine.save_checkpoint and engine.load_checkpoint."
+                "torch's distributed checkpoint cannot place the shards of a fused or unevenly split weight, "
+                "or of a stage. Use engine.save_checkpoint and engine.load_checkpoint."
             )
         return super()
 
@@ -436,5 +436,5 @@ def _cut(like: ShardedTensor, full: Tensor) -> Tensor:
 
 
 def _mean(own: Tensor, like: ShardedTensor) -> Tensor:
-    mesh = like.device_mesh
-    return all_reduce_over(mesh, own.clone(memory_format=torch.contiguous_format)) / mesh.size()
+    total = all_reduce_over(like.device_mesh, own.clone(memory_format=torch.contiguous_format))
+    return total / dist.get_world_size()

@@ -53,11 +53,12 @@ def form_units(
 
 
 def plan_prefetch(
-    units: Collection[str], experts: Collection[str], plan: FSDPPlanConfig
+    units: Collection[str], experts: Collection[str], plan: FSDPPlanConfig, has_default: bool = True
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """What each unit gathers ahead in forward, and in backward. Where it has no entry, FSDP's default holds.
 
-    Only the units of one list of blocks run in a known order. Any other order shows only in a run.
+    Only the units of one list of blocks run in a known order. Any other order shows only in a run. FSDP forgets
+    it at the end of each backward, so a pipeline's later ones have no default.
     """
     lists: dict[str, list[str]] = {}
     for name in units:
@@ -66,7 +67,11 @@ def plan_prefetch(
     forward = {name: own[at + 1 :][:ahead] for own in lists.values() for at, name in enumerate(own)}
     before = {name: own[:at][::-1][:back] for own in lists.values() for at, name in enumerate(own)}
     # That default is one ahead, in the order observed. A unit that names itself gathers nothing more.
-    backward = {name: own or [name] for name, own in before.items() if not back or (back > 1 and own)}
+    backward = {
+        name: own or [name]
+        for name, own in before.items()
+        if not (back and has_default) or (back > 1 and own)
+    }
     # Experts come first in their block's backward, so by default it would wait for their gather.
     for name in experts:
         block = enclosing(name.rpartition(".")[0], units)

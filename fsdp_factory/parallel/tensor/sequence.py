@@ -74,7 +74,7 @@ class SequenceParallel:
         context = current_context()
         if not context.is_of_a_call and is_in_backward():  # under someone else's checkpointing
             return self._in_backward
-        return context.sp.get(self) if context.sp else None
+        return context.sp.get(self._span.blocks[0]) if context.sp else None
 
     def _split(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_in_backward():
@@ -85,7 +85,7 @@ class SequenceParallel:
         if (states := current_context().sp) is None:
             return None
         hidden = hidden_in(args, kwargs)
-        states[self] = SPState(hidden.shape[SEQUENCE_DIM], draw_seed())
+        states[self._span.blocks[0]] = SPState(hidden.shape[SEQUENCE_DIM], draw_seed())
         self._rng.enter(block)
         return with_hidden_in(args, kwargs, self._group.shard(hidden, SEQUENCE_DIM))
 

@@ -78,7 +78,7 @@ class FakeMesh(Mesh):
         self.dp_size, self.dp_rank, self._tracker = sizes.dp, 0, tracker
         self.world = self.stage = Group(None)  # they exchange a few statistics
         self.tp, self.cp = FakeGroup(sizes.tp, "tp", tracker), FakeGroup(sizes.cp, "cp", tracker)
-        self.batch = FakeGroup(sizes.ranks_per_batch, "cp" if sizes.cp > 1 else "tp", tracker)
+        self.batch = FakeGroup(sizes.cp * sizes.tp, "cp" if sizes.cp > 1 else "tp", tracker)
 
     def model_parallel_group(self, grid: Grid) -> Group:
         return self.tp if grid is self.sizes.dense else FakeGroup(grid.degree, "ep", self._tracker)

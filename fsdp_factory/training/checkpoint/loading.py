@@ -131,10 +131,10 @@ class Restore:
 
     def _predecessor(self, record: Record) -> int:
         """Whose own state this rank takes over. On a new layout, ranks that share a batch get the same."""
-        mesh = self._run.mesh
-        if (record.world_size, record.dp_size) == (mesh.sizes.world, mesh.dp_size):
+        mesh, pp = self._run.mesh, record.plan.get("pipeline_parallel_size", 1)
+        if (record.world_size, record.dp_size, pp) == (mesh.sizes.world, mesh.dp_size, mesh.sizes.pp):
             return mesh.rank
-        return mesh.dp_rank % record.dp_size * (record.world_size // record.dp_size)
+        return mesh.dp_rank % record.dp_size * (record.world_size // (record.dp_size * pp))
 
     def _check_model(self, record: Record, stored: Mapping[str, Tensor]) -> None:
         run = self._run

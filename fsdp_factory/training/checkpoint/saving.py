@@ -174,7 +174,8 @@ def _take(
         if name not in left_out
     }
     for name, buffer in run.buffers().items():
-        weights[name] = LocalChunks(tuple(buffer.shape), [(full_box(buffer.shape), buffer)] * is_first)
+        is_ours = run.mesh.rank == shards.keeper_of(name) * run.mesh.stage.size
+        weights[name] = LocalChunks(tuple(buffer.shape), [(full_box(buffer.shape), buffer)] * is_ours)
     tensors = {MODEL: weights}
     common = {"extra": extra, "loss_scaler": run.scaler and asdict(run.scaler)}
     own = {"random": capture_rng(run.mesh.device)}

@@ -107,7 +107,9 @@ class Additivity:
         if self._pools_balance and "normalized" in errors:  # that loss must not be weighted again
             errors = {"normalized": errors["normalized"]} if any(errors.values()) else errors
         worst = torch.tensor([errors.get(rule, math.inf) for rule in RULES], device=self._mesh.device)
-        return dict(zip(RULES, self._mesh.stage.all_reduce_(worst, ReduceOp.MAX).tolist(), strict=True))
+        if self._mesh.pp_rank + 1 < self._mesh.sizes.pp:  # only the last stage sees the terms
+            worst.zero_()
+        return dict(zip(RULES, self._mesh.world.all_reduce_(worst, ReduceOp.MAX).tolist(), strict=True))
 
     def as_part(self, loss: Tensor, normalizer: TokenNormalizer, inputs: Batch, is_padding: bool) -> Tensor:
         """Such that the mean over ranks and micro-batches is the loss of them all."""

@@ -91,7 +91,7 @@ class Adafactor(ShardedOptimizer):
             return []
         flat = torch.cat([own.flatten() for own in tensors])
         parts = (
-            self.mesh.stage.all_reduce_(flat.to(self.mesh.device))
+            self.mesh.world.all_reduce_(flat.to(self.mesh.device))
             .to(flat)
             .split([t.numel() for t in tensors])
         )

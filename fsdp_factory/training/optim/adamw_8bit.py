@@ -116,7 +116,7 @@ class _Blocks:
         peaks = values.new_zeros(math.prod(self._placement.shape) // BLOCK).scatter_reduce_(
             0, numbers, values, "amax"
         )
-        return self._mesh.stage.all_reduce_(peaks.to(self._mesh.device), ReduceOp.MAX).to(values.device)
+        return self._mesh.world.all_reduce_(peaks.to(self._mesh.device), ReduceOp.MAX).to(values.device)
 
     def _kept(self) -> Tensor:
         if self._are_whole:
@@ -155,7 +155,7 @@ def _has_whole_blocks(placement: Placement) -> bool:
         inner, span = math.prod(shape[last + 1 :]), chunk.in_full[last]
         return not any(end * inner % BLOCK for end in (span.start, span.stop, shape[last]))
 
-    return all(is_aligned(chunk) for rank in range(placement.grid.world) for chunk in placement.chunks(rank))
+    return all(is_aligned(chunk) for rank in placement.ranks for chunk in placement.chunks(rank))
 
 
 @functools.cache

@@ -139,10 +139,10 @@ class Muon(ShardedOptimizer):
 
 class _Exchange:
     def __init__(self, tasks: Sequence[OwnedMatrices], mesh: Mesh) -> None:
-        self._mesh, rank = mesh, mesh.stage.rank
+        self._mesh, rank = mesh, mesh.world.rank
         self.owned = [task for task in tasks if task.owner == rank]
-        self._held: Route = [[] for _ in range(mesh.stage.size)]
-        self._wanted: Route = [[] for _ in range(mesh.stage.size)]
+        self._held: Route = [[] for _ in range(mesh.world.size)]
+        self._wanted: Route = [[] for _ in range(mesh.world.size)]
         self._is_local = all(piece.rank == task.owner for task in tasks for piece in task.pieces)
         for task in tasks:
             self._held[task.owner] += [(task, piece) for piece in task.pieces if piece.rank == rank]
@@ -164,7 +164,7 @@ class _Exchange:
         for (task, piece), part in zip(leaving, flat.split([_size(own) for _, own in leaving]), strict=False):
             part.view(shape_of(piece.in_task)).copy_(read(task, piece))
         if not self._is_local:
-            flat = self._mesh.stage.all_to_all(flat, sent, received)
+            flat = self._mesh.world.all_to_all(flat, sent, received)
         parts = zip(arriving, flat.split([_size(own) for _, own in arriving]), strict=False)
         return [(task, piece, part.view(shape_of(piece.in_task))) for (task, piece), part in parts]
 

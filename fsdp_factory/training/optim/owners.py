@@ -66,14 +66,14 @@ def _ends(box: Box) -> tuple[int, int]:
 
 @functools.cache
 def _chunks(placement: Placement) -> list[tuple[int, Chunk]]:
-    return [(rank, chunk) for rank in range(placement.grid.world) for chunk in placement.chunks(rank)]
+    return [(rank, chunk) for rank in placement.ranks for chunk in placement.chunks(rank)]
 
 
 @functools.cache
 def _holders(placement: Placement, ends: tuple[int, int]) -> list[int]:
     """Any rank may own a single matrix, even if its shard of that is empty."""
     if len(placement.shape) == 2:
-        return list(range(placement.grid.world))
+        return placement.ranks
     box = with_span(full_box(placement.shape), 0, *ends)
     return sorted({rank for rank, chunk in _chunks(placement) if overlap(chunk.in_full, box)})
 

@@ -88,10 +88,25 @@ class HCCL(dist.ProcessGroup):
     alltoall_base, allgather_into_tensor_coalesced = all_to_all_single, all_gather_single_coalesced
 
     def send(self, tensors, peer, tag):
-        return self.gloo.send(_on_host(tensors), peer, tag)
+        return self.transfer([(dist.isend, tensors[0], peer)])
 
     def recv(self, tensors, peer, tag):
-        return self.gloo.recv(_on_host(tensors), peer, tag)
+        return self.transfer([(dist.irecv, tensors[0], peer)])
+
+    def transfer(self, batch):
+        """A send ends only once its receive is posted, and nothing overtakes it but what is in its batch.
+
+        There are no tags: transfers between two ranks are matched by their order.
+        """
+        works, sizes = [], []
+        for start, tensor, peer in batch:
+            run = self.gloo.send if start is dist.isend else self.gloo.recv
+            sizes.append((size := torch.tensor([tensor.nbytes]), tensor.nbytes))
+            works += [run([size], peer, 0), run(_on_host([tensor]), peer, 0)]
+        for work in works:
+            work.wait()
+        require(all(sent == room for sent, room in sizes), "a receive of the size of its send")
+        return _done([])
 
     def _admit(self, kind, *tensors, sized=True):
         """Ranks that disagree would hang on hardware, or read each other's bytes wrongly."""
@@ -121,4 +136,11 @@ def _done(result):
     return _create_work_from_future(future)
 
 
+def batch_isend_irecv(operations, of_others=dist.batch_isend_irecv):
+    if not isinstance(group := operations[0].group or dist.group.WORLD, HCCL):
+        return of_others(operations)
+    return [group.transfer([(own.op, own.tensor, own.group_peer) for own in operations])]
+
+
+dist.batch_isend_irecv = batch_isend_irecv  # torch_npu has its own too
 dist.Backend.register_backend("hccl", HCCL, devices=["npu"])
