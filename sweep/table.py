@@ -106,6 +106,7 @@ def _totals(records):
             {n: r for n, r in records.items() if not r["attention_only"]},
         ),
         "EP, types with experts": ("ep", records),
+        "PP": ("pp", records),
         "Router replay, types with experts": (REPLAY, records),
         "Shared prefixes": (PREFIXES, records),
     }
@@ -142,8 +143,8 @@ def _totals(records):
 
 def _rows(records):
     head = [
-        "| Type | FSDP | TP | CP | EP | Packing | Packed CP | Replay | Prefixes | Remarks |",
-        "|---" * 10 + "|",
+        "| Type | FSDP | TP | CP | EP | PP | Packing | Packed CP | Replay | Prefixes | Remarks |",
+        "|---" * 11 + "|",
     ]
     return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
 

@@ -21,6 +21,7 @@ MODES = {
     "tp": {"tp_size": RANKS},
     "cp": {"cp_size": RANKS, "recompute": True},
     "ep": {"ep_size": RANKS},
+    "pp": {"pp_size": RANKS},
 }
 REPLAY = "replay"
 """Router replay, for causal models with experts."""
@@ -68,7 +69,7 @@ def try_type(pool, model_type, modes=EVERY_MODE):
 
 
 def _try_mode(trial, subject, parallel, only="", **optimization):
-    ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1)
+    ranks_per_batch = parallel.get("tp_size", 1) * parallel.get("cp_size", 1) * parallel.get("pp_size", 1)
     layout = {"dp": RANKS // ranks_per_batch}
     try:
         result = trial.run(Arguments.parse(subject.args, parallel, optimization), layout, None, only)

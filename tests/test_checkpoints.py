@@ -37,6 +37,8 @@ LAYOUTS = {
     "cp2": (2, {"cp_size": 2}),
     "ep2": (4, {"ep_size": 2}),
     "tp2 x ep4": (4, {"tp_size": 2, "ep_size": 4}),
+    "pp2": (4, {"pp_size": 2}),
+    "interleaved pp2": (2, {"pp_size": 2, "pp_schedule": "interleaved"}),
 }
 
 
@@ -48,6 +50,8 @@ LAYOUTS = {
         ("phi3", "tp4", "hsdp", {}),
         ("phi3", "cp2", "tp2", {"peft_config": LORA}),
         ("mixtral", "ep2", "tp2", {}),
+        ("llama", "pp2", "tp2", {}),
+        ("phi3", "tp2", "interleaved pp2", {"peft_config": LORA}),
         ("qwen3_moe", "tp2 x ep4", "ep2", {"peft_config": LORA}),
         ("gpt_oss", "hsdp", "tp2 x ep4", {}),
         ("gemma3_vision", "fsdp2", "1", {"freeze_modules": ["*.vision_tower", "*.multi_modal_projector"]}),

@@ -44,6 +44,7 @@ def contents(folder):
         ("phi3", {"tp_size": 2}, {}),
         ("mixtral", {"ep_size": 2}, {}),
         ("gemma3_vision", {}, {}),
+        ("deepseek_v3", {"pp_size": 2}, {}),
         ("nomic_bert", {}, {}),
         ("bert", {}, {"task": "sequence-classification", "config_overrides": {"num_labels": 3}}),
         ("qwen3_moe", {"ep_size": 2}, {"peft_config": LORA}),

@@ -42,6 +42,10 @@ def _generate_then_train(path, parallel, peft_config, batches):
         ("t5", 2, {"ignored_modules": ["*.final_layer_norm"]}),
         ("gemma2", 4, {"tp_size": 2, "sequence_parallel": True}),
         ("qwen3", 4, {"cp_size": 2}),
+        *(
+            (family, 4, {"pp_size": 2, "pp_schedule": "interleaved"})
+            for family in ("gemma4", "t5", "qwen3_next")
+        ),
         ("qwen3_moe", 4, {"tp_size": 2, "ep_size": 4}),
     ],
 )
@@ -61,8 +65,8 @@ def _seeded(model, dp_rank, options):
     return generate(model.eval(), dp_rank, **options)
 
 
-def _on_two_data_ranks(path, options):
-    model = create(path, {"tp_size": 2})
+def _on_two_data_ranks(path, axis, options):
+    model = create(path, {axis: 2})
     return _seeded(model, ParallelEngine.of(model).dp_rank, options)
 
 
@@ -78,9 +82,12 @@ def _on_two_data_ranks(path, options):
     ],
     ids=str,
 )
-def test_other_ways_to_generate(ranks, checkpoint, options):
-    expected = [_seeded(zoo.plain(checkpoint("llama")), rank // 2, options) for rank in range(4)]
-    assert_identical(ranks(4).run(_on_two_data_ranks, checkpoint("llama"), options), expected)
+@pytest.mark.parametrize(
+    ("axis", "dp_ranks"), [("tp_size", [0, 0, 1, 1]), ("pp_size", [0, 1, 0, 1])], ids=str
+)
+def test_other_ways_to_generate(ranks, checkpoint, axis, dp_ranks, options):
+    expected = [_seeded(zoo.plain(checkpoint("llama")), rank, options) for rank in dp_ranks]
+    assert_identical(ranks(4).run(_on_two_data_ranks, checkpoint("llama"), axis, options), expected)
 
 
 def _fail_on_one_rank(path):

@@ -9,6 +9,7 @@ from .support.packed import packed_batches, reference_by_document
 from .support.parity import (
     assert_parity,
     create,
+    data_ranks,
     finish_reference,
     finish_step,
     lean_step,
@@ -25,12 +26,8 @@ PP = {"pp_size": 2}
 SCHEDULES = ["1f1b", "interleaved"]
 
 
-def data_ranks(pool, parallel):
-    return pool.size // (parallel["pp_size"] * parallel.get("tp_size", 1) * parallel.get("cp_size", 1))
-
-
 def check(pool, path, parallel, is_lean=True, micro_batches=3, **model_args):
-    batches = text_batches(data_ranks(pool, parallel), micro_batches if is_lean else 1)
+    batches = text_batches(data_ranks(pool.size, parallel), micro_batches if is_lean else 1)
     steps = pool.run(lean_step if is_lean else plain_step, path, batches, parallel, **model_args)
     assert_parity(steps, reference_step(plain_model(path, model_args.get("peft_config")), batches))
 

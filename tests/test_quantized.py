@@ -18,6 +18,7 @@ from .support.parity import (
     assert_parity,
     assert_tensors_close,
     create,
+    data_ranks,
     finish_step,
     full_tensors,
     reference_step,
@@ -86,6 +87,7 @@ def _step(path, parallel, batches, out, **model_args):
         ("phi3", 4, TP | {"sequence_parallel": True, "recompute": True}, {}),
         ("gpt2", 4, TP | {"cp_size": 2}, {}),
         ("mixtral", 4, TP, {}),
+        ("llama", 4, {"pp_size": 2}, {}),
         ("gpt_oss", 4, EP | {"cpu_offload": True}, {}),
     ],
     ids=str,
@@ -95,7 +97,7 @@ def test_it_is_the_plain_model_with_rounded_weights(
 ):
     path = checkpoint(family, **{"n_embd": 96} if family == "gpt2" else WIDE)
     batches, model = (
-        text_batches(world // parallel.get("tp_size", 1) // parallel.get("cp_size", 1)),
+        text_batches(data_ranks(world, parallel)),
         _plain(path, name),
     )
     steps, tokens = zip(

@@ -8,7 +8,7 @@ import transformers
 from safetensors import safe_open
 
 from fsdp_factory import ModelFactory, ModelLoader, ParallelEngine, PlanError
-from .support.parity import assert_tensors_close, joined, text_batches
+from .support.parity import assert_tensors_close, data_ranks, joined, text_batches
 from .support.ranks import Ranks
 
 pytestmark = pytest.mark.real
@@ -97,11 +97,15 @@ def _loss_norm_and_save(name, parallel, batches, out):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "world", "parallel"),
-    [(GRANITE, 2, {"ep_size": 2}), (SMOLLM, 3, {"tp_size": 3, "sequence_parallel": True})],
-    ids=["granite-ep2", "smollm-tp3"],
+    [
+        (GRANITE, 2, {"ep_size": 2}),
+        (GRANITE, 2, {"pp_size": 2}),
+        (SMOLLM, 3, {"tp_size": 3, "sequence_parallel": True}),
+    ],
+    ids=["granite-ep2", "granite-pp2", "smollm-tp3"],
 )
 def test_split_models_give_the_plain_loss_and_norm(tmp_path, name, world, parallel):
-    batches = text_batches(world // parallel.get("tp_size", 1), 1, vocab=40000)
+    batches = text_batches(data_ranks(world, parallel), 1, vocab=40000)
     results = on_fresh_ranks(world, _loss_norm_and_save, name, parallel, batches, tmp_path)
     model = plain(name)
     loss = backward_of_exact_loss(model, batches)

@@ -17,6 +17,7 @@ from .support.parity import assert_tensors_close, create, full_tensors, joined, 
 SEQUENCES, AT_A_TIME, LENGTH = int(os.environ.get("SEQUENCES", 20)), 10, 12
 LORA = {"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
 AXES = [{}, {}, {"fsdp_size": 1}, {"tp_size": 2}, {"tp_size": 2, "sequence_parallel": True}, {"cp_size": 2}]
+AXES += [{"pp_size": 2}, {"pp_size": 2, "pp_schedule": "interleaved"}]
 SETTINGS = [
     {"reshard_after_forward": False},
     {"recompute": True},

@@ -12,6 +12,7 @@ from .support.parity import (
     assert_parity,
     assert_tensors_close,
     create,
+    data_ranks,
     finish_step,
     full_tensors,
     reference_step,
@@ -76,6 +77,7 @@ def _switched(path, parallel, second, when, batches):
         ("qwen3", TP | {"cp_size": 2}, HEAD),
         ("qwen3_moe", TP | {"ep_size": 2}, EXPERTS),
         ("qwen3", TP, DORA),
+        ("qwen3", {"pp_size": 2}, HEAD),
     ],
     ids=str,
 )
@@ -83,7 +85,7 @@ def test_each_adapter_has_the_gradient_of_one_process(ranks, checkpoint, family,
     if second is DORA and when == "before":
         second = WIDER  # DoRA would have every rank load the weights first
     path = checkpoint(family)
-    batches = text_batches(4 // parallel.get("tp_size", 1) // parallel.get("cp_size", 1))
+    batches = text_batches(data_ranks(4, parallel))
     model, results = (
         _plain(path, second, when != "before"),
         ranks(4).run(_switched, path, parallel, second, when, batches),

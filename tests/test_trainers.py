@@ -35,6 +35,7 @@ LAYOUTS = {
     "cp2": (4, {"cp_size": 2, "cp_type": "ring"}),
     "ep2": (2, {"ep_size": 2}),
     "tp2 x cp2 x ep4": (4, {"tp_size": 2, "cp_size": 2, "ep_size": 4}),
+    "pp2": (4, {"pp_size": 2}),
 }
 EVALUATED = {"eval_on_start": True, "eval_strategy": "epoch"}
 
@@ -68,6 +69,7 @@ def check(ranks, checkpoint, tmp_path):
         ("phi", "tp2"),
         ("gemma2", "cp2"),
         ("mixtral", "ep2"),
+        ("granitemoe", "pp2"),
         ("qwen3_moe", "tp2 x cp2 x ep4"),
     ],
 )
@@ -91,6 +93,7 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
         ("dpo", "mamba2", "cp2", {"count": 16}),
         ("trainer", "llama", "tp2", {"streamed": True, "max_steps": 4}),
         ("dpo", "qwen3", "fsdp2", {"count": 19}),
+        ("dpo", "llama", "pp2", {"count": 16}),
         ("dpo", "qwen3", "tp2", {"count": 17, "sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("dpo", "llama", "cp2", {"count": 16, "precompute_ref_log_probs": True}),
     ],

@@ -94,6 +94,8 @@ def _train(kind, path, out, parallel, **settings):
         ("GRPO", "llama", 2, CP, {"shuffle_dataset": False}),
         ("GRPO", "qwen3", 2, TP, {"cast_lm_head_to_fp32": True}),
         ("RLOO", "llama", 4, TP, {}),
+        ("GRPO", "llama", 2, {"pp_size": 2}, {}),
+        ("Distillation", "qwen3", 2, {"pp_size": 2}, {}),
         ("Distillation", "llama", 4, TP, {}),
         ("Distillation", "qwen3", 4, CP, {}),
         ("KTO", "qwen3", 2, TP, {}),

@@ -11,6 +11,7 @@ from .support.parity import (
     assert_identical,
     assert_parity,
     create,
+    data_ranks,
     finish_step,
     full_tensors,
     reference_step,
@@ -51,6 +52,7 @@ def _streamed(path, parallel, out, options, **model_args):
         ("mixtral", 4, TP | {"ep_size": 2}, {}, {}),
         ("qwen3_moe", 4, TP, {"merge": True}, {"peft_config": LORA}),
         ("qwen3", 2, TP, {}, {"peft_config": LORA}),
+        ("llama", 4, TP | {"pp_size": 2}, {"merge": True}, {"peft_config": LORA}),
         ("qwen3", 3, BF16, {}, {"freeze_modules": ["*.mlp"]}),
     ],
     ids=str,
@@ -170,13 +172,14 @@ def _copied(path, parallel, batches, out, **model_args):
         ("qwen3_moe", {"ep_size": 2, "tp_size": 2, "sequence_parallel": True, "recompute": True}, {}),
         ("gemma2", {"cp_size": 2}, {"config_overrides": {"final_logit_softcapping": 0.2}}),
         ("phi3", TP, {"peft_config": LORA}),
+        ("llama", {"pp_size": 2}, {}),
     ],
     ids=str,
 )
 def test_a_copy_is_the_model_as_it_was_and_leaves_it_whole(
     ranks, checkpoint, tmp_path, family, parallel, model_args
 ):
-    batches = text_batches(4 // parallel.get("tp_size", 1) // parallel.get("cp_size", 1))
+    batches = text_batches(data_ranks(4, parallel))
     steps = ranks(4).run(_copied, checkpoint(family), parallel, batches, tmp_path, **model_args)
     expected = reference_step(zoo.plain(tmp_path), batches)
     if "peft_config" in model_args:

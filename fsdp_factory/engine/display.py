@@ -54,7 +54,12 @@ def meshes(sizes: Sizes, per_node: int) -> Iterator[Element]:
             lengths = zip(axes, (grid.replicas, grid.shards, grid.degree), strict=True)
             yield tag("h3", f"{title}: " + " x ".join(f"{axis} {length}" for axis, length in lengths))
             yield _nodes(grid, axes, per_node)
-    drawn = f" The first {_MOST_RANKS_DRAWN} ranks are drawn." if sizes.world > _MOST_RANKS_DRAWN else ""
+    drawn = (
+        f" The first {_MOST_RANKS_DRAWN} ranks are drawn." if sizes.dense.world > _MOST_RANKS_DRAWN else ""
+    )
+    drawn += f" Each of the {sizes.pp} runs of {sizes.dense.world} rank(s) is so, with other layers." * (
+        sizes.pp > 1
+    )
     yield tag(
         "p",
         "A frame is a node. Each rank has its place on the three axes under it, and those of one colour "
@@ -108,7 +113,7 @@ def place_of(name: str, kept_name: str, layout: Layout) -> Place:
     return Place(
         name,
         placement.shape,
-        shape_of(placement.shard_box(0, 0)),
+        shape_of(placement.shard_box(0, 0)) if placement.is_on(0) else (0,) * len(placement.shape),
         split_by=("ep" if is_distributed else "tp") if split else None,
         split_dim=split.dim if split else None,
         ways=degree,

@@ -27,15 +27,15 @@ from fsdp_factory.engine.root_module import check_trainer
 from fsdp_factory.models.adapters.wrappers import inner_model
 from .base import DataRanksAccelerator
 from .checkpoints import TrainerCheckpoints
-from .data import TrainerData
 from .models import TrainerModels
 from .optimizers import TrainerOptimizers
+from .pipeline import TrainerPipeline
 from .trl import TRLTrainers
 
 _LOGGED = ("tokens_per_second", "tflops", "utilization", "peak_memory")
 
 
-class ParallelTrainerMixin(TRLTrainers, TrainerData, TrainerOptimizers, TrainerCheckpoints):
+class ParallelTrainerMixin(TRLTrainers, TrainerPipeline, TrainerOptimizers, TrainerCheckpoints):
     """Goes before the trainer's class: `class Mine(ParallelTrainerMixin, SFTTrainer)`."""
 
     follows_any_layout = True

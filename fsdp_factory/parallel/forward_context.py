@@ -100,6 +100,12 @@ class ForwardContext:
     routing: RoutingState | None = None
     is_of_a_call: bool = False
 
+    @property
+    def notes(self) -> dict[str, object]:
+        """The mappings in which layers leave word for the code after them."""
+        scans = self.cp.scanner.calls if self.cp and self.cp.backbone.scans else None
+        return {"sp": self.sp, "routing": self.routing and self.routing.reached, "scans": scans}
+
 
 _current = ContextVar("forward context", default=ForwardContext())  # noqa: B039
 

@@ -15,6 +15,7 @@ from ..support.parity import (
     assert_identical,
     assert_parity,
     create,
+    data_ranks,
     finish_step,
     full_tensors,
     plain_step,
@@ -97,6 +98,7 @@ def test_one_process_is_transformers_with_torchao(ranks, checkpoint, recipe):
         ("llama", {"tp_size": 2, "sequence_parallel": True, "param_dtype": "bf16"}),
         ("llama", {"cp_size": 2, "cp_type": "ring", "param_dtype": "fp16"}),
         ("gpt_oss", {"tp_size": 2}),
+        ("llama", {"pp_size": 2, "pp_schedule": "interleaved", "param_dtype": "fp16"}),
         ("mixtral", {"ep_size": 2, "ep_dispatcher": "eager", "efsdp_shard_placement_fn": "shard_by_dim_1"}),
         ("gpt_oss", {"tp_size": 2, "cp_size": 2, "ep_size": 2, "recompute": True}),
     ],
@@ -105,8 +107,7 @@ def test_one_process_is_transformers_with_torchao(ranks, checkpoint, recipe):
 def test_other_axes_stay_within_the_recipes_error(ranks, checkpoint, recipe, family, parallel):
     # Each token takes every expert, so that no rounding sends it elsewhere.
     path = wide(checkpoint, family, **{} if family == "llama" else {"num_experts_per_tok": 4})
-    data_ranks = 4 // parallel.get("tp_size", 1) // parallel.get("cp_size", 1)
-    batches, settings = text_batches(data_ranks), {"count": 1, "quant_recipe_name": recipe}
+    batches, settings = text_batches(data_ranks(4, parallel)), {"count": 1, "quant_recipe_name": recipe}
     exact = reference_step(zoo.plain(path), batches)
     ((_, (alone,)),) = ranks(1).run(steps, path, batches, **settings)
     _, (split,) = with_every_gather(ranks(4), path, batches, parallel, **settings)

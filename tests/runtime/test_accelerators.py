@@ -15,6 +15,7 @@ from ..support.parity import (
     assert_parity,
     assert_tensors_close,
     create,
+    data_ranks,
     finish_step,
     lean_step,
     plain_step,
@@ -45,9 +46,8 @@ def npus(ranks):
 
 def check(pool, path, parallel, switches, is_packed=False, is_lean=True, **model_args):
     """Asserts parity, and returns what rank 0 did."""
-    data_ranks = WORLD // parallel.get("cp_size", 1) // parallel.get("tp_size", 1)
     step, count = (lean_step, 2) if is_lean else (plain_step, 1)
-    batches = packed_batches(data_ranks, count) if is_packed else text_batches(data_ranks, count)
+    batches = (packed_batches if is_packed else text_batches)(data_ranks(WORLD, parallel), count)
     runs = pool.run(observed, step, path, batches, parallel, optimization=switches, **model_args)
     expected = (reference_by_document if is_packed else reference_step)(zoo.plain(path), batches)
     assert_parity([run.result for run in runs], expected)
@@ -84,6 +84,9 @@ LAYOUTS = {
     "ulysses": ("gemma2", {"cp_size": 4, "cp_type": "ulysses"}, set()),
     "ring": ("llama4", {"cp_size": 4, "cp_type": "ring"}, set()),
     "kvallgather": ("deepseek_v3", {"cp_size": 2, "cp_type": "kvallgather"}, set()),
+    "1f1b pp": ("gemma2", {"pp_size": 4}, set()),
+    "interleaved": ("gpt2", {"pp_size": 2, "pp_schedule": "interleaved", "cpu_offload": True}, set()),
+    "pp with ep": ("gpt_oss", {"pp_size": 2, "ep_size": 2}, GROUPED),
 }
 
 

@@ -1,5 +1,6 @@
 """Comparing a step on real ranks with plain transformers in one process."""
 
+import math
 from dataclasses import dataclass
 
 import peft
@@ -30,6 +31,10 @@ def text_batches(ranks, micro_batches=2, vocab=zoo.VOCAB, length=LENGTH):
         return {"input_ids": ids * mask, "attention_mask": mask, "labels": ids.where(labelled, -100)}
 
     return [[batch(rank) for _ in range(micro_batches)] for rank in range(ranks)]
+
+
+def data_ranks(world, parallel):
+    return world // math.prod(parallel.get(size, 1) for size in ("pp_size", "cp_size", "tp_size"))
 
 
 def joined(batches):

@@ -94,9 +94,9 @@ def _run_varlen(
         inner = (own for name in mixers.modules for own in list(model.get_submodule(name).modules())[1:])
         state.whole = WholeDocuments(state.strategy, bool(hooked) and not hooked.isdisjoint(inner))
         state.whole.prepare(state, model, forward, inputs)
-    before = state.scanner.calls
+    before = state.scanner.calls.total()
     output = forward(**_as_varlen(state, forward, inputs, device))
-    if (scans := state.backbone.scans) and state.scanner.calls - before < scans.calls:
+    if (scans := state.backbone.scans) and state.scanner.calls.total() - before < scans.calls:
         raise PlanError(
             f"a {type(model.get_submodule(scans.modules[0])).__name__} has run without the functions through "
             "which its tokens are split and its documents kept apart. A kernel from the Hub, or a patch, has "

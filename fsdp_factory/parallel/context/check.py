@@ -208,7 +208,7 @@ class _VarlenCheck:
                 f"{self._named(name)} {fault} ({cause})",
             ) from error
         scans = backbone.scans and replace(
-            backbone.scans, modules=(*self._scanning,), calls=state.scanner.calls
+            backbone.scans, modules=(*self._scanning,), calls=state.scanner.calls.total()
         )
         return replace(
             backbone, heads=frozenset(self.heads.values()), scans=scans if self._scanning else None
@@ -234,11 +234,11 @@ class _VarlenCheck:
             self._arguments.setdefault(name, arguments_of(args, kwargs))
         self._note(f"{name} in", (args, kwargs))
         self.running.append(name)
-        scans = self._state and self._state.scanner.calls
+        scans = self._state and self._state.scanner.calls.total()
         output = forward(*args, **kwargs)
         if (
             self._state
-            and self._state.scanner.calls != scans
+            and self._state.scanner.calls.total() != scans
             and not any(contains(name, n) for n in self._scanning)
         ):
             self._scanning[name] = None

@@ -7,7 +7,7 @@ A document that shares a prefix starts from the state at its end, or if the scan
 
 import functools
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -89,11 +89,11 @@ class Scanner:
     def __init__(self, strategy: CPStrategy) -> None:
         self._strategy, self._group, self._documents = strategy, strategy.group, strategy.documents
         self._made: dict[Hashable, Any] = {}
-        self.calls = 0
+        self.calls = Counter[str]()
 
     @phase("scan")
     def run(self, call: ScanCall) -> Any:
-        self.calls += 1
+        self.calls[call.values] += 1
         operands, segments = call.operands(), self._segments(call.scan)
         if any(len(own) != len(self._strategy.own) for own in operands.values()):
             raise PlanError("its scan does not have one entry for each token")

@@ -87,9 +87,7 @@ def places_in(value: object, place: Place = ()) -> Iterator[tuple[Tensor, Place]
 
 def _containers(arguments: Arguments) -> dict[Any, Any]:
     """Among its arguments, in transformers' recorder of outputs, and in our context."""
-    context = current_context()
-    ours = {"sp": context.sp, "routing": context.routing and context.routing.reached}
-    found = {"argument": arguments, "recorded": recorded_outputs(), "context": ours}
+    found = {"argument": arguments, "recorded": recorded_outputs(), "context": current_context().notes}
     return {
         (kind, key): own
         for kind, table in found.items()

@@ -54,10 +54,9 @@ def trace_nodes(dry_run: DryRun) -> NodeGraph:
         if hasattr(proxy.model.config.get_text_config(), "output_router_logits"):
             further["output_router_logits"] = True
         labels = {"labels": proxy.tokens()} if "labels" in takes and proxy.model.can_generate() else {}
-        for is_training, own in ((True, labels), (False, further)):
-            _Trace(proxy, graph, is_training).run(
-                inputs | own if _runs(proxy, inputs | own, is_training) else inputs
-            )
+        _Trace(proxy, graph, True).run(inputs | labels if _runs(proxy, inputs | labels, True) else inputs)
+        if _runs(proxy, inputs | further, False):  # not if it rescales its weights for that mode
+            _Trace(proxy, graph, False).run(inputs | further)
         for batch in dry_run.media.values():
             _Trace(proxy, graph, True).run(batch)
     except PlanError:

@@ -35,7 +35,7 @@ from . import wording
 from .estimates import Details, Estimate, details_of
 from .hardware import Hardware, installed, named, reported
 from .result import Plan
-from .search import Found, Search, smallest_cluster
+from .search import Found, search, smallest_cluster
 from .study import Choice, Study, Untraceable
 from .wording import notes_on
 
@@ -199,7 +199,7 @@ def plan(
         def plan_on(reduced: ReducedDepth) -> Plan:
             with bare(reduced.model):
                 config = plan_for(reduced.model, args, hardware.device_type)
-            study = Study(reduced, config, hardware, batch, micro_batches, optimizer, reference)
+            study = Study(model, reduced, config, hardware, batch, micro_batches, optimizer, reference)
             return _plan(model, study, args, world, limit)
 
         reduced = reduce_depth(model, _patterns(args))
@@ -233,8 +233,8 @@ def _patterns(args: Arguments) -> list[str]:
 def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, memory: int) -> Plan:
     given = args.parallel.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     fixed = {field: value for field, value in given.items() if field in Choice._fields}
-    search = Search(study, world, fixed, memory)
-    layouts = tuple(_estimate(found, study, memory, given) for found in search.run())
+    found, refusals = search(study, world, fixed, memory)
+    layouts = tuple(_estimate(own, study, memory, given) for own in found)
     smallest = None if layouts[0].fits else smallest_cluster(study, world, fixed, memory)
     if layouts[0].fits:
         reason = wording.why_first(layouts, memory)
@@ -258,7 +258,7 @@ def _plan(model: PreTrainedModel, study: Study, args: Arguments, world: int, mem
         layouts=layouts,
         reason=reason,
         smallest_cluster=smallest and smallest[0],
-        notes=tuple(notes_on(model, args, first, study.hardware, search.refusals)),
+        notes=tuple(notes_on(model, args, first, study.hardware, refusals)),
         _arguments=args,
         _details=details,
     )
@@ -276,6 +276,8 @@ def _estimate(found: Found, study: Study, memory: int, given: Mapping[str, Any])
         waiting_seconds=cost.waiting,
         tokens_per_second=study.tokens * study.micro_batches * found.batches / cost.seconds,
         is_traced=found.is_traced,
+        stage_peaks=cost.stage_peaks,
+        idle_share=cost.idle_share,
         choice=found.choice,
         given=given,
     )

@@ -8,10 +8,13 @@ import numpy as np
 
 from fsdp_factory.config.sizes import Sizes
 from fsdp_factory.parallel.fsdp.apply import sent_dtype
+from fsdp_factory.parallel.fsdp.units import ROOT
 from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.pipeline.stage import PipelineLayout
 from fsdp_factory.runtime.device import DTYPES
 from .hardware import Hardware, hops
 from .replay import Buffer, Replay, Storage
+from .stages import StagedTrace
 from .trace import Trace
 from .tracker import AXES, Use
 
@@ -37,6 +40,16 @@ class Cost(NamedTuple):
     sent: dict[str, int]
     seconds: float
     waiting: float
+    stage_peaks: tuple[int, ...] = ()
+    idle_share: float = 0.0
+
+
+class Shares(NamedTuple):
+    """Of the parameters that each PP rank holds, as `StagedModel.shares` gives them."""
+
+    dense: np.ndarray
+    experts: np.ndarray
+    root: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class UnitCosts:
 
     storage: Storage
     gathered: np.ndarray
+    of_root: np.ndarray
+    """The root unit's part in `gathered`."""
     gradients: np.ndarray
     sent: dict[str, float]
     copying: float
@@ -57,6 +72,8 @@ def unit_costs(
     sizes = np.array([storage.buffers.get(kind, np.zeros(len(Buffer))) for kind in replay.kinds])
     gradients = replay.held[:, :, Buffer.GRADIENT] @ sizes[:, Buffer.GRADIENT]
     gathered = replay.held.reshape(len(replay.held), -1) @ sizes.ravel() - gradients
+    root = replay.kinds.index(ROOT)
+    of_root = replay.held[:, root, : Buffer.GRADIENT] @ sizes[root, : Buffer.GRADIENT]
     shard_axis, replica_axis = ("ep_fsdp", "ep_replica") if is_experts else ("fsdp", "replica")
     sent, copied, sending = dict.fromkeys((shard_axis, replica_axis), 0.0), 0.0, 0.0
     sums = 2 / (micro_batches if layout.defers_replicas else 1)  # an all-reduce sends everything twice
@@ -82,7 +99,9 @@ def unit_costs(
             if volume:
                 own, seconds = _collectives(volume, calls, size, hardware.bandwidth(size, stride), hardware)
                 sent[axis], sending = sent[axis] + own, sending + seconds
-    return UnitCosts(storage, gathered, gradients, sent, float(copied) / hardware.memory_bandwidth, sending)
+    return UnitCosts(
+        storage, gathered, of_root, gradients, sent, float(copied) / hardware.memory_bandwidth, sending
+    )
 
 
 class Step:
@@ -141,6 +160,70 @@ class Step:
             working + waiting + updating,
             waiting,
         )
+
+
+class PipelinedStep(Step):
+    """Each PP rank has its share of what the whole model holds and takes on the ranks of one stage."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        replay: Replay,
+        sizes: Sizes,
+        hardware: Hardware,
+        micro_batches: int,
+        pipeline: PipelineLayout,
+        shares: Shares,
+        hidden_bytes: float,
+    ) -> None:
+        super().__init__(trace, replay, sizes, hardware, micro_batches)
+        self._staged, self._shares = StagedTrace(trace, pipeline, micro_batches, hidden_bytes), shares
+        stage_of = self._staged.stage_of_event[replay.event_of]
+        self._uses[:, Use.ACTIVATIONS] = (
+            self._uses[:, Use.ACTIVATIONS] - self._staged.before[stage_of]
+        ).clip(min=0)
+        self._rank_of, self._ranks = stage_of % pipeline.ranks, pipeline.ranks
+        self._crossing = 2 * micro_batches * pipeline.count // pipeline.ranks * hidden_bytes
+        # Sends overlap with work, but for those while the pipeline fills and drains.
+        bandwidth = hardware.bandwidth(pipeline.ranks, sizes.world)
+        self._latency = 2 * (pipeline.count - 1) * (hidden_bytes / bandwidth + hardware.latency)
+
+    def cost(self, parts: Sequence[UnitCosts]) -> Cost:
+        whole, staged = super().cost(parts), self._staged
+        at_peaks, memories = zip(*(self._memory_of(rank, parts) for rank in range(self._ranks)), strict=True)
+        busiest = max(range(self._ranks), key=lambda rank: sum(at_peaks[rank]))
+        updating = _OPTIMIZER_PASSES / self._hardware.memory_bandwidth
+        in_passes = (whole.seconds - updating * whole.memory.gradients) * staged.length / self._micro_batches
+        seconds = in_passes + self._latency + updating * max(own.gradients for own in memories)
+        sent = {axis: size // self._ranks for axis, size in whole.sent.items()} | {
+            "pp": round(self._crossing)
+        }
+        waiting = whole.waiting / self._ranks + in_passes * staged.idle_share + self._latency
+        peaks = tuple(map(sum, at_peaks))
+        return Cost(memories[busiest], at_peaks[busiest], sent, seconds, waiting, peaks, staged.idle_share)
+
+    def _memory_of(self, rank: int, parts: Sequence[UnitCosts]) -> tuple[Memory, Memory]:
+        """At its peak, and the most of each kind."""
+        held = [(part.storage, *share[:, rank]) for part, share in zip(parts, self._shares, strict=False)]
+        weights = sum(own.weights * of_all for own, of_all, _ in held)
+        gradients, state = (
+            sum(getattr(own, n) * share for own, _, share in held) for n in ("gradients", "optimizer")
+        )
+        scratch = max(
+            own.optimizer_scratch * (share if self._hardware.is_accelerator else 1) for own, _, share in held
+        )
+        is_own, elsewhere = self._rank_of == rank, 1 - self._shares.root[0, rank]
+        gathered = sum(
+            (part.gathered - elsewhere * part.of_root for part in parts),
+            self._uses[:, Use.UNSHARDED_GRADIENTS],
+        )
+        uses = np.stack(
+            [gathered, self._uses[:, Use.ACTIVATIONS] + self._staged.waiting[rank], self._uses[:, Use.LOSS]]
+        )
+        uses = uses * is_own
+        in_passes = _memory(weights, gradients, state, *uses[:, uses.sum(0).argmax()])
+        at_peak = max(in_passes, _memory(weights, gradients, state + scratch, 0, 0, 0), key=sum)
+        return at_peak, _memory(weights, gradients, state, *uses.max(1))
 
 
 def _memory(*sizes: float) -> Memory:

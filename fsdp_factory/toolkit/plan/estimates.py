@@ -86,6 +86,10 @@ class Estimate:
     """Of the whole cluster."""
     is_traced: bool
     """False if the activations were interpolated between those of other sizes."""
+    stage_peaks: tuple[int, ...]
+    """Under PP, the peak of a rank at each of its indices."""
+    idle_share: float
+    """Under PP, the bubble: the share of the schedule in which the average rank has no work."""
     choice: Choice = field(repr=False)
     given: Mapping[str, Any] = field(repr=False)
 
@@ -109,6 +113,8 @@ class Estimate:
             "waiting_seconds": self.waiting_seconds,
             "tokens_per_second": self.tokens_per_second,
             "is_traced": self.is_traced,
+            "stage_peaks": self.stage_peaks,
+            "idle_share": self.idle_share,
         }
 
 

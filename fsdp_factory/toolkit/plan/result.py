@@ -28,6 +28,7 @@ def describe(findings: Findings, details: Details) -> str:
     first, more = findings.layouts[0], len(findings.layouts) - _ROWS
     tables = (
         wording.memory_table(first),
+        wording.stage_table(first),
         wording.traffic_table(first),
         wording.match_table(details),
         placement_table(details.placements),
@@ -76,6 +77,8 @@ def content(findings: Findings, details: Details) -> Iterator[Element]:
     yield from meshes(_sizes(first.choice, findings.world_size), findings.hardware.devices_per_node)
     yield tag("h2", "Memory and traffic")
     yield tag("div", table(wording.memory_table(first)), table(wording.traffic_table(first)), kind="pair")
+    if first.stage_peaks:
+        yield table(wording.stage_table(first))
     yield tag("h2", "Modules")
     yield table(wording.match_table(details))
     yield tag("h2", "Parameters")
@@ -86,12 +89,14 @@ def content(findings: Findings, details: Details) -> Iterator[Element]:
 
 
 def _sizes(choice: Choice, world: int) -> Sizes:
+    world //= choice.pp_size
+
     def grid(shards: int | None, degree: int) -> Grid:
         shards = shards or world // degree
         return Grid(world // (shards * degree), shards, degree)
 
     experts = grid(choice.ep_fsdp_size, choice.ep_size) if choice.ep_fsdp_size else None
-    return Sizes(grid(choice.fsdp_size, choice.tp_size), experts, choice.cp_size)
+    return Sizes(grid(choice.fsdp_size, choice.tp_size), experts, choice.cp_size, choice.pp_size)
 
 
 JSON_VERSION = 1

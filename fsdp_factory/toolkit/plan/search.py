@@ -1,5 +1,6 @@
 """Every layout that the arguments leave open, best first, and the smallest cluster on which one fits."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -7,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.config.sizes import Sizes, divisors, resolve_sizes
 from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
-from .costs import Cost, Step, UnitCosts
+from .costs import Cost, PipelinedStep, Step, UnitCosts
 from .study import Choice, Study, Untraceable
 from .trace import Trace
 
-_MOST_TP, _MOST_CP = 16, 64
+_MOST_TP, _MOST_CP, _MOST_PP = 16, 64, 16
 """Larger sizes are planned only when they are given."""
 _MOST_TRACES = 24
 """Beyond this many, the traces of middle sizes are interpolated."""
@@ -30,13 +32,42 @@ class Found(NamedTuple):
     is_traced: bool
 
 
-class Search:
-    refusals: dict[str, PlanError]
-    """Why sizes were left out."""
+def search(
+    study: Study, world: int, given: Mapping[str, Any], memory: int, only_leanest: bool = False
+) -> tuple[list[Found], dict[str, PlanError]]:
+    """Also returns why sizes were left out. Stages that outnumber the micro-batches are planned only if given."""
+    most = min(_MOST_PP, study.micro_batches)
+    sizes = [given["pp_size"]] if "pp_size" in given else [n for n in divisors(world) if n <= most]
+    others = {field: value for field, value in given.items() if field != "pp_size"}
+    found, refusals, failures = list[Found](), dict[str, PlanError](), list[PlanError]()
+    for size in sizes:
+        try:
+            resolve_sizes(world, ParallelEngineConfig(pipeline_parallel_size=size))
+            found += (own := _Search(study, world // size, size, others, memory)).run(only_leanest)
+            refusals = own.refusals | refusals
+        except Untraceable:
+            raise
+        except PlanError as refusal:
+            failures.append(refusals.setdefault(f"pp_size={size}", refusal))
+    if not found:
+        raise failures[0]
+    return sorted(found, key=functools.partial(_rank, memory)), refusals
 
-    def __init__(self, study: Study, world: int, given: Mapping[str, Any], memory: int) -> None:
-        self._study, self._world, self._given, self._memory = study, world, given, memory
-        self.refusals = {}
+
+def _rank(memory: int, found: Found) -> tuple[float, ...]:
+    if found.peak > memory:
+        return 1, found.peak, found.cost.seconds / found.batches
+    return 0, found.cost.seconds / found.batches, found.peak
+
+
+class _Search:
+    """For one `pp_size`. Its `world` is the ranks of a stage."""
+
+    def __init__(self, study: Study, world: int, pp_size: int, given: Mapping[str, Any], memory: int) -> None:
+        self._study, self._world, self._pp_size, self._given = study, world, pp_size, given
+        self._rank, self.refusals = functools.partial(_rank, memory), dict[str, PlanError]()
+        if pp_size > 1:
+            study.staged(pp_size, bool(given.get("recompute")))
         self._options = self._accepted_options()
         self._choices = dict.fromkeys(self._computed_choices())
 
@@ -47,14 +78,9 @@ class Search:
         while layouts := [layout for own in found.values() for layout in own]:
             leaders = heapq.nsmallest(1 if only_leanest else _TRACED_LEADERS, layouts, key=self._rank)
             if not (guessed := [layout.choice.as_computed() for layout in leaders if not layout.is_traced]):
-                return sorted(layouts, key=self._rank)
+                return layouts
             found[guessed[0]] = self._shardings(guessed[0], True, only_leanest)
         raise self.refusals.get(_described(next(iter(found)))) or next(reversed(self.refusals.values()))
-
-    def _rank(self, found: Found) -> tuple[float, ...]:
-        if found.peak > self._memory:
-            return 1, found.peak, found.cost.seconds / found.batches
-        return 0, found.cost.seconds / found.batches, found.peak
 
     def _values(self, field: str, open_values: list[Any]) -> list[Any]:
         return [self._given[field]] if field in self._given else open_values
@@ -129,13 +155,17 @@ class Search:
 
         sizes = resolve_sizes(world, study.config(choice))
         step = Step(trace, replay, sizes, study.hardware, study.micro_batches)
+        if self._pp_size > 1:
+            staged, layout = study.staged(self._pp_size, choice.recompute), study.layout(choice, world)
+            pipeline = (staged.layout, study.shares(staged, layout), study.hidden_bytes(layout))
+            step = PipelinedStep(trace, replay, sizes, study.hardware, study.micro_batches, *pipeline)
         found = []
         for (fsdp, own), (ep_fsdp, distributed) in itertools.product(
             parts(dense, "fsdp_size", choice.tp_size),
             parts(experts, "ep_fsdp_size", choice.ep_size) if choice.ep_size > 1 else [(None, ())],
         ):
             cost = step.cost((*own, *distributed))
-            full = choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp)
+            full = choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp, pp_size=self._pp_size)
             found.append(Found(full, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
         return found
 
@@ -175,7 +205,7 @@ def smallest_cluster(
 
     def fitting(ranks: int) -> Choice | None:
         try:
-            best = Search(study, ranks, given, memory).run(only_leanest=True)[0]
+            best = search(study, ranks, given, memory, only_leanest=True)[0][0]
         except PlanError:
             return None
         return best.choice if best.peak <= memory else None
@@ -187,6 +217,7 @@ def smallest_cluster(
         low, high = high, 2 * high
     per_node = study.hardware.devices_per_node
     step = math.lcm(*(given.get(field, 1) for field in ("fsdp_size", "tp_size", "cp_size", "ep_size")))
+    step *= given.get("pp_size", 1)
     sizes = [
         n for n in range(low + 1, high + per_node) if n % step == 0 and (n < per_node or n % per_node == 0)
     ]

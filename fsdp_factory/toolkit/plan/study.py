@@ -3,15 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedModel
+
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.adapters.wrappers import adapted_names
 from fsdp_factory.models.reduced_depth import ReducedDepth
+from fsdp_factory.models.structure import enclosing
 from fsdp_factory.parallel.dry_run.run import DryRun, Memo
+from fsdp_factory.parallel.fsdp.units import ROOT
 from fsdp_factory.parallel.layout import Layout, resolve_layout
+from fsdp_factory.parallel.pipeline.resolve import holders_of, resolve_pipeline_layout
 from fsdp_factory.training.optim.roles import roles_of
-from .costs import UnitCosts, unit_costs
+from .costs import Shares, UnitCosts, unit_costs
 from .hardware import Hardware
 from .replay import REPLICATED, Held, Replay, storage_of
+from .stages import StagedModel
 from .trace import Trace, runnable_copy, tokens_in, trace_step
 
 
@@ -24,10 +31,11 @@ class Choice(NamedTuple):
     ep_size: int = 1
     ep_fsdp_size: int | None = None
     recompute: bool = False
+    pp_size: int = 1
 
     def as_computed(self) -> "Choice":
-        """Without what only changes how weights are stored."""
-        return self._replace(fsdp_size=None, ep_fsdp_size=None)
+        """Without what only changes where weights are stored."""
+        return self._replace(fsdp_size=None, ep_fsdp_size=None, pp_size=1)
 
 
 class Untraceable(PlanError):
@@ -37,6 +45,7 @@ class Untraceable(PlanError):
 class Study:
     def __init__(
         self,
+        model: PreTrainedModel,
         reduced: ReducedDepth,
         plan: ParallelEngineConfig,
         hardware: Hardware,
@@ -49,9 +58,10 @@ class Study:
         self.reduced, self.hardware, self.batch, self.micro_batches = reduced, hardware, batch, micro_batches
         self.tokens = tokens_in(batch)
         self._plan, self._dry_run, self._memo = plan, DryRun(reduced.model), Memo()
-        self._traced: set[Choice] = set()
+        self._model, self._traced = model, set[Choice]()
 
     def config(self, choice: Choice) -> ParallelEngineConfig:
+        """That of the whole model on the ranks of one stage."""
         return self._plan.model_copy(
             update={
                 "fully_shard_parallel_size": choice.fsdp_size,
@@ -60,6 +70,7 @@ class Study:
                 "expert_parallel_size": choice.ep_size,
                 "expert_fully_shard_parallel_size": choice.ep_fsdp_size,
                 "recompute": choice.recompute,
+                "pipeline_parallel_size": 1,
             }
         )
 
@@ -67,8 +78,41 @@ class Study:
         model, device_type = self.reduced.model, self.hardware.device_type
         return self._memo.recall(
             ("layout", choice, world),
-            lambda: resolve_layout(self.config(choice), model, world, device_type, self._dry_run),
+            lambda: resolve_layout(
+                self.config(choice), model, world // choice.pp_size, device_type, self._dry_run
+            ),
         )
+
+    def staged(self, pp_size: int, recompute: bool) -> StagedModel:
+        def cut() -> StagedModel:
+            model, plan = (
+                self._model,
+                self._plan.model_copy(update={"pipeline_parallel_size": pp_size, "recompute": recompute}),
+            )
+            layout = resolve_pipeline_layout(plan, self._memo.recall("full depth", lambda: DryRun(model)))
+            assert layout is not None
+            return StagedModel(model, layout, holders_of(model, layout, adapted_names(model)))
+
+        return self._memo.recall(("staged", pp_size, recompute), cut)
+
+    def shares(self, staged: StagedModel, layout: Layout) -> Shares:
+        def find() -> Shares:
+            kept, root = self.reduced.kept_name, set(layout.units[ROOT].parameters)
+            of_experts = {name for name in staged.holders if enclosing(kept(name), layout.experts.grids)}
+            kinds = (
+                lambda own: own not in of_experts,
+                of_experts.__contains__,
+                lambda own: kept(own) in root,
+            )
+            return Shares(*map(staged.shares, kinds))
+
+        return self._memo.recall(("shares", id(staged), tuple(layout.experts.grids)), find)
+
+    def hidden_bytes(self, layout: Layout) -> float:
+        """Of a rank's hidden state between two blocks."""
+        width = getattr(self._model.config.get_text_config(), "hidden_size", 0)
+        shards = layout.sizes.cp * (layout.sizes.tp if layout.tensor.spans else 1)
+        return self.tokens * width * layout.compute_dtype.itemsize / shards
 
     def has_traced(self, choice: Choice) -> bool:
         return choice.as_computed() in self._traced

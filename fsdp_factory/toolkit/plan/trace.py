@@ -39,9 +39,14 @@ class Trace:
     """[event, use]: the bytes held at the event."""
     peaks: np.ndarray
     """The same where their sum is largest, before the next event."""
-    seconds: float
+    times: np.ndarray
+    """Seconds of work, up to the next event."""
     volumes: np.ndarray
     calls: np.ndarray
+
+    @property
+    def seconds(self) -> float:
+        return float(self.times.sum())
 
     def towards(self, other: "Trace", share: float) -> "Trace":
         """A mixture of two traces with the same events."""
@@ -155,7 +160,7 @@ def _summed(named: list[tuple[Event, Segment]]) -> Trace:
         events,
         starts,
         starts + np.array([segment.peak for segment in segments]),
-        sum(segment.seconds for segment in segments),
+        np.array([segment.seconds for segment in segments]),
         np.sum([segment.volumes for segment in segments], 0),
         np.sum([segment.calls for segment in segments], 0),
     )

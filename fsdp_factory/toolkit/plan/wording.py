@@ -177,6 +177,11 @@ def memory_table(layout: Estimate) -> Table:
     ]
 
 
+def stage_table(layout: Estimate) -> Table:
+    rows = ((str(index), size(peak)) for index, peak in enumerate(layout.stage_peaks))
+    return [(f"pp index, {layout.idle_share:.0%} idle", "peak"), *rows]
+
+
 def traffic_table(layout: Estimate) -> Table:
     return [("axis", "sent per rank and step"), *((axis, size(n)) for axis, n in layout.sent_bytes.items())]
 

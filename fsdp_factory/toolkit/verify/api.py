@@ -26,6 +26,7 @@ from fsdp_factory.models.copies import weightless_copy
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.parallel.layout import resolve_layout
+from fsdp_factory.parallel.pipeline.resolve import STAGES_A_RANK
 from fsdp_factory.parallel.selection import select
 from fsdp_factory.runtime.backends import BACKENDS
 from fsdp_factory.runtime.workers.pool import WorkerPool
@@ -60,7 +61,7 @@ def comparable(args: Arguments, notes: list[str]) -> Arguments:
 
 
 def with_sizes(args: Arguments, sizes: Sizes) -> Arguments:
-    changes = {"tp_size": sizes.tp, "cp_size": sizes.cp, "fsdp_size": sizes.dense.shards}
+    changes = {"tp_size": sizes.tp, "cp_size": sizes.cp, "fsdp_size": sizes.dense.shards, "pp_size": sizes.pp}
     if sizes.experts:
         changes |= {"ep_size": sizes.experts.degree, "ep_fsdp_size": sizes.experts.shards}
     return args._replace(parallel=args.parallel.model_copy(update=changes))
@@ -90,22 +91,22 @@ def axes_of(sizes: Sizes) -> dict[str, int]:
         "ep": experts.degree,
         "ep_fsdp": experts.shards,
         "ep_replicas": experts.replicas,
-    }
+    } | ({"pp": sizes.pp} if sizes.pp > 1 else {})
 
 
 def scaled_down(sizes: Sizes, most_ranks: int) -> Sizes:
     """The layout itself if it has no more ranks than that, and otherwise its smallest likeness."""
     if sizes.world <= most_ranks:
         return sizes
-    wanted = axes_of(sizes)
-    for world in range(1, sizes.world):
+    wanted, pp = axes_of(sizes), min(sizes.pp, 2)
+    for world in range(1, sizes.dense.world + (pp < sizes.pp)):
         # Divisors of the real sizes divide whatever those did.
         for tp, ep in itertools.product(*(divisors(math.gcd(wanted[axis], world)) for axis in ("tp", "ep"))):
             for cp, shards, expert_shards in itertools.product(
                 divisors(world // tp), divisors(world // tp), divisors(world // ep)
             ):
                 experts = Grid(world // ep // expert_shards, expert_shards, ep) if ep > 1 else None
-                small = Sizes(Grid(world // tp // shards, shards, tp), experts, cp)
+                small = Sizes(Grid(world // tp // shards, shards, tp), experts, cp, pp)
                 if all((size > 1) == (wanted[axis] > 1) for axis, size in axes_of(small).items()):
                     return small
     return sizes
@@ -153,9 +154,15 @@ def verify(
             subject = ModelUnderTest(args.model, real)
             if not full:
                 degree = (sizes.tp, sizes.experts.degree if sizes.experts else 1)
-                subject = ModelUnderTest.shrunk(args.model, real, degree, make_batch, folder / "model")
+                stages = sizes.pp * (STAGES_A_RANK if args.parallel.pp_schedule == "interleaved" else 1)
+                subject = ModelUnderTest.shrunk(
+                    args.model, real, degree, make_batch, folder / "model", stages
+                )
                 subject = replace(subject, args=without_lost_patterns(subject.args, subject.skeleton, notes))
                 args = args._replace(parallel=without_lost_patterns(args.parallel, subject.skeleton, notes))
+            if args.parallel.pp_cuts and not (full and sizes.pp == wanted.pp):
+                args = args._replace(parallel=args.parallel.model_copy(update={"pp_cuts": None}))
+                notes.append("With balanced cuts: pp_cuts is for the real depth and pp_size.")
             if args.model.peft_config is not None:
                 subject = subject.with_random_adapter(folder / "adapter")
             trial = Trial(pool, subject, folder, make_batch, tolerance)

@@ -29,13 +29,13 @@ _WITH_A_CHECKPOINT = (ORIGIN_KEY, "dtype", "quantization_config", "transformers_
 
 
 def build_tiny_model(
-    original: PreTrainedModel, tp: int, ep: int, make_batch: MakeBatch | None = None
+    original: PreTrainedModel, tp: int, ep: int, make_batch: MakeBatch | None = None, layers: int = 0
 ) -> PreTrainedModel:
     """The smallest that plain transformers trains."""
     settings = {n: value for n, value in original.config.to_dict().items() if n not in _WITH_A_CHECKPOINT}
     failures: list[Exception] = []
     for width in (8, 32, 128, None):
-        for config in _by_depth(original, settings, ShrinkTarget(0, tp, ep, width), failures):
+        for config in _by_depth(original, settings, ShrinkTarget(layers, tp, ep, width), failures):
             try:
                 model = _randomized(hf_models.construct(type(original), config))
                 Inputs(model, make_batch).check()
@@ -57,7 +57,7 @@ def _by_depth(
 ) -> Iterator[PreTrainedConfig]:
     """The shallowest config that has every kind of layer, and then the one with all layers."""
     listed, wanted, has_shallow = layer_kinds(settings), _kinds_of_block(original), False
-    least = max([2, *(listed.index(kind) + 1 for kind in listed)])
+    least = max([2, target.layers, *(listed.index(kind) + 1 for kind in listed)])
     most = max(len(listed), least)
     for depth in (*range(least, min(most, _DEEPEST_TRIED)), most):
         if has_shallow and depth < most:
@@ -119,9 +119,10 @@ class ModelUnderTest:
         degree: tuple[int, int],
         make_batch: MakeBatch | None,
         folder: Path,
+        stages: int = 1,
     ) -> "ModelUnderTest":
         """`degree` is that of TP and that of EP."""
-        model = build_tiny_model(real, *degree, make_batch)
+        model = build_tiny_model(real, *degree, make_batch, stages)
         silence_noise(model)
         if model.can_generate():  # odd sampling settings would not be saved
             model.generation_config = type(model.generation_config)()
