@@ -30,6 +30,7 @@ BENCHMARKS = (
     "long_context",
     "low_precision",
     "mixers",
+    "pipeline",
     "planner",
     "switches",
 )

@@ -116,7 +116,8 @@ class _Root:
             return self._run_part(part, part, args, kwargs)
 
     def _run_part(self, part: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if "input_ids" in inspect.signature(part.forward).parameters:  # a backbone splits and packs as usual
+        takes = inspect.signature(part.forward).parameters.keys()
+        if "input_ids" in takes and takes & {"use_cache", "kwargs"}:  # a backbone splits and packs as usual
             return self.run_within(call, **by_name(part.forward, args, kwargs))
 
         def unsplit(part_inputs: Any, **_: Any) -> Any:

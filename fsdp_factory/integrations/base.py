@@ -29,6 +29,8 @@ class DataRanksAccelerator(Accelerator):
 
     in_training: float | None = None
     evaluated: Any = None
+    deferred: list[Tensor] | None = None
+    """Takes the scaled loss, if a pipeline is to run its backward."""
 
     @property
     def row_weight(self) -> float | None:
@@ -65,8 +67,12 @@ class DataRanksAccelerator(Accelerator):
     @phase("backward")
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         weight = 1.0 if self.row_weight is None else self.row_weight
+        scaled = loss * (self._stepper.loss_scale * weight)
+        if self.deferred is not None:
+            self.deferred.append(scaled / self.gradient_accumulation_steps)
+            return
         with self._stepper.loss_scaled():
-            super().backward(loss * (self._stepper.loss_scale * weight), **kwargs)
+            super().backward(scaled, **kwargs)
 
     def gather(self, tensor: Any) -> Any:
         def gather_one(own: Tensor) -> Tensor:

@@ -1,52 +1,57 @@
-"""A trainer's micro-batches under PP. They fill the pipeline if the engine can make their passes itself."""
+"""A trainer's micro-batches under PP. They go by the schedule if its loss is known to call the model once."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer
 
 from fsdp_factory._base import log
-from fsdp_factory.parallel.forward_context import ForwardContext, entered
+from fsdp_factory._base.compat.trainers import SFT_LOSS, SFT_TALLIES, TRAINER_LOSS
+from fsdp_factory._base.scoped import overridden
+from fsdp_factory.engine.build import parts_of
 from .data import TrainerData
+
+_LIBRARIES = ("fsdp_factory.", "transformers.", "trl.")
 
 
 class TrainerPipeline(TrainerData):
-    _scheduled: Sequence[Any] = ()
-    """The step's micro-batches, if they go by the schedule."""
-    _taken = 0
+    _scheduled = 0
+    """How many micro-batches the step has, if they go by the schedule."""
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
-        self._scheduled, self._taken = (), 0
+        self._scheduled, self._waiting = 0, list[Any]()
         if self._stepper.pipeline and len(batches) > 1:
-            if obstacle := self._obstacle(items):
+            steps = (cls for cls in type(self).__mro__ if "training_step" in vars(cls))
+            is_stock = all(cls.__module__.startswith(_LIBRARIES) for cls in steps)
+            is_stock &= parts_of(self.model).layout.head.is_transformers_own
+            if is_stock and self._loss_owner in (TRAINER_LOSS, SFT_LOSS):
+                self._scheduled = len(batches)
+            else:
                 log.warning_once(
-                    f"The stages take each micro-batch in turn, and all but one wait: {obstacle}."
+                    "This trainer or model has a loss or a step of its own, so each micro-batch passes all stages "
+                    "before the next begins. pp_size then saves memory, and no time."
                 )
-            elif all(self._weight_of(batch) is None for batch in batches):
-                self._scheduled = list(batches)
         return batches, items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The last of a step does the work of all."""
-        if not self._scheduled:
-            return super().training_step(model, inputs, num_items_in_batch)
-        self._taken += 1
-        if self._taken < len(self._scheduled):
+        own_step, pipeline = super().training_step, self._stepper.pipeline
+        if not (pipeline and self._scheduled):
+            return own_step(model, inputs, num_items_in_batch)
+        self._waiting.append(inputs)
+        if len(self._waiting) < self._scheduled:
             return torch.zeros((), device=self._engine.device)
-        model.train()
-        with self.compute_loss_context_manager(), entered(ForwardContext()):
-            return self._engine.forward_backward(self._scheduled)
+        batches, self._waiting, logged = self._waiting, [], list[Tensor]()
 
-    def _obstacle(self, items: object) -> str | None:
-        bases = type(self).__mro__[: type(self).__mro__.index(Trainer)]
-        own_code = (cls for cls in bases if vars(cls).keys() & {"training_step", "_prepare_inputs"})
-        if not self._uses_models_loss or any(
-            not cls.__module__.startswith("fsdp_factory.") for cls in own_code
-        ):
-            return "this trainer has a loss or a step of its own"
-        if items is None or not (self.model_accepts_loss_kwargs and self.args.average_tokens_across_devices):
-            return "this loss is no mean over a step's tokens"
-        return "the trainer scales the loss for fp16" if self._sharded_run.scaler else None
+        def scaled_loss(turn: int) -> Tensor:
+            with overridden(self.accelerator, "deferred", losses := list[Tensor]()):
+                logged.append(own_step(model, batches[turn], num_items_in_batch))
+            return losses[0]
+
+        model.train()
+        self._stepper.by_schedule(batches, scaled_loss)
+        tallies = {name: vars(self)[name] for name in SFT_TALLIES if name in vars(self)}
+        logged, tallies = pipeline.from_last_stage((logged, tallies))
+        vars(self).update(tallies)
+        return torch.stack(logged).sum()

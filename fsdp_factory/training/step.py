@@ -1,7 +1,7 @@
 """One optimizer step's forward and backward passes, with gradient accumulation."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -115,8 +115,10 @@ class Stepper:
         """Of the model, by anyone. What has to call the model itself does so here, outside FSDP's hooks."""
         fill_caches(inputs)
         lean = current_context().loss
-        if lean and lean.model is self._model and lean.normalizer:  # `forward_backward` has done the rest
-            return
+        if (lean and lean.model is self._model and lean.normalizer) or (
+            self.pipeline and self.pipeline.stage
+        ):
+            return  # the step has done the rest
         has_routes = inputs.get(ROUTED_EXPERTS) is not None
         self._calls.before_call(inputs, {ROUTED_EXPERTS: has_routes, "asleep": self._sharded.is_asleep})
         self._sharded.require_awake()
@@ -125,6 +127,17 @@ class Stepper:
                 self._replay.admit(inputs)
         if not is_of_a_part:
             self._objective.additivity.find_rule([inputs], self._mesh.dp_size)
+
+    def by_schedule(self, batches: Sequence[Batch], scaled_loss: Callable[[int], Tensor]) -> None:
+        """For a trainer that makes each micro-batch's loss itself, from one call of the model."""
+        assert self.pipeline is not None
+        with self._mesh.together():
+            self._sharded.require_awake()
+            for batch in batches:
+                self._replay.admit(batch)
+        self._calls.before_step(batches, {}, is_plain=False)
+        with self.loss_scaled():
+            self.pipeline.step(batches, scaled_loss)
 
     def rows_weighted(self, weight: float) -> AbstractContextManager[None]:
         """Around a trainer's call whose loss it multiplies by `weight`, which the model's own undoes."""

@@ -52,6 +52,9 @@ def test_what_trainers_call_their_parts():
     assert hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")
     losses = (cls.compute_loss for cls in (transformers.Trainer, trl.SFTTrainer))
     assert [f"{f.__module__}.{f.__qualname__}" for f in losses] == [trainers.TRAINER_LOSS, trainers.SFT_LOSS]
+    assert all(
+        f"self.{name}" in inspect.getsource(trl.SFTTrainer.compute_loss) for name in trainers.SFT_TALLIES
+    )
     for function in ("create_model_from_path", "get_peft_model", "VLLMGeneration"):
         assert f" {function}(" in inspect.getsource(trl.GRPOTrainer.__init__)
     source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)

@@ -118,6 +118,27 @@ def test_state_is_exact_and_the_peak_near(ranks, checkpoint, family, changes, pa
     assert {name: getattr(layout.memory, name) for name in busiest} == busiest
 
 
+@pytest.mark.slow
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("changes", "parallel", "length"),
+    [
+        ({"num_hidden_layers": 8}, {"pp_size": 4}, 128),
+        ({"num_hidden_layers": 8}, {"pp_size": 2, "pp_schedule": "interleaved"} | RECOMPUTE, 128),
+        (WIDE, {"pp_size": 2}, 4),
+    ],
+    ids=["activations", "interleaved", "weights"],
+)
+def test_each_stages_peak_is_near(ranks, checkpoint, changes, parallel, length):
+    path = str(checkpoint("qwen3", **changes))
+    sizes, measured = zip(*ranks(4, "cpu").run(measure, path, parallel, None, length, 6), strict=True)
+    work = {"seq_len": length, "micro_batch": 2, "micro_batches": 6}
+    given = dict(ParallelArguments(**sizes[0] | parallel))
+    (layout,) = fsdp_factory.plan(path, given, world_size=4, device="cpu", memory="1GiB", **work).layouts
+    peaks = [own["peak"] for own in measured[:: 4 // parallel["pp_size"]]]
+    assert list(layout.stage_peaks) == pytest.approx(peaks, rel=0.15)
+
+
 def _held(model_args, parallel, name):
     engine = ParallelEngine.of(ModelFactory.create(model_args, parallel))
     optimizer, reference, tokens = engine.optimizer(name), engine.frozen_copy("bf16"), torch.full((2, 32), 3)

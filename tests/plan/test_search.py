@@ -147,6 +147,22 @@ def test_those_that_fit_come_first_and_fastest_first(checkpoint):
     assert "Of 10 layouts, 4 fit" in found.reason
 
 
+def test_stages_are_searched_and_win_where_links_are_slow(checkpoint):
+    path, given = (
+        checkpoint("qwen3", num_hidden_layers=8, hidden_size=512),
+        {"cp_size": 1, "recompute": False},
+    )
+    found = plan(path, given, world_size=4, device="h100", devices_per_node=1, micro_batches=32)
+    assert {layout.parallel.pp_size for layout in found.layouts} == {1, 2, 4}
+    (deepest,) = (layout for layout in found.layouts if layout.parallel.pp_size == 4)
+    assert 3 / 35 <= deepest.idle_share < 0.25
+    sharded = next(own for own in found.layouts if own.parallel.fsdp_size == 4)
+    assert deepest.tokens_per_second > sharded.tokens_per_second
+    alone = plan(path, given | {"pp_size": 4}, world_size=4, micro_batches=1)
+    assert "pp index, 75% idle" in str(alone)
+    assert "pp index" in alone.to_html()
+
+
 def test_tensor_parallelism_is_slower_across_nodes(checkpoint):
     def seconds(per_node):
         given = {"tp_size": 4, "recompute": False}

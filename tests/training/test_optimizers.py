@@ -127,7 +127,7 @@ def assert_same_update(actual, expected, path, tolerance=1e-4):
         ("phi3", (4, TP | {"ignored_modules": ["*.o_proj"]}), (2, {"shard_placement_fn": "shard_by_dim_1"})),
         ("gpt2", (4, TP | {"fsdp_size": 1}), (4, {"cp_size": 2})),
         ("mixtral", (4, EP), (2, TP)),
-        ("gpt2", (4, {"pp_size": 2}), (4, TP | {"pp_size": 2, "pp_schedule": "interleaved"})),
+        ("gpt2", (4, {"pp_size": 2}), (4, TP | {"pp_size": 2})),
         ("mixtral", (4, EP | {"ep_fsdp_size": 1, "fsdp_size": 2}), (1, {})),
     ],
     ids=str,

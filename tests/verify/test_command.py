@@ -47,6 +47,17 @@ def test_a_cluster_layout_from_a_file_is_scaled_down(large, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_pipeline_is_scaled_down_with_its_schedule(checkpoint):
+    cuts = [f"model.layers.{index}" for index in range(1, 8)]
+    parallel = {"pp_size": 4, "pp_schedule": "interleaved", "pp_cuts": cuts}
+    path, sharing = checkpoint("qwen3", num_hidden_layers=8), {"share_prefixes": True}
+    result = verify(path, parallel, sharing, nproc=4, max_ranks=2)
+    assert (result.status, result.layout["pp"]) == ("parity", 2)
+    assert any(check.name.startswith("shared prefixes") for check in result.checks)
+    assert "With balanced cuts" in " ".join(result.notes)
+
+
 def test_a_departure_ends_with_status_1(checkpoint, capsys, monkeypatch):
     def with_fault(*args, **options):
         return verify(*args, **options, setup=shift_labels_twice)

@@ -22,6 +22,8 @@ TRL_BALANCE_MODULE = "transformers.models.mixtral.modeling_mixtral"
 """Where that forward takes the balance loss from, whatever the model."""
 TRAINER_LOSS = "transformers.trainer.Trainer.compute_loss"
 SFT_LOSS = "trl.trainer.sft_trainer.SFTTrainer.compute_loss"
+SFT_TALLIES = ("_metrics", "_total_train_tokens")
+"""What that adds to, for the logs."""
 
 
 def asking_trainer() -> Any:
