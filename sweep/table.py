@@ -23,6 +23,7 @@ _REASONS = {
     r"no topk call decides": "its router does not choose with `topk`",
     r"more than once for each": "its layers run in a loop",
     r"it is not causal": "it is not causal",
+    r"no two blocks between": "its blocks cannot be cut apart",
     r"no backbone apart": "it has no backbone apart from its head",
 }
 _VERSIONS = f"transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}"

@@ -22,6 +22,7 @@ _RENAMED = {
         "expert_parallel_size": "ep_size",
         "expert_fully_shard_parallel_size": "ep_fsdp_size",
         "context_parallel_size": "cp_size",
+        "pipeline_parallel_size": "pp_size",
         "context_parallel_type": "cp_type",
         "recompute_plan": "recompute_modules",
     },
@@ -34,6 +35,7 @@ _RENAMED = {
         "shard_placement_fn": "efsdp_shard_placement_fn",
     },
     "CPPlanConfig": {"context_parallel_type": "cp_type", "is_pack": "pack"},
+    "PPPlanConfig": {"schedule": "pp_schedule", "cuts": "pp_cuts"},
     "QuantizeConfig": {
         name: f"quant_{name}"
         for name in ("recipe_name", "format", "block_size", "apply_modules", "ignored_modules")

@@ -64,6 +64,7 @@ class KeptResults:
 
 
 _active = ContextVar[KeptResults | None]("kept results", default=None)
+is_first_call_only = ContextVar("first call only", default=False)
 
 
 def kept_whole(compute: Callable[[], T]) -> T:
@@ -73,14 +74,15 @@ def kept_whole(compute: Callable[[], T]) -> T:
 
 
 @contextmanager
-def not_kept() -> Iterator[None]:
-    """Around what only a first call does, such as a trial."""
-    kept, token = _active.get(), _active.set(None)
+def first_call_only() -> Iterator[None]:
+    """Around a trial, say. Recomputation keeps nothing of it, and the planner counts no time for it."""
+    kept, token, outer = _active.get(), _active.set(None), is_first_call_only.set(True)
     try:
         with overridden(kept, "is_paused", True) if kept else nullcontext():
             yield
     finally:
         _active.reset(token)
+        is_first_call_only.reset(outer)
 
 
 class _Keeping(TransparentMode):

@@ -29,8 +29,8 @@ class TrainerPipeline(TrainerData):
                 self._scheduled = len(batches)
             else:
                 log.warning_once(
-                    "This trainer or model has a loss or a step of its own, so each micro-batch passes all stages "
-                    "before the next begins. pp_size then saves memory, and no time."
+                    "This trainer or model has a loss or a step of its own, so each micro-batch passes all "
+                    "stages before the next begins. pp_size then saves memory, and no time."
                 )
         return batches, items
 
@@ -53,5 +53,6 @@ class TrainerPipeline(TrainerData):
         self._stepper.by_schedule(batches, scaled_loss)
         tallies = {name: vars(self)[name] for name in SFT_TALLIES if name in vars(self)}
         logged, tallies = pipeline.from_last_stage((logged, tallies))
-        vars(self).update(tallies)
+        for name, tally in tallies.items():
+            setattr(self, name, tally)
         return torch.stack(logged).sum()

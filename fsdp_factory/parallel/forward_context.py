@@ -101,10 +101,11 @@ class ForwardContext:
     is_of_a_call: bool = False
 
     @property
-    def notes(self) -> dict[str, object]:
+    def notes(self) -> dict[object, object]:
         """The mappings in which layers leave word for the code after them."""
         scans = self.cp.scanner.calls if self.cp and self.cp.backbone.scans else None
-        return {"sp": self.sp, "routing": self.routing and self.routing.reached, "scans": scans}
+        by_batch = self.cp.whole.passed_on() if self.cp and self.cp.whole else {}
+        return {"sp": self.sp, "routing": self.routing and self.routing.reached, "scans": scans, **by_batch}
 
 
 _current = ContextVar("forward context", default=ForwardContext())  # noqa: B039

@@ -195,7 +195,7 @@ def _generate(model: PreTrainedModel, mesh: Mesh, generate: Forward, /, *args: A
     with together(mesh.device):
         try:
             with ExitStack() as hooks:
-                # Under PP a call of the encoder is one of the model, and the ranks must meet outside the stages.
+                # Under PP a call of the encoder is one of the model. The ranks meet outside the stages.
                 has_encoder = model.config.is_encoder_decoder and mesh.sizes.pp == 1
                 hook = among_users(before_call) if mesh.sizes.pp > 1 else before_call
                 for module in (model, model.get_encoder()) if has_encoder else (model,):

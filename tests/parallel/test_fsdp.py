@@ -231,8 +231,16 @@ def _step_and_buffers(path, batches, parallel):
     )
 
 
-@pytest.mark.parametrize(("dtype", "ignored"), [("fp32", []), ("bf16", []), ("fp32", ["resnet.embedder"])])
-def test_batch_norm_sees_the_rows_of_all_ranks(ranks, tmp_path, dtype, ignored):
+@pytest.mark.parametrize(
+    ("dtype", "further"),
+    [
+        ("fp32", {}),
+        ("bf16", {}),
+        ("fp32", {"ignored_modules": ["resnet.embedder"]}),
+        ("fp32", {"pp_size": 2}),
+    ],
+)
+def test_batch_norm_sees_the_rows_of_all_ranks(ranks, tmp_path, dtype, further):
     torch.manual_seed(0)
     config = transformers.ResNetConfig(
         embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic"
@@ -242,9 +250,9 @@ def test_batch_norm_sees_the_rows_of_all_ranks(ranks, tmp_path, dtype, ignored):
         [{"pixel_values": torch.randn(n, 3, 32, 32), "labels": torch.randint(2, (n,))}] for n in (3, 5)
     ]
     expected = reference_step(model := zoo.plain(tmp_path), batches)
-    parallel = {"recompute": True, "param_dtype": dtype, "ignored_modules": ignored}
-    results = ranks(2).run(_step_and_buffers, tmp_path, batches, parallel)
-    assert_identical(results[0][1], results[1][1])
+    parallel = {"recompute": True, "param_dtype": dtype} | further
+    results = ranks(2 * further.get("pp_size", 1)).run(_step_and_buffers, tmp_path, batches, parallel)
+    assert_identical(results[0][1], results[-1][1])
     if dtype == "fp32":
         assert_parity([step for step, _ in results], expected)
         torch.testing.assert_close(results[0][1], dict(model.named_buffers()))

@@ -31,7 +31,7 @@ PP, INTERLEAVED = {"pp_size": 2}, {"pp_size": 2, "pp_schedule": "interleaved"}
 
 
 def makespan(ranks, stages, count, sends_block):
-    """Plays the ranks' actions. A forward takes 1, a backward 2, and a transfer nothing once both have come."""
+    """Plays the ranks' actions. A forward takes 1, a backward 2, and a transfer 0 once both have come."""
     queues = [deque(actions_of(rank, ranks, stages, count)) for rank in range(ranks)]
     clocks, sent, results = [0] * ranks, {}, [set() for _ in range(ranks)]
     while any(queues):
@@ -266,7 +266,7 @@ def test_a_buffer_is_that_of_its_stage(ranks, checkpoint, tmp_path):
     [
         ({"pp_size": 3}, "pp_size=3 does not divide the world size, 4"),
         (PP | {"tp_size": 4}, "what pp_size=2 leaves of the world size"),
-        ({"pp_size": 4, "pp_schedule": "interleaved"}, "can be cut into 4 stage(s), and this takes 8"),
+        ({"pp_size": 4, "pp_schedule": "interleaved"}, "can be cut into 4 stages, and this takes 8"),
         (PP | {"pp_cuts": "model.layer.1"}, "Did you mean 'model.layers.1'"),
         (
             PP | {"pp_cuts": ["model.layers.0", "model.layers.1"]},

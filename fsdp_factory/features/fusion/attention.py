@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.hf_models import does_without_attention_weights
 from fsdp_factory._base.compat.names import require_names
-from fsdp_factory._base.kept import not_kept
+from fsdp_factory._base.kept import first_call_only
 from fsdp_factory.models.structure import enclosing
 from fsdp_factory.ops.attention import attend, plain
 from fsdp_factory.ops.attention.block import Block, Scoring
@@ -76,7 +76,7 @@ def _obstacle(call: Call, trials: dict[object, bool]) -> str | None:
 
 
 @torch.no_grad()
-@not_kept()
+@first_call_only()
 def is_softmax_attention(call: Call) -> bool:
     """A model's eager function may do more than its arguments say, or less."""
     device = call.query.device

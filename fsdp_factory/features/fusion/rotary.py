@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_factory._base import log
+from fsdp_factory._base.kept import first_call_only
 from fsdp_factory.ops import rotary
 from .rebinding import globals_used_by, rebind
 from .trials import alike, noise
@@ -81,7 +82,7 @@ class _FusedRotary:
             return self._own(*args, **kwargs)
         given = dict(zip(self._names, args, strict=False)) | kwargs
         if (kind := tuple((name, _kind(value)) for name, value in given.items())) not in self._trials:
-            with torch.autocast("cpu", enabled=False):
+            with first_call_only(), torch.autocast("cpu", enabled=False):
                 self._trials[kind] = self._try(given)
         inputs = [value for name, value in given.items() if _is_rotated(name, value)]
         if trial := self._trials[kind]:

@@ -144,6 +144,10 @@ class WholeDocuments:
                     with suppress(_Seen):
                         forward(**self._inputs_of(batch, inputs))
 
+    def passed_on(self) -> dict[object, object]:
+        """The mixers may leave keys and values in these, for later ones."""
+        return {(index, key): own for index, given in enumerate(self._given) for key, own in given.items()}
+
     def _inputs_of(self, batch: Tensor, inputs: Mapping[str, Any]) -> dict[str, Any]:
         shape, index, own = self._strategy.documents.shape, to_device(batch, self._strategy.device), {}
         for name, value in inputs.items():

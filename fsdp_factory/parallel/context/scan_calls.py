@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fsdp_factory._base.chain import Forward
-from fsdp_factory._base.kept import not_kept
+from fsdp_factory._base.kept import first_call_only
 from fsdp_factory.runtime.transfer import to_device
 
 Operands = dict[str, Tensor]
@@ -136,7 +136,7 @@ class ScanCall:
             return False
         key = (self.function, values.device, values.dtype, values.shape[1:], self.given.get("dilation"))
         if key not in _TAKES_BOUNDS:
-            with torch.no_grad(), not_kept():
+            with torch.no_grad(), first_call_only():
                 _TAKES_BOUNDS[key] = self._keeps_apart(operands)
         return _TAKES_BOUNDS[key]
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.chain import Forward, chain
 from fsdp_factory._base.compat.torch_internals import map_tensors, tensors_in
 from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.kept import first_call_only
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.copies import weightless_copy
@@ -38,7 +39,8 @@ class Memo:
         """A refusal is an answer too."""
         if question not in self._answers:
             try:
-                self._answers[question] = find()
+                with first_call_only():
+                    self._answers[question] = find()
             except PlanError as refusal:
                 self._answers[question] = refusal
         if isinstance(answer := self._answers[question], PlanError):

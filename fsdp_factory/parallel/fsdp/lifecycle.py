@@ -254,7 +254,7 @@ class FullySharded:
 
     @contextmanager
     def pipelined(self) -> Iterator[None]:
-        """Around all passes of all stages. Weights do not change in it, and gradients are whole at its end."""
+        """Around all passes of all stages. No weight changes in it. Gradients are whole at its end."""
         if not is_in_backward():
             self._refresh()
         self.has_had_backward = True
@@ -361,8 +361,8 @@ class FullySharded:
                 self.check_backward(grad)
             elif not self._is_pipelined:
                 raise PlanError(
-                    "with pp_size, a backward must start from what the model returns, and this one starts from "
-                    "a tensor within one stage. Ask for output_hidden_states, or use pp_size=1."
+                    "with pp_size, a backward must start from what the model returns, and this one starts "
+                    "from a tensor within one stage. Ask for output_hidden_states, or use pp_size=1."
                 )
             self._show_gathered(True)
             self._replicated.show_working()

@@ -1,8 +1,11 @@
 """This rank's chunks of the model's tensors, and all-gathering the full ones."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -65,6 +68,16 @@ class Shards:
         """The PP rank whose value counts. All have it, but only the stage that runs its module updates it."""
         pipeline = self._layout.pipeline
         return min(pipeline.stages_of(buffer), default=0) % pipeline.ranks if pipeline else 0
+
+    def broadcast_buffers(self, names: Sequence[str]) -> None:
+        """From the PP rank that keeps each to the others."""
+        for keeper, kept in groupby(sorted(names, key=self.keeper_of), self.keeper_of):
+            buffers = [tensor_at(self._model, name).detach() for name in kept]
+            parts = [own.reshape(-1).view(torch.uint8) for own in buffers]
+            dist.broadcast(sent := torch.cat(parts), group=self._mesh.pp.process_group, group_src=keeper)
+            if keeper != self._mesh.pp_rank:
+                for buffer, part in zip(buffers, sent.split(list(map(len, parts))), strict=True):
+                    buffer.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
 
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters.values() if parameter.grad is not None]

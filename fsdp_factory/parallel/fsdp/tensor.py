@@ -111,7 +111,7 @@ class ShardedTensor(_ActsAsFull):
 
     @classmethod
     def of(cls, mesh: DeviceMesh, placement: Placement, placements: Any, local: Tensor) -> Self:
-        """`placements` are torch's, and serve unless they cannot describe the split, or another stage has it."""
+        """torch's `placements` serve unless they cannot describe the split, or another stage has it."""
         if (placement.split and not placement.split.is_even) or not placement.is_on(dist.get_rank()):
             placements = [*[Replicate()] * mesh.ndim, *[Uneven(placement)] * 2][-mesh.ndim :]
             torch.serialization.add_safe_globals([cls, Uneven, Placement, Split, Grid, range])

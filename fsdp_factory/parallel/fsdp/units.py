@@ -57,8 +57,8 @@ def plan_prefetch(
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """What each unit gathers ahead in forward, and in backward. Where it has no entry, FSDP's default holds.
 
-    Only the units of one list of blocks run in a known order. Any other order shows only in a run. FSDP forgets
-    it at the end of each backward, so a pipeline's later ones have no default.
+    Only the units of one list of blocks run in a known order. Any other order shows only in a run. FSDP
+    forgets it at the end of each backward, so a pipeline's later ones have no default.
     """
     lists: dict[str, list[str]] = {}
     for name in units:

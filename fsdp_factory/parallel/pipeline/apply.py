@@ -44,6 +44,9 @@ class Pipeline:
         self._executor = Executor(mesh, self._layout.count)
         self._modules = {name: model.get_submodule(name) for name in self._layout.stages}
         self._stand_ins = list(_stand_ins(model, layout, mesh))
+        stored = model.state_dict().keys()
+        self._buffers = [name for name, _ in model.named_buffers() if name in stored]
+        """Which a stage may update, as batch normalisation does."""
         # Within an SP span, the TP ranks have tokens of their own.
         self._seed_offsets = {name: mesh.tp.rank for span in layout.tensor.spans for name in span.blocks[1:]}
         self.stage: Stage | None = None
@@ -86,6 +89,7 @@ class Pipeline:
 
         with self._sharded.pipelined():
             self._executor.run(self._actions(count), compute)
+        self._sharded.shards.broadcast_buffers(self._buffers)
 
     def from_last_stage(self, value: Any) -> Any:
         return self._executor.from_last_rank(value)
@@ -119,6 +123,8 @@ class Pipeline:
 
         self._executor.run((own for own in self._actions(1) if not own.work.is_backward), compute)
         message = self.from_last_stage(messages[0])
+        if self._model.training:
+            self._sharded.shards.broadcast_buffers(self._buffers)
         tensors = message.tensors()
         if any(own.requires_grad for own in tensors):
             anchor, refuse_inputs = leading_to(self._sharded.shards.parameters.values())

@@ -24,7 +24,7 @@ class Executor:
         self._mesh, self._stages, self._links = mesh, stages, Links(mesh)
 
     def run(self, actions: Iterable[Action], compute: Callable[[Work, Any], Any]) -> None:
-        """`compute` gets the result of the pass before, if that was another stage's. All ranks raise alike."""
+        """`compute` gets the result of the pass before, if there is one. All ranks raise alike."""
         results: dict[Work | None, Any] = {}
         number, error, has_failed = next(_runs(dist.group.WORLD)), None, False
         for kind, work, peer in actions:

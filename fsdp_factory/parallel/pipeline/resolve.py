@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+import torch
 from torch import nn
 
 from fsdp_factory._base.compat.names import require_names
@@ -70,9 +71,11 @@ def _layout(config: ParallelEngineConfig, graph: NodeGraph, dry_run: DryRun) -> 
     count = ranks * (STAGES_A_RANK if plan.schedule == "interleaved" else 1)
     if plan.cuts is not None:
         cuts = _named_cuts(plan, ranks, {name_of_cut(order[own]): own for own in possible})
+    elif not possible:
+        raise PlanError("it has no two blocks between which a stage could end. Use pp_size=1")
     elif len(possible) + 1 < count:
         fix = "a smaller pp_size" + ", or pp_schedule='1f1b'" * (count > ranks)
-        raise PlanError(f"it can be cut into {len(possible) + 1} stage(s), and this takes {count}. Use {fix}")
+        raise PlanError(f"it can be cut into {len(possible) + 1} stages, and this takes {count}. Use {fix}")
     else:
         cuts = balanced_cuts(costs, possible, count)
     bounds = [0, *cuts, len(order)]
@@ -174,7 +177,7 @@ def _checked(layout: PipelineLayout, dry_run: DryRun) -> PipelineLayout:
     whole = output = output_of(proxy, inputs)
     try:
         for index in range(layout.count):
-            stage, output = Stage(layout, index, message, proxy.tokens().device), None
+            stage, output = Stage(layout, index, message, torch.device("cpu")), None
             with suppress(StageEnds), stage.answering(modules, proxy.model.config, inputs):
                 output = output_of(proxy, inputs)
             message = stage.message()

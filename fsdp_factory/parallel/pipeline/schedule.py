@@ -46,7 +46,7 @@ class Action(NamedTuple):
 
 
 def order_of_work(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Work]:
-    """1F1B, interleaved if a rank has several stages. Those take turns on rounds of at least `ranks` batches."""
+    """1F1B, interleaved if a rank has several stages. Those take turns on `ranks` batches or more."""
     own, count = range(rank, stages, ranks), max(micro_batches // ranks, 1)
     size, longer = divmod(micro_batches, count)
     starts = [turn * size + min(turn, longer) for turn in range(count + 1)]

@@ -106,7 +106,7 @@ class Stage:
 
     def watch_cache(self, candidates: Collection[object]) -> None:
         if self.cache is None and (found := [own for own in candidates if caches.is_cache(own)]):
-            self.cache = found[0]  # type: ignore[assignment]
+            self.cache = found[0]
             self._blank_cache = caches.copied(self.cache)
 
     def cache_changes(self) -> caches.Changes:
@@ -170,8 +170,8 @@ class Stage:
     def _replay(self, node: Node, arguments: Arguments, known: Sequence[object]) -> Any:
         if node not in self._results:
             raise PlanError(
-                f"in this call {node[0]} runs after the first module of stage {self.index}, though an earlier "
-                "stage has it. Choose other pp_cuts, or use pp_size=1."
+                f"in this call {node[0]} runs after the first module of stage {self.index}, though an "
+                "earlier stage has it. Choose other pp_cuts, or use pp_size=1."
             )
 
         def own_copy(tensor: Tensor | Absent) -> Tensor:

@@ -1,4 +1,4 @@
-"""PP's dry run: the nodes in their order, what each costs, and which of them reads whose results and weights."""
+"""PP's dry run: the nodes in their order, what each costs, and whose results and weights each reads."""
 
 import functools
 import inspect
@@ -178,14 +178,12 @@ class _Trace(DispatchMode):
 
     def _share(self, name: str, inputs: object) -> float:
         """Of a module's weights and of the batch's tokens. A tower counts as if each token passed it."""
-        first, *others = *tensors_in(inputs), None
-        if first is None or self._graph.order:
+        tensors = iter(tensors_in(inputs))
+        if (first := next(tensors, None)) is None or self._graph.order:
             return 1.0
         rows = first.shape[:-1].numel() / (BATCH * LENGTH)
         if name in self._proxy.expert_counts:
-            choices = (
-                own.shape[-1] for own in others if own is not None and own.shape[:-1] == first.shape[:-1]
-            )
+            choices = (own.shape[-1] for own in tensors if own.shape[:-1] == first.shape[:-1])
             return rows * next(choices, 1) / self._proxy.expert_counts[name]
         return rows if name in self._proxy.linears else 1.0
 

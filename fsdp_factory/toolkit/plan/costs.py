@@ -204,7 +204,8 @@ class PipelinedStep(Step):
 
     def _memory_of(self, rank: int, parts: Sequence[UnitCosts]) -> tuple[Memory, Memory]:
         """At its peak, and the most of each kind."""
-        held = [(part.storage, *share[:, rank]) for part, share in zip(parts, self._shares, strict=False)]
+        pairs = zip(parts, self._shares, strict=False)
+        held = [(part.storage, share[0, rank], share[1, rank]) for part, share in pairs]
         weights = sum(own.weights * of_all for own, of_all, _ in held)
         gradients, state = (
             sum(getattr(own, n) * share for own, _, share in held) for n in ("gradients", "optimizer")

@@ -35,7 +35,7 @@ class Found(NamedTuple):
 def search(
     study: Study, world: int, given: Mapping[str, Any], memory: int, only_leanest: bool = False
 ) -> tuple[list[Found], dict[str, PlanError]]:
-    """Also returns why sizes were left out. Stages that outnumber the micro-batches are planned only if given."""
+    """Also returns why sizes were left out. More stages than micro-batches are planned only if given."""
     most = min(_MOST_PP, study.micro_batches)
     sizes = [given["pp_size"]] if "pp_size" in given else [n for n in divisors(world) if n <= most]
     others = {field: value for field, value in given.items() if field != "pp_size"}

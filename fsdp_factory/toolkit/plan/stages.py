@@ -1,4 +1,4 @@
-"""A pipeline's share of a step that was traced on the whole model: each PP rank's weights, activations and time."""
+"""Each PP rank's share of the weights, activations and time of a step that was traced on the whole model."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 
 from fsdp_factory._base.compat.torch_internals import is_in_backward, map_tensors, tensors_in
+from fsdp_factory._base.kept import is_first_call_only
 from fsdp_factory.models.structure import find_blocks
 from fsdp_factory.parallel.fsdp.apply import casts_inputs, without_views
 from fsdp_factory.parallel.layout import Layout
@@ -72,7 +73,8 @@ class Tracker:
             segment.peak = segment.change.copy()
 
     def work(self, seconds: float) -> None:
-        self.segments[-1].seconds += seconds
+        if not is_first_call_only.get():
+            self.segments[-1].seconds += seconds
 
     def send(self, axis: str, volume: float) -> None:
         segment, index = self.segments[-1], AXES.index(axis)
