@@ -41,6 +41,7 @@ nav:
       - sharding.md
       - tensor-and-expert.md
       - long-context.md
+      - pipeline.md
   - Devices and speed:
       - hardware.md
       - doctor.md

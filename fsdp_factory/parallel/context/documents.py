@@ -30,7 +30,7 @@ class Spans(NamedTuple):
         return Spans(*(torch.searchsorted(keys, bound[queries]) for bound in self))
 
 
-class Segment(NamedTuple):
+class DocumentSegment(NamedTuple):
     """A stretch of a document that no other branches off from, but at its end."""
 
     tokens: Tensor
@@ -105,10 +105,10 @@ class Documents:
         )
 
     @functools.cached_property
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[DocumentSegment]:
         """The computed tokens of the `members`. Each comes after the one that it continues."""
         if not self.tree:
-            return [Segment(own, NO_TOKEN, False) for own in self.members]
+            return [DocumentSegment(own, NO_TOKEN, False) for own in self.members]
         own_parts = [own[self.original(own) == own] for own in self.members]
         forks = [
             int(self.original(whole[-len(own) - 1])) if len(own) < len(whole) else NO_TOKEN
@@ -117,7 +117,7 @@ class Documents:
         is_fork, segments = torch.isin(self.tokens, torch.tensor(forks)), []
         for own, after in zip(own_parts, forks, strict=True):
             for tokens in own.tensor_split(is_fork[own[:-1]].nonzero().squeeze(1) + 1):
-                segments.append(Segment(tokens, after, bool(is_fork[tokens[-1]])))
+                segments.append(DocumentSegment(tokens, after, bool(is_fork[tokens[-1]])))
                 after = int(tokens[-1])
         return segments
 

@@ -23,7 +23,7 @@ from fsdp_factory._base.phases import phase
 from fsdp_factory._base.scoped import overridden
 from ..collectives import Group, padded
 from ..forward_context import current_context
-from .documents import Segment
+from .documents import DocumentSegment
 from .exchange import NO_TOKEN, TokenExchange
 from .scan_calls import CONVOLUTION, FUSED_MIXERS, SCANS, Operands, Scan, ScanCall, bounds_of
 from .strategies import CPStrategy
@@ -67,7 +67,7 @@ def _wrapper(scan: Scan | None, function: Forward) -> Forward:
 class _ByLength(NamedTuple):
     """Segments as the rows of a few batches, and the way there and back."""
 
-    rows: list[list[Segment]]
+    rows: list[list[DocumentSegment]]
     shapes: list[torch.Size]
     there: TokenExchange
     back: TokenExchange
@@ -109,10 +109,12 @@ class Scanner:
             output = self._by_head(call, operands)
         return call.result(output)
 
-    def _segments(self, scan: Scan) -> list[Segment]:
+    def _segments(self, scan: Scan) -> list[DocumentSegment]:
         if scan.initial_state or not self._documents.tree:
             return self._documents.segments
-        return self._once("whole", lambda: [Segment(own, NO_TOKEN, False) for own in self._documents.members])
+        return self._once(
+            "whole", lambda: [DocumentSegment(own, NO_TOKEN, False) for own in self._documents.members]
+        )
 
     def _with_halo(self, call: ScanCall, values: Tensor) -> Tensor:
         """One call, in which each stretch of tokens follows its halo. That of a document's start is zeros."""
@@ -147,7 +149,7 @@ class Scanner:
         return strategy.to_tokens(self._by_segment(call, traded, self._segments(call.scan), held), heads)
 
     def _by_segment(
-        self, call: ScanCall, operands: Operands, segments: Sequence[Segment], held: Tensor
+        self, call: ScanCall, operands: Operands, segments: Sequence[DocumentSegment], held: Tensor
     ) -> Tensor:
         """`held` says which tokens the operands' rows are. Those of no segment get zeros."""
         scan, lengths, bounds = call.scan, [len(own.tokens) for own in segments], dict[str, Tensor]()
@@ -174,11 +176,11 @@ class Scanner:
             outputs.append(output.flatten(0, 1))
         return batches.back(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
-    def _batches(self, segments: Sequence[Segment], held: Tensor, is_one_row: bool) -> _ByLength:
+    def _batches(self, segments: Sequence[DocumentSegment], held: Tensor, is_one_row: bool) -> _ByLength:
         """A scan is causal, so padding at a row's end changes nothing before it. It does change the state."""
         if is_one_row:
-            segments = [Segment(torch.cat([own.tokens for own in segments]), NO_TOKEN, False)]
-        alike, depths = defaultdict[tuple[int, bool, int], list[Segment]](list), {NO_TOKEN: 0}
+            segments = [DocumentSegment(torch.cat([own.tokens for own in segments]), NO_TOKEN, False)]
+        alike, depths = defaultdict[tuple[int, bool, int], list[DocumentSegment]](list), {NO_TOKEN: 0}
         for own in segments:
             depths[int(own.tokens[-1])] = depths[own.after] + 1
             length = len(own.tokens) if own.is_continued else -(-len(own.tokens) // _ALIKE)
@@ -215,7 +217,7 @@ class Scanner:
             states[int(piece.tokens[-1])] = local + transition @ state
         return output + back(torch.cat(outputs).to(scanned[0][0].dtype if own else values.dtype))
 
-    def _pieces(self) -> tuple[list[Segment], list[_Piece], TokenExchange, TokenExchange]:
+    def _pieces(self) -> tuple[list[DocumentSegment], list[_Piece], TokenExchange, TokenExchange]:
         """This rank's whole documents, all ranks' pieces of the rest, and the ways to and from its own."""
         holders, counts = torch.empty_like(self._documents.tokens), [0] * self._group.size
         for rank, shard in enumerate(self._strategy.shards):

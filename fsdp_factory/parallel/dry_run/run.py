@@ -39,8 +39,7 @@ class Memo:
         """A refusal is an answer too."""
         if question not in self._answers:
             try:
-                with first_call_only():
-                    self._answers[question] = find()
+                self._answers[question] = find()
             except PlanError as refusal:
                 self._answers[question] = refusal
         if isinstance(answer := self._answers[question], PlanError):
@@ -62,6 +61,9 @@ class DryRun(Memo):
         takes = inspect.signature(model.forward).parameters
         self.modalities = tuple(filter(_MODALITY.fullmatch, takes)) if "input_ids" in takes else ()
         """The arguments that the model takes beside text."""
+
+    def recall(self, question: Hashable, find: Callable[[], T]) -> T:
+        return super().recall(question, first_call_only()(find))
 
     @cached_property
     def proxy(self) -> ProxyModel:

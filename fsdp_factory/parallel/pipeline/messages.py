@@ -52,19 +52,19 @@ class Pickled(NamedTuple):
                 tensors.append(_without_computing(own) if is_deferred else own)
             return numbers.get(id(own))
 
-        _Pickler(buffer := io.BytesIO(), number).dump(value)
+        _TensorsApart(buffer := io.BytesIO(), number).dump(value)
         return cls(buffer.getvalue(), tensors)
 
     def value(self, convert: Callable[[Any], Tensor] = lambda own: own, known: Sequence[object] = ()) -> Any:
         objects = [*map(convert, self.tensors), *reversed(known)]
-        return _Unpickler(io.BytesIO(self.structure), objects).load()
+        return _TensorsRejoined(io.BytesIO(self.structure), objects).load()
 
 
 def _without_computing(logits: Any) -> Any:
     return Absent.of(logits) if logits.computed is None else logits.computed
 
 
-class _Pickler(pickle.Pickler):
+class _TensorsApart(pickle.Pickler):
     def __init__(self, file: io.BytesIO, number: Callable[[object], int | None]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._number = number
@@ -73,7 +73,7 @@ class _Pickler(pickle.Pickler):
         return self._number(obj)
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorsRejoined(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, objects: Sequence[object]) -> None:
         super().__init__(file)
         self._objects = objects

@@ -54,11 +54,11 @@ def trace_nodes(dry_run: DryRun) -> NodeGraph:
         if hasattr(proxy.model.config.get_text_config(), "output_router_logits"):
             further["output_router_logits"] = True
         labels = {"labels": proxy.tokens()} if "labels" in takes and proxy.model.can_generate() else {}
-        _Trace(proxy, graph, True).run(inputs | labels if _runs(proxy, inputs | labels, True) else inputs)
+        _NodeTrace(proxy, graph, True).run(inputs | labels if _runs(proxy, inputs | labels, True) else inputs)
         if _runs(proxy, inputs | further, False):  # not if it rescales its weights for that mode
-            _Trace(proxy, graph, False).run(inputs | further)
+            _NodeTrace(proxy, graph, False).run(inputs | further)
         for batch in dry_run.media.values():
-            _Trace(proxy, graph, True).run(batch)
+            _NodeTrace(proxy, graph, True).run(batch)
     except PlanError:
         raise
     except Exception as error:
@@ -99,7 +99,7 @@ def _modules_of(dry_run: DryRun) -> NodeGraph:
     return NodeGraph(blocks, modules)
 
 
-class _Trace(DispatchMode):
+class _NodeTrace(DispatchMode):
     """Labels each storage with the results from which the code between nodes has made it."""
 
     def __init__(self, proxy: ProxyModel, graph: NodeGraph, is_training: bool) -> None:
