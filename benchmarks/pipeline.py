@@ -41,7 +41,7 @@ def work(side: str, tokens: str, output: str) -> None:
         optimizer.zero_grad()
         return found
 
-    step(batches[:1])
+    step(batches[:3])  # enough to fill the pipeline, and so to reach the peak of memory
     numbers, seconds = timed(lambda: step(batches), engine.device)
     if os.environ["RANK"] == "0":
         Path(output).write_text(json.dumps({"seconds": seconds, "numbers": numbers}))
@@ -49,9 +49,9 @@ def work(side: str, tokens: str, output: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--sides", nargs="+", choices=list(SIDES)[1:], default=list(SIDES)[1:])
+    parser.add_argument("--sides", nargs="+", choices=list(SIDES)[1:], default=["1f1b"])
     args = parser.parse_args()
     runs = {side: [] for side in ("one rank", *args.sides)}
     for turn in range(args.rounds):
