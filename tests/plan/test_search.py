@@ -148,10 +148,9 @@ def test_those_that_fit_come_first_and_fastest_first(checkpoint):
 
 
 def test_stages_are_searched_and_win_where_links_are_slow(checkpoint):
-    path, given = (
-        checkpoint("qwen3", num_hidden_layers=8, hidden_size=512),
-        {"cp_size": 1, "recompute": False},
-    )
+    wide = {"hidden_size": 4096, "intermediate_size": 16384}  # or launches would take all the time
+    path = {"model_name_or_path": checkpoint("qwen3", num_hidden_layers=8), "config_overrides": wide}
+    given = {"cp_size": 1, "recompute": False}
     found = plan(path, given, world_size=4, device="h100", devices_per_node=1, micro_batches=32)
     assert {layout.parallel.pp_size for layout in found.layouts} == {1, 2, 4}
     (deepest,) = (layout for layout in found.layouts if layout.parallel.pp_size == 4)
