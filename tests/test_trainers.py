@@ -98,7 +98,7 @@ def test_the_mixin_trains_as_one_process(check, kind, family, layout, smoothing)
             "sft",
             "qwen3",
             "pp2",
-            {"peft_config": LORA, "keys": ("loss", "grad_norm", "num_tokens")},
+            {"count": 16, "peft_config": LORA, "keys": ("loss", "grad_norm", "num_tokens")},
         ),
         ("dpo", "qwen3", "tp2", {"count": 17, "sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("dpo", "llama", "cp2", {"count": 16, "precompute_ref_log_probs": True}),

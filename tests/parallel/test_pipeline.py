@@ -255,6 +255,31 @@ def _running_statistics(path, folder):
     return found, engine.model.get_buffer(name)
 
 
+def _with_soft_prompt(model, batches):
+    prompt = torch.linspace(-1, 1, model.config.hidden_size).requires_grad_()
+    embed = model.get_input_embeddings()
+    return prompt, [
+        {"inputs_embeds": embed(own.pop("input_ids")) + prompt, **own} for own in map(dict, batches)
+    ]
+
+
+def _step_from_embeddings(path, batches):
+    engine = ParallelEngine.of(create(path, {"pp_size": 2, "fsdp_size": 1}))
+    prompt, own = _with_soft_prompt(engine.model, batches)
+    return finish_step(engine, engine.forward_backward(own)), prompt.grad
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_a_step_gives_all_stages_the_gradients_of_its_inputs(ranks, checkpoint, world):
+    (batches,), model = text_batches(1, 3), plain_model(path := checkpoint("llama"))
+    prompt, embedded = _with_soft_prompt(model, batches)
+    expected = reference_step(model, [embedded])
+    steps, grads = zip(*ranks(world).run(_step_from_embeddings, path, batches), strict=True)
+    assert_parity(steps, expected)
+    for grad in grads:
+        torch.testing.assert_close(grad, prompt.grad)
+
+
 def test_a_buffer_is_that_of_its_stage(ranks, checkpoint, tmp_path):
     assert_identical(
         ranks(2).run(_running_statistics, checkpoint("deepseek_v3"), tmp_path), [(torch.ones(8),) * 2] * 2

@@ -1,5 +1,6 @@
 """The tree of shared prefixes, its tiles, and what keeps rows apart."""
 
+import pickle
 import random
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -150,6 +151,26 @@ def test_a_first_token_alone_is_not_shared(ranks, checkpoint):
     ids = F.pad(torch.arange(3, 63).view(2, 30), (1, 0), value=1)
     ((_, saved, warnings),) = ranks(1).run(_step, checkpoint("llama"), {"input_ids": ids, "labels": ids})
     assert (saved, warnings) == (0, "")
+
+
+def test_a_square_mask_keeps_rows_apart_and_says_so(ranks, checkpoint):
+    ids, mask = torch.arange(3, 13).repeat(2, 1), torch.ones(2, 1, 10, 10, dtype=torch.bool).tril()
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": mask}
+    ((_, saved, warnings),) = ranks(1).run(_step, checkpoint("llama"), batch)
+    assert saved == 0
+    assert "attention_mask is not" in warnings
+
+
+def _go_on_from_a_pickled_cache(path):
+    model, ids = create(path, None, SHARE).eval(), torch.arange(3, 13).repeat(2, 1)
+    with torch.no_grad():
+        cache = pickle.loads(pickle.dumps(model(ids))).past_key_values
+        with pytest.raises(PlanError, match="pickled before it was computed"):
+            model(ids[:, :1], past_key_values=cache)
+
+
+def test_a_cache_that_was_pickled_unfilled_is_refused(ranks, checkpoint):
+    ranks(1).run(_go_on_from_a_pickled_cache, checkpoint("llama"))
 
 
 def test_dropout_is_said_to_be_shared(ranks, checkpoint):

@@ -32,7 +32,7 @@ from .deferred_cache import DeferredCache
 from .documents import POSITIONS, Documents, openings, restarts
 from .images import lacks_axes, positions_with_axes, rope_index_of
 from .kv_cache import CACHE_NAMES, KVCacheSharding
-from .prefixes import SharedPrefixes
+from .prefixes import SharedPrefixes, warn_of_separate_rows
 from .state import Backbone, CPState
 from .strategies import strategy_for
 from .unpadding import Unpadding, with_ordinary_padding
@@ -108,6 +108,8 @@ class ContextParallel:
         with suppress(PlanError):  # what only varlen attention refuses can run with the model's own
             documents = documents or self._documents(inputs, is_wanted=True)
         if documents is None:
+            if getattr(inputs.get(MASK), "ndim", 2) != 2 and torch.is_grad_enabled():
+                warn_of_separate_rows("the attention_mask is not [rows, tokens]")
             return None
         ignores_padding = self._ignores_padding(self._with_true_labels(inputs, documents), documents)
         return self._prefixes.with_tree(inputs, documents, ignores_padding)

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import Cache, DynamicCache
+
+from fsdp_factory._base.errors import PlanError
 
 _ATTRIBUTES = frozenset(vars(DynamicCache()))
 
@@ -30,10 +32,17 @@ class DeferredCache(DynamicCache):
         return copy.deepcopy(self, memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # one rank may pickle an output, and filling takes all
+        return DeferredCache, (_refuse_pickled,)  # one rank may pickle an output, and filling takes all
 
     def __repr__(self) -> str:
         return "DynamicCache(to be computed on all ranks when it is used)"
+
+
+def _refuse_pickled() -> NoReturn:
+    raise PlanError(
+        "this cache was pickled before it was computed. Make its call under torch.no_grad() with "
+        "use_cache=True, or call its get_seq_length() on all ranks before you save it."
+    )
 
 
 def fill_caches(inputs: Mapping[str, Any]) -> None:

@@ -58,7 +58,7 @@ class SharedPrefixes:
             given[ROUTED_EXPERTS] = routing.forced.unflatten(0, documents.shape)
         media = {name: given.pop(name) for name in list(given) if is_media(name)}
         if obstacle := next(self._unlike_text(inputs, given, media, documents), None):
-            return _apart(obstacle)
+            return warn_of_separate_rows(obstacle)
 
         positions = inputs.get(POSITIONS)
         if positions is None:
@@ -79,7 +79,7 @@ class SharedPrefixes:
         if len((documents := replace(documents, tree=tree)).computed) < 2:  # which would look like decoding
             return None
         if self._is_watched(inputs):
-            return _apart("a module has a hook, or hidden states are returned with gradients")
+            return warn_of_separate_rows("a module has a hook, or hidden states are returned with gradients")
         if self._model.training and has_noise(self._model):
             log.warning_once("With share_prefixes, rows that share tokens share their dropout masks too.")
         return documents
@@ -150,7 +150,7 @@ class SharedPrefixes:
         return bool(wants_states and torch.is_grad_enabled()) or any(own is not model for own in hooked)
 
 
-def _apart(obstacle: str) -> Any:
+def warn_of_separate_rows(obstacle: str) -> Any:
     log.warning_once(f"share_prefixes computes each row by itself if {obstacle}.")
 
 

@@ -35,6 +35,8 @@ from .trace import END
 Gradients = Sequence[Tensor | None]
 Graphs = dict[tuple[int, int], tuple[list[Tensor], list[Tensor]]]
 """By stage and micro-batch, the tensors that a forward has received and sent, until its backward."""
+Leaves = dict[Tensor, Tensor]
+"""For each input that needs a gradient, what the stages get in its place."""
 
 
 class Pipeline:
@@ -56,6 +58,8 @@ class Pipeline:
         self._is_entered = self._has_nodes = False
         self._cut: list[Message] = []
         """That of the call under way, once it has ended at its cut."""
+        self._leaves = Leaves()
+        """Of the step under way."""
         chain(model).wrap("pp.stage", self._until_cut)
         chain(model).wrap("pp.nodes", self._with_nodes)
 
@@ -63,11 +67,9 @@ class Pipeline:
         """A call of the model with its hooks. In a step, one that is cut short gives its `Message`."""
         if self.stage is None:
             return self._in_turn(forward, args, kwargs)
-        return (
-            forward(*args, **kwargs)
-            if self._is_entered
-            else self._on_stage(self.stage, forward, args, kwargs)
-        )
+        if self._is_entered:
+            return forward(*args, **kwargs)
+        return self._on_stage(self.stage, forward, *_detached((args, kwargs), self._leaves))
 
     def step(self, batches: Sequence[Mapping[str, Any]], loss_of: Callable[[int], Tensor]) -> None:
         """Both passes of each. `loss_of` calls the model, and returns only on the last stage."""
@@ -87,8 +89,10 @@ class Pipeline:
             graphs[work[1:]] = (received or Message()).tensors(), sent
             return message
 
-        with self._sharded.pipelined():
+        with self._sharded.pipelined(), overridden(self, "_leaves", leaves := Leaves()):
             self._executor.run(self._actions(count), compute)
+            if leaves:
+                torch.autograd.backward(list(leaves), self._summed_gradients(list(leaves.values())))
         self._sharded.shards.broadcast_buffers(self._buffers)
 
     def from_last_stage(self, value: Any) -> Any:
@@ -102,9 +106,7 @@ class Pipeline:
                 "with pp_size, a call that goes on from a cache has no gradient. Use torch.no_grad()."
             )
         seed, graphs = self._agreed_seed((args, kwargs)), Graphs()
-        needing = (own for own in tensors_in((args, kwargs)) if own.requires_grad and torch.is_grad_enabled())
-        leaves = {own: own.detach().requires_grad_() for own in needing}
-        inputs = map_tensors(lambda own: leaves.get(own, own), (args, kwargs))
+        inputs = _detached((args, kwargs), leaves := Leaves())
         messages, own_changes = [Message()], dict[int, caches.Changes]()
 
         def compute(work: Work, received: Message | None) -> Message:
@@ -180,6 +182,10 @@ class Pipeline:
             self._sharded.recover()
             self._sharded.drop_gradients()
             raise
+        return self._summed_gradients(leaves)
+
+    def _summed_gradients(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Any stage may have read an input."""
         found = zip(leaves, _taken(leaves), strict=True)
         return [
             self._mesh.pp.all_reduce(torch.zeros_like(own) if grad is None else grad) for own, grad in found
@@ -282,6 +288,14 @@ def _stand_ins(model: nn.Module, layout: Layout, mesh: Mesh) -> Iterator[tuple[n
             filled = Absent(layout.placements[name].shape, dtype, False).filled(mesh.device)
             for path, _, leaf in (alias.rpartition(".") for alias in aliases[name]):
                 yield model.get_submodule(path), leaf, nn.Parameter(filled, False)
+
+
+def _detached(inputs: Any, leaves: Leaves) -> Any:
+    """The caller's graph is the same on all ranks, and may hold calls of the model. No stage enters it."""
+    for own in tensors_in(inputs):
+        if own.requires_grad and torch.is_grad_enabled() and own not in leaves:
+            leaves[own] = own.detach().requires_grad_()
+    return map_tensors(lambda own: leaves.get(own, own), inputs) if leaves else inputs
 
 
 def _taken(leaves: Sequence[Tensor]) -> Gradients:

@@ -31,9 +31,9 @@ def resolve_pipeline_layout(config: ParallelEngineConfig, dry_run: DryRun) -> Pi
         graph = dry_run.recall("nodes", lambda: trace_nodes(dry_run))
         return dry_run.recall(question, lambda: _checked(_layout(config, graph, dry_run), dry_run))
     except PlanError as error:
-        raise PlanError(
-            f"pp_size={ranks} cannot be used with {type(dry_run.model).__name__}: {error}."
-        ) from error
+        subject = f"pp_size={ranks}" + " with these pp_cuts" * (config.pp_plan.cuts is not None)
+        cause = str(error) + "." * (not str(error).endswith("?"))
+        raise PlanError(f"{subject} cannot be used with {type(dry_run.model).__name__}: {cause}") from error
 
 
 def holders_of(
@@ -121,12 +121,14 @@ def _possible_cuts(graph: NodeGraph) -> list[int]:
 def _named_cuts(plan: PPPlanConfig, ranks: int, possible: Mapping[str, int]) -> list[int]:
     names = plan.cuts or ()
     if odd := next((name for name in names if name not in possible), None):
-        raise PlanError(
-            f"no stage can begin at {odd!r}, which pp_cuts names. {did_you_mean(odd, possible)}".rstrip(". ")
-        )
+        once = odd.partition("@")[0]
+        hint = f"{once} has no such call" if once in possible else did_you_mean(odd, possible)
+        raise PlanError(f"no stage can begin at {odd!r}. {hint}".rstrip(". "))
     count, is_interleaved = len(names) + 1, plan.schedule == "interleaved"
     if count % ranks or (count > ranks) != is_interleaved:
-        wanted = f"{2 * ranks - 1}, {3 * ranks - 1} or more in such steps" if is_interleaved else ranks - 1
+        wanted = (
+            f"{2 * ranks - 1}, {3 * ranks - 1}, {4 * ranks - 1} and so on" if is_interleaved else ranks - 1
+        )
         raise PlanError(
             f"pp_cuts names {len(names)} module(s), and pp_schedule={plan.schedule!r} takes {wanted}"
         )

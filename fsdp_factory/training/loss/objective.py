@@ -182,7 +182,9 @@ class Objective:
             else (Group(None), logits.shape[:-1].numel())
         )
         if len(targets) != count or (sharding and len(sharding.own) != logits.shape[:-1].numel()):
-            raise PlanError(f"{len(targets)} labels do not fit logits of shape {list(logits.shape)}.")
+            raise PlanError(
+                f"{len(targets)} labels do not fit the logits of {count} tokens. Give one for each."
+            )
         lean = current_context().loss
         if lean and isinstance(logits, DeferredLogits) and logits.computed is None:
             own = Targets.of(targets, sharding, logits.device, ignore_index)
