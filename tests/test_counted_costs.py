@@ -168,13 +168,14 @@ def test_the_loss_of_llama_3_2_1b(chunk, most_kernels):
         for rows in (8192, 128256)
     )
     logits = DeferredLogits.of(Projection(hidden, weight, None, len(weight), None))
+    targets = Targets.of(torch.zeros(8192, dtype=torch.long), None, hidden.device)  # on the host
     with (
         mock.patch.object(chunked, "_sums_in_fp32", return_value=True),  # as on an H100
         counting.CountingKernels() as counter,
     ):
         chunked.chunked_cross_entropy(
             logits,
-            Targets.of(torch.zeros(8192, dtype=torch.long), None, hidden.device),
+            targets,
             chunk,
             torch.ones(()),
             Group(None),

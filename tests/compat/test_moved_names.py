@@ -30,6 +30,7 @@ def test_the_table_lists_every_private_name_that_we_use():
                 used.add(str(node.value))
     assert {name for name in used - listed if re.match("_[^_]", name)} == {
         "_actions",  # argparse's
+        *("_metrics", "_total_train_tokens"),  # SFTTrainer's tallies, read only where it has them
         *("_member_map_", "_member_names_", "_value2member_map_"),  # enum's
         *(
             "_active_adapter",

@@ -46,7 +46,7 @@ def test_json_from_a_config_alone(config_only, capsys):
     assert printed["parameters"] == sum(p.numel() for p in zoo.build("llama").parameters())
     sizes = {"fsdp_size": 1, "tp_size": 2, "cp_size": 1, "ep_size": 1, "sequence_parallel": True}
     assert [layout["parallel"] for layout in printed["layouts"]] == [
-        sizes | {"recompute": r} for r in (False, True)
+        sizes | {"recompute": r, "pp_size": 1} for r in (False, True)
     ]
     assert all(
         layout["fits"] and sum(layout["at_peak"].values()) == layout["peak_bytes"]

@@ -274,5 +274,5 @@ def test_a_softmax_in_bf16_loses_neither_a_hopeless_nor_a_sure_token(margin):
         expected := F.cross_entropy(exact := raw.double().requires_grad_(), targets[:, 0], reduction="sum")
     ).backward()
     likelihood, grad = _by_one_softmax(raw, targets)
-    torch.testing.assert_close(-likelihood.double(), expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(-likelihood.double().sum(), expected, rtol=1e-3, atol=0)
     torch.testing.assert_close(grad.double(), exact.grad, rtol=2**-7, atol=1e-30)

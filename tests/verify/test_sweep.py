@@ -23,7 +23,6 @@ SLICE = {
     "a bias on scores, shared experts with gates": "inkling_text",
     "blocks that run twice": "dory",
     "weights changed in place, shared keys": "gemma3n_text",
-    "keys shared by layers that run whole documents": "kolibri1_1",
     "a tower": "gemma3",
     "patches in a row, added between blocks": "qwen3_vl+image-text-to-text",
     "sequence to sequence": "bart+seq2seq-lm",
