@@ -42,7 +42,9 @@ if TYPE_CHECKING:
     from .toolkit.plan.result import Plan as Plan
     from .toolkit.verify.api import verify as verify
     from .toolkit.verify.result import Verification as Verification
+    from .training.data.encoding import SampleCollator as SampleCollator
     from .training.data.packing import PackingCollator as PackingCollator
+    from .training.data.samples import read_samples as read_samples
     from .training.loss.scores import Scores as Scores
 
 # Resolved on first use, so that reading arguments never waits for torch.
@@ -71,7 +73,9 @@ _NAMES = {
     ".toolkit.plan.result": "Plan",
     ".toolkit.verify.api": "verify",
     ".toolkit.verify.result": "Verification",
+    ".training.data.encoding": "SampleCollator",
     ".training.data.packing": "PackingCollator",
+    ".training.data.samples": "read_samples",
     ".training.loss.scores": "Scores",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -23,6 +23,7 @@ collect_ignore = (
     if HAS_TRAINERS
     else [
         "test_public_api.py",
+        "train",
         "test_trainers.py",
         "test_trl.py",
         "test_trl_models.py",

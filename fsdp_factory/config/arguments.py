@@ -47,7 +47,7 @@ DEFAULT_BLOCK_SIZE = 32
 _STRAY_TOKEN = re.compile(rf"{TOKEN_SHAPE}|\b(?:hf|ms|om)_hub_token[\s:=']")
 
 
-class _Section(StrictModel):
+class Section(StrictModel):
     section: ClassVar[str]
     foreign: ClassVar[mindspeed.ForeignFields]
 
@@ -82,7 +82,7 @@ class _Section(StrictModel):
         return ours
 
 
-class ModelArguments(_Section):
+class ModelArguments(Section):
     """Which model to build, and where its weights come from."""
 
     section = "model"
@@ -141,7 +141,7 @@ class ModelArguments(_Section):
     """For gated and private models. Never printed or saved."""
 
 
-class ParallelArguments(_Section):
+class ParallelArguments(Section):
     """How the model is spread over the ranks."""
 
     section = "parallel"
@@ -213,7 +213,7 @@ class ParallelArguments(_Section):
     """Seconds that a rank waits for the others before it gives up. Default: the process group's own."""
 
 
-class OptimizationArguments(_Section):
+class OptimizationArguments(Section):
     """Choices that change speed and memory but not the result."""
 
     section = "optimization"
@@ -241,7 +241,7 @@ class OptimizationArguments(_Section):
     """The factory that `AutoModelFactory` forwards to."""
 
 
-SECTIONS: tuple[type[_Section], ...] = (ModelArguments, ParallelArguments, OptimizationArguments)
+SECTIONS: tuple[type[Section], ...] = (ModelArguments, ParallelArguments, OptimizationArguments)
 SECTION_NAMES = tuple(cls.section for cls in SECTIONS)
 
 
@@ -271,7 +271,7 @@ class Arguments(NamedTuple):
         for section, given in zip(SECTIONS, (model, parallel, optimization), strict=True):
             own = Problems()
             with own.collect():
-                values = _as_dict(given, section)
+                values = as_dict(given, section)
                 passed_over += [name for name in values if name in section.foreign]
                 section.foreign.check_switches(_without_nulls(values), own)
                 parsed.append(section(**{k: v for k, v in values.items() if k not in section.foreign}))
@@ -281,7 +281,7 @@ class Arguments(NamedTuple):
         return cls(*parsed)
 
 
-def _as_dict(given: object, section: type[_Section]) -> dict[str, Any]:
+def as_dict(given: object, section: type[Section]) -> dict[str, Any]:
     if given is None:
         return {}
     if isinstance(given, Mapping | BaseModel):
@@ -314,4 +314,4 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _report(passed_over: list[str]) -> None:
     if passed_over := [name for name in passed_over if name not in mindspeed.OPTIMIZATION.kernels]:
-        log.info(f"Passing over settings that are a trainer's or are switched off: {', '.join(passed_over)}.")
+        log.info(f"Passing over settings that have no effect here: {', '.join(passed_over)}.")

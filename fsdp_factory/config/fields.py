@@ -36,6 +36,14 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def comma_separated(value: Any) -> list[Any]:
+    """A list, one value, or text with commas."""
+    found: list[Any] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        found += filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
+    return found
+
+
 def _peft_settings(value: Any) -> Any:
     if isinstance(value, dict):  # it may hold a config for each of several adapters
         return {name: own.to_dict() if hasattr(own, "peft_type") else own for name, own in value.items()}
@@ -65,6 +73,7 @@ NOT_A_SWITCH = BeforeValidator(_not_a_switch)
 ANY_CASE = BeforeValidator(_lower_case)
 Size = Annotated[int, Field(ge=1, lt=2**64), NOT_A_SWITCH]
 Count = Annotated[int, Field(ge=0, lt=2**64), NOT_A_SWITCH]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NOT_A_SWITCH]
 Seconds = Annotated[float, Field(ge=1, le=10**7), BeforeValidator(_in_seconds)]
 DTypeName = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_short_dtype_name)]
 Token = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]

@@ -4,15 +4,15 @@ import datetime
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError, Problems, did_you_mean, show
 from fsdp_factory._base.writing import write_whole
 from . import limits, mindspeed
-from .arguments import SECTION_NAMES, SECTIONS, Arguments, OptimizationArguments, ParallelArguments
+from .arguments import SECTION_NAMES, SECTIONS, Arguments, OptimizationArguments, ParallelArguments, Section
 from .formats import read_document
 from .formats.document import Document
 from .formats.yaml_file import as_yaml
@@ -20,9 +20,10 @@ from .overrides import FREE_FORM, apply_overrides
 from .places import Keys, Problem, keys_of
 
 FILE_VERSION = 1
+T = TypeVar("T")
 
 # Older MindSpeed-LLM files keep these under `training`, where they must not pass unseen.
-_MOVED: dict[Keys, Keys] = {
+MOVED: dict[Keys, Keys] = {
     ("training", name): ("optimization", name)
     for name in (
         *OptimizationArguments.model_fields,
@@ -37,25 +38,37 @@ def load_arguments(path: str | os.PathLike[str] | None, overrides: Iterable[obje
 
     `overrides`, such as `["--parallel.fsdp_size", "2"]`, win over the file. With no path they stand alone.
     """
+
+    def parse(sections: Mapping[str, Any]) -> Arguments:
+        beside = [name for name in mindspeed.TRAINER_SECTIONS if name in sections]
+        model, parallel, optimization = map(sections.get, SECTION_NAMES)
+        return Arguments.parse(model, parallel, optimization, beside)
+
+    return load_sections(path, overrides, parse)
+
+
+def load_sections(
+    path: str | os.PathLike[str] | None,
+    overrides: Iterable[object],
+    parse: Callable[[Mapping[str, Any]], T],
+    further: tuple[str, ...] = (),
+) -> T:
+    """What `parse` refuses is pointed to its line. `further` names the trainer's sections that it reads."""
+    names = (*SECTION_NAMES, *further)
     document = Document() if path is None else read_document(Path(os.path.expanduser(path)))  # noqa: PTH111
     if document.values is None:
         document.values = {}
     if not isinstance(sections := document.values, dict):
-        document.stop(None, f"it must hold the sections {', '.join(SECTION_NAMES)}")
+        document.stop(None, f"it must hold the sections {', '.join(names)}")
     _move_old_fields(document)
     with document.problems.collect():
-        apply_overrides(document, overrides, _MOVED)
-    _check_key_counts(document)
+        apply_overrides(document, overrides, MOVED)
+    _check_key_counts(document, names)
 
-    problems = Problems(_section_problems(sections))
+    problems = Problems(_section_problems(sections, names))
     with problems.collect():
-        arguments = Arguments.parse(
-            sections.get("model"),
-            sections.get("parallel"),
-            sections.get("optimization"),
-            beside=[name for name in mindspeed.TRAINER_SECTIONS if name in sections],
-        )
-    doubts = {doubt.keys: doubt for doubt in _doubts(document)}
+        arguments = parse(sections)
+    doubts = {doubt.keys: doubt for doubt in _doubts(document, names)}
     others = (problem for problem in problems if keys_of(problem) not in doubts)
     document.problems.extend(map(document.places.point, (*doubts.values(), *others)))
     document.problems.raise_if_any()
@@ -67,14 +80,16 @@ def save_arguments(path: Path, arguments: Arguments) -> None:
     """Writes the fields that were set. Never the Hub token."""
     check_savable(path)
     sections: dict[str, Any] = {"version": FILE_VERSION}
-    for section in arguments:
-        try:
-            values = section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        except ValueError as error:
-            raise PlanError(f"the {section.section} arguments cannot be written: {error}.") from None
-        sections |= {section.section: values} if values else {}
+    sections |= {section.section: values for section in arguments if (values := set_fields(section))}
     is_json = path.suffix.lower() == ".json"
     write_whole(path, json.dumps(sections, indent=2) if is_json else as_yaml(sections))
+
+
+def set_fields(section: Section) -> dict[str, Any]:
+    try:
+        return section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    except ValueError as error:
+        raise PlanError(f"the {section.section} arguments cannot be written: {error}.") from None
 
 
 def check_savable(path: Path) -> None:
@@ -84,7 +99,7 @@ def check_savable(path: Path) -> None:
 
 def _move_old_fields(document: Document) -> None:
     sections, lines = document.values, document.places.lines
-    for (old, name), (new, _) in _MOVED.items():
+    for (old, name), (new, _) in MOVED.items():
         if isinstance(sections.get(old), dict) and name in sections[old]:
             if sections.get(new) is None:
                 sections[new] = {}
@@ -94,23 +109,21 @@ def _move_old_fields(document: Document) -> None:
                 document.doubts += [Problem(d, new, name) for d in document.doubts if d.keys == (old, name)]
 
 
-def _check_key_counts(document: Document) -> None:
+def _check_key_counts(document: Document, names: tuple[str, ...]) -> None:
     """Each unknown key costs a search for the nearest name."""
-    for section in (document.values, *map(document.values.get, SECTION_NAMES)):
+    for section in (document.values, *map(document.values.get, names)):
         if isinstance(section, dict) and len(section) > limits.SECTION_KEYS:
             document.stop(None, f"a section has more than the limit of {limits.SECTION_KEYS:,} keys")
 
 
-def _section_problems(sections: dict[Any, Any]) -> Iterator[Problem]:
+def _section_problems(sections: dict[Any, Any], names: tuple[str, ...]) -> Iterator[Problem]:
     if (version := sections.get("version", FILE_VERSION)) not in (FILE_VERSION, str(FILE_VERSION)):
         refusal = f"version={show(version)}: this release reads version {FILE_VERSION}; upgrade it."
         yield Problem(refusal, "version")
     for name in sections:
         if name not in (*SECTION_NAMES, *mindspeed.TRAINER_SECTIONS, "version", "$schema"):
             home = next((section.section for section in SECTIONS if name in section.model_fields), None)
-            hint = (
-                f"It is a field; put it under {home!r}." if home else did_you_mean(str(name), SECTION_NAMES)
-            )
+            hint = f"It is a field; put it under {home!r}." if home else did_you_mean(str(name), names)
             yield Problem(f"there is no section {show(name)}. {hint}", name)
 
 
@@ -123,11 +136,11 @@ def _warn_of_misplaced_layout(document: Document) -> None:
                 log.warning(document.places.point(Problem(text, section, name)))
 
 
-def _doubts(document: Document) -> Iterator[Problem]:
+def _doubts(document: Document, names: tuple[str, ...]) -> Iterator[Problem]:
     """About values that would pass the fields' own checks, and might not be what was meant."""
     for doubt in document.doubts:
         is_overridden = any(doubt.keys[:n] in document.places.flags for n in range(len(doubt.keys) + 1))
-        if doubt.keys[0] in SECTION_NAMES and not is_overridden:
+        if doubt.keys[0] in names and not is_overridden:
             yield doubt
     for section, field in FREE_FORM:
         if isinstance(values := document.values.get(section), dict):

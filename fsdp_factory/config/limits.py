@@ -14,5 +14,7 @@ INDEX_BYTES = 2**27
 """A file with an entry for each tensor or each rank."""
 INDEX_FILES = 100_000
 JSON_VALUES = 4_000_000
+ROW_CHARACTERS = 2**26
+"""A line of a data file, or a cell."""
 
 TOO_DEEP = f"it nests deeper than the limit of {DEPTH} levels"

@@ -3,9 +3,12 @@
 from typing import Any
 
 from . import mindspeed
-from .arguments import SECTIONS, OptimizationArguments
+from .arguments import SECTIONS, OptimizationArguments, Section
+from .data import Columns, DatasetDescription, Tags
 from .fields import DTYPE_NAMES
 from .files import FILE_VERSION
+from .run import RUN_SECTIONS
+from .strict import StrictModel
 
 Schema = dict[str, Any]
 
@@ -15,24 +18,16 @@ _SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
 _SPELLINGS: dict[str, Schema] = {
     "integer": {"type": "string", "pattern": "^[0-9][0-9_]*([eE][0-9]+)?$"},
     "number": {"type": "string", "pattern": "^[0-9][0-9_.]*([eE][-+]?[0-9]+)?$"},
-    "array": {"type": "string"},
 }
 
 
 def file_schema() -> Schema:
-    sections = {}
-    for section in SECTIONS:
-        own = section.model_json_schema()
-        fields = {name: _field(field) for name, field in own["properties"].items()}
-        # No field is required, since an override may give it.
-        sections[section.section] = {
-            "description": own["description"],
-            "type": ["object", "null"],
-            "properties": fields | _foreign(section.foreign),
-            "additionalProperties": False,
-        }
-    trainer = {name: {"description": "A trainer's; passed over."} for name in mindspeed.TRAINER_SECTIONS}
-    moved = {"properties": sections[OptimizationArguments.section]["properties"]}
+    sections: Schema = {"inference": {"description": "MindSpeed-LLM's; passed over."}}
+    for section in (*SECTIONS, *RUN_SECTIONS):
+        own = _object(section)
+        sections.setdefault(section.section, own)["properties"] |= own["properties"]
+    moved = sections[OptimizationArguments.section]["properties"]
+    sections["training"]["properties"] = moved | sections["training"]["properties"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "fsdp-factory config",
@@ -41,9 +36,20 @@ def file_schema() -> Schema:
             "$schema": {"type": "string"},
             "version": {"description": "The file's format.", "enum": [FILE_VERSION, str(FILE_VERSION)]},
             **sections,
-            **trainer,
-            "training": trainer["training"] | moved,
         },
+        "additionalProperties": False,
+        "$defs": {cls.__name__: _object(cls) for cls in (DatasetDescription, Columns, Tags)},
+    }
+
+
+def _object(cls: type[StrictModel]) -> Schema:
+    """No field is required, since an override may give it."""
+    own = cls.model_json_schema()
+    fields = {name: _field(field) for name, field in own["properties"].items()}
+    return {
+        "description": own["description"],
+        "type": ["object", "null"],
+        "properties": (_foreign(cls.foreign) if issubclass(cls, Section) else {}) | fields,
         "additionalProperties": False,
     }
 
@@ -61,9 +67,11 @@ def _other_spellings(kind: Schema) -> list[Schema]:
         return [{"enum": [prefix + name for prefix in ("", "torch.") for name in DTYPE_NAMES]}]
     if capitals := [choice.lower() for choice in choices if choice.isupper()]:
         return [{"enum": capitals}]
-    if kind["type"] == "boolean":
+    if (name := kind.get("type")) == "boolean":
         return [{"enum": [0, 1, *_in_any_case(_SWITCH_WORDS)]}]
-    return [_SPELLINGS[kind["type"]]] if kind["type"] in _SPELLINGS else []
+    if name == "array":  # one item stands for a list of it
+        return [{"type": "string"}, *filter(None, [kind["items"]])]
+    return [_SPELLINGS[name]] if name in _SPELLINGS else []
 
 
 def _foreign(foreign: mindspeed.ForeignFields) -> Schema:
@@ -74,7 +82,12 @@ def _foreign(foreign: mindspeed.ForeignFields) -> Schema:
     for name, off in foreign.switches.items():
         fields[name] = {
             "description": f"MindSpeed-LLM's; only {off[0]} is supported.",
-            "enum": [*[False, 0] * ("false" in off), *_in_any_case(off), *_DEFAULT["enum"]],
+            "enum": [
+                *[False, 0] * ("false" in off),
+                *[True, 1] * ("true" in off),
+                *_in_any_case(off),
+                *_DEFAULT["enum"],
+            ],
         }
     return fields
 

@@ -358,12 +358,15 @@ class ParallelEngine:
         batch_size: int,
         *,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         **loader_options: Any,
     ) -> ShardedDataLoader:
-        """This data rank's batches. Further options, such as `num_workers`, go to torch's `DataLoader`."""
+        """This data rank's batches. A dataset is shuffled by default, and a stream keeps its order.
+
+        Further options, such as `num_workers`, go to torch's `DataLoader`.
+        """
         if collate_fn is None and self.config.cp_plan.is_pack:
             collate_fn = PackingCollator(causal=self.model.can_generate())
         return ShardedDataLoader(

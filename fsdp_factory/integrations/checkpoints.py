@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length, rotate_checkpoints
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.scoped import overridden
@@ -107,6 +107,9 @@ class TrainerCheckpoints(TrainerPart):
             return epochs, per_epoch, *rest, max_steps
         loader, accumulation = self._train_loader, args.gradient_accumulation_steps
         loader.load_state_dict(resumption.extra["data"])
+        if not has_length(loader):
+            resumption.epoch, resumption.batches_left = loader.epoch, max_steps * accumulation
+            return epochs, per_epoch, *rest, max_steps
         if not loader.batches_left():
             loader.set_epoch(loader.epoch + 1)
         resumption.epoch, resumption.batches_left = loader.epoch, loader.batches_left()

@@ -123,13 +123,7 @@ class TrainerData(TrainerPart):
             dataset = self._remove_unused_columns(dataset, description=description)
         else:
             collate = self._get_collator_with_removed_columns(collate, description=description)
-        settings = {
-            "num_workers": args.dataloader_num_workers,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "persistent_workers": args.dataloader_persistent_workers and is_training,
-            "pin_memory": args.dataloader_pin_memory and engine.device.type != "cpu",
-        }
+        settings = self._loader_options(is_training)
         sampler = sampler_fn(dataset) if sampler_fn and not isinstance(dataset, IterableDataset) else None
         if isinstance(sampler, LengthGroupedSampler):
             sampler.batch_size *= engine.dp_size
@@ -155,6 +149,16 @@ class TrainerData(TrainerPart):
             loader_options=settings,
         )
         return self._train_loader
+
+    def _loader_options(self, is_training: bool) -> dict[str, Any]:
+        args = self.args
+        return {
+            "num_workers": args.dataloader_num_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "persistent_workers": args.dataloader_persistent_workers and is_training,
+            "pin_memory": args.dataloader_pin_memory and self._engine.device.type != "cpu",
+        }
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """A subclass's own loader may end sooner on one rank, whose epoch then ends everyone's."""

@@ -26,6 +26,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
         "_padding",
         "_batching",
         "_weight_of",
+        "_loader_options",
         "_count_targets",
         *("_adapt_to_layout", "_count_data_ranks", "_over_data_ranks", "_stop_together", "_with_full_head"),
         *(

@@ -24,9 +24,13 @@ _PORT_RANGES = ("HCCL_NPU_SOCKET_PORT_RANGE", "HCCL_HOST_SOCKET_PORT_RANGE")
 
 
 class LocalRanks:
-    """Each runs `module` with its end of the pipe, the folder and `arguments`. Returns at once."""
+    """Each runs `module` with its end of the pipe, the folder and `arguments`. Returns at once.
 
-    def __init__(self, size: int, module: str, *arguments: str) -> None:
+    What they print goes to `log`, or without `captures` where the parent's output does.
+    """
+
+    def __init__(self, size: int, module: str, *arguments: str, captures: bool = True) -> None:
+        self._captures = captures
         self.folder = Path(tempfile.mkdtemp(prefix="fsdp-factory-ranks-"))
         self.processes: list[Any] = []
         self.pipes: list[Connection] = []
@@ -76,8 +80,8 @@ class LocalRanks:
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
+                stdout=stdout if self._captures else None,
+                stderr=stderr if self._captures else None,
                 process_group=group,
             )
         self.processes.append(process)

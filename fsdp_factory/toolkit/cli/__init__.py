@@ -9,9 +9,16 @@ from typing import NoReturn
 from fsdp_factory._base.compat.names import MovedName, explaining_moved_names
 from fsdp_factory._base.errors import PlanError, shorten
 from fsdp_factory.runtime.backends import BrokenTorchNpu, explaining_torch_npu
-from . import doctor, export, plan, schema, verify
+from . import doctor, export, plan, schema, train, verify
 
-_COMMANDS = {"doctor": doctor, "export": export, "plan": plan, "schema": schema, "verify": verify}
+_COMMANDS = {
+    "doctor": doctor,
+    "export": export,
+    "plan": plan,
+    "schema": schema,
+    "train": train,
+    "verify": verify,
+}
 
 
 class _Parser(argparse.ArgumentParser):

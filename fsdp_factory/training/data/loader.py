@@ -1,9 +1,11 @@
 """A data loader whose order depends on the seed and the epoch alone, never on the layout."""
 
+import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Set as AbstractSet
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,13 +66,14 @@ class PaddingSamples:
 
 
 STATE_VERSION = 1
+Order = Tensor | range
 
 
 class ShardedDataLoader:
     """Each step takes the next `batch_size * dp_size` samples of one global order, rank 0's rows first.
 
     A finished pass moves on to the next epoch. A new pass starts its epoch from the top, unless a state was
-    just loaded.
+    just loaded. Every rank reads all of a stream, and collates its own rows alone.
     """
 
     def __init__(
@@ -81,33 +84,38 @@ class ShardedDataLoader:
         dp_rank: int,
         dp_size: int,
         seed: int,
-        shuffle: bool | Callable[[int], Tensor],
+        shuffle: bool | Callable[[int], Order] | None,
         drop_last: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
         padding: PaddingSamples | None,
         loader_options: Mapping[str, Any],
     ) -> None:
         """`shuffle` may give each epoch's order. With no `padding`, see `row_weight`."""
-        _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, loader_options)
+        self.is_stream = is_stream(dataset)
+        _check(dataset, batch_size, batch_size * dp_size if drop_last else 1, shuffle, loader_options)
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
-        self._dp_rank, self._dp_size = dp_rank, dp_size
-        self._seed, self._shuffle, self._drop_last = seed, shuffle, drop_last
+        self._dp_rank, self._dp_size, self._step = dp_rank, dp_size, batch_size * dp_size
+        self._seed, self._drop_last = seed, drop_last
+        self._shuffle = not self.is_stream if shuffle is None else shuffle
         self._cursor = self._start = 0
         self.row_weight: float | None = None
         """Of the batch that came last, if the ranks got unequally many rows and no padding samples."""
-        if callable(shuffle):  # a trainer's sampler may draw more or fewer samples than the dataset has
-            first = shuffle(0)
-            self._size, self._order_id = len(first), zlib.crc32(first.numpy().data)
+        self._size: int | None
+        if callable(self._shuffle):  # a trainer's sampler may draw more or fewer samples than the dataset has
+            first = self._shuffle(0)
+            self._size = len(first)
+            self._order_id = zlib.crc32(first.numpy().data) if isinstance(first, Tensor) else 0
         else:
-            self._size, self._order_id = len(dataset), shuffle
-        self._batches = _Batches(dataset, batch_size, collate_fn or default_collate, padding)
-        if padding and not drop_last and 0 < len(dataset) % (batch_size * dp_size) < dp_size:
-            self._batches[[]]  # some rank will get padding only: refuse now, not at the end of the epoch
+            self._size, self._order_id = len(dataset) if hasattr(dataset, "__len__") else None, self._shuffle
+        samples = None if self.is_stream else dataset
+        self._batches = _Batches(samples, batch_size, collate_fn or default_collate, padding)
+        if padding and not (drop_last or self.is_stream) and 0 < len(dataset) % self._step < dp_size:
+            self._batches[_Share([0], 0, 1)]  # some rank will get padding only: refuse now, not at the end
         # Its own generator, or starting a pass would draw from the one that dropout uses.
         self._loader = DataLoader(
             self._batches,
             batch_size=None,
-            sampler=_Replayed(self._rows),
+            sampler=_Replayed(self._shares),
             collate_fn=_unchanged,
             generator=torch.Generator().manual_seed(seed + dp_rank),
             **loader_options,
@@ -118,11 +126,9 @@ class ShardedDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._cursor, self._start = self._start, 0
-        for batch in self._loader:
+        for batch, own, rows in self._loader:
             before_batch()
-            rows = min(self.batch_size * self._dp_size, self._size - self._cursor)
             self._cursor += rows
-            own = rows // self._dp_size + (self._dp_rank < rows % self._dp_size)
             is_uneven = rows % self._dp_size and self._batches.padding is None
             self.row_weight = own * self._dp_size / rows if is_uneven else None
             yield batch
@@ -155,34 +161,75 @@ class ShardedDataLoader:
         self.epoch, self._cursor, self._start = state["epoch"], state["cursor"], state["cursor"]
 
     def _order_settings(self) -> dict[str, int]:
-        return {"seed": self._seed, "samples": len(self.dataset), "shuffle": self._order_id}
+        samples = 0 if self.is_stream else len(self.dataset)
+        return {"seed": self._seed, "samples": samples, "shuffle": self._order_id}
 
-    def _order(self, epoch: int) -> Tensor:
+    def _order(self, epoch: int) -> Order:
         if callable(self._shuffle):
             return self._shuffle(epoch)
-        generator, size = torch.Generator().manual_seed(derive_seed(self._seed, epoch)), len(self.dataset)
-        return torch.randperm(size, generator=generator) if self._shuffle else torch.arange(size)
+        size = len(self.dataset)
+        return shuffled(size, self._seed, epoch) if self._shuffle else range(size)
 
     def _step_starts(self, cursor: int) -> range:
-        step = self.batch_size * self._dp_size
-        return range(cursor, self._size - (step - 1 if self._drop_last else 0), step)
+        if self._size is None:
+            raise TypeError("the loader of a stream has no length.")
+        return range(cursor, self._size - (self._step - 1 if self._drop_last else 0), self._step)
 
-    def _rows(self) -> Iterator[list[int]]:
+    def _shares(self) -> Iterator["_Share"]:
+        for step in self._streamed_steps() if self.is_stream else self._indexed_steps():
+            least, more = divmod(len(step), self._dp_size)
+            start, own = self._dp_rank * least + min(self._dp_rank, more), least + (self._dp_rank < more)
+            yield _Share(step[start : start + own] or step[:1], own, len(step))
+
+    def _indexed_steps(self) -> Iterator[list[int]]:
         order = self._order(self.epoch)
         for start in self._step_starts(self._cursor):
-            step = order[start : start + self.batch_size * self._dp_size]
-            own = step.tensor_split(self._dp_size)[self._dp_rank]
-            yield (own if len(own) or self._batches.padding else step[:1]).tolist()
+            yield torch.as_tensor(order[start : start + self._step]).tolist()
+
+    def _streamed_steps(self) -> Iterator[list[Any]]:
+        """It is read in this process: in a worker, many streams would split themselves."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
+        samples, cursor, least = iter(self.dataset), self._cursor, self._step if self._drop_last else 1
+        skipped, step = sum(1 for _ in islice(samples, cursor)), list(islice(samples, self._step))
+        if skipped < cursor or (not cursor and len(step) < least):
+            raise PlanError(
+                f"the stream ended after {skipped + len(step)} samples, and the loader needs "
+                f"{cursor or least}. "
+                "It must give the same samples in each run, and start again in each epoch."
+            )
+        while len(step) >= least:
+            yield step
+            step = list(islice(samples, self._step))
+
+
+def shuffled(size: int, seed: int, epoch: int) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(derive_seed(seed, epoch)))
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    )
+
+
+class _Share(NamedTuple):
+    """A rank's part of a step."""
+
+    rows: list[Any]
+    """Indices, or a stream's samples. A rank that has none gets the step's first."""
+    own: int
+    of_all: int
 
 
 @dataclass(frozen=True)
 class _Replayed:
     """A sampler that asks anew at the start of every pass."""
 
-    rows: Callable[[], Iterator[list[int]]]
+    shares: Callable[[], Iterator[_Share]]
 
-    def __iter__(self) -> Iterator[list[int]]:
-        return self.rows()
+    def __iter__(self) -> Iterator[_Share]:
+        return self.shares()
 
 
 @dataclass(frozen=True)
@@ -190,43 +237,46 @@ class _Batches(Dataset[Any]):
     """Collates rows, and fills a short batch with rows that carry no loss."""
 
     dataset: Any
+    """None for a stream."""
     batch_size: int
     collate: Callable[[list[Any]], Any]
     padding: PaddingSamples | None
 
-    def __getitem__(self, rows: list[int]) -> Any:
-        if len(rows) == self.batch_size or self.padding is None:
+    def __getitem__(self, share: _Share) -> tuple[Any, int, int]:
+        return self._filled(share.rows, share.own), share.own, share.of_all
+
+    def _filled(self, rows: list[Any], real: int) -> Any:
+        if real == self.batch_size or self.padding is None:
             return self._collated(rows)
         # Copies of a row that is there anyway do not change how far the batch is padded.
-        batch = self._collated(rows + (rows[:1] or [0]) * (self.batch_size - len(rows)))
-        if self.padding.fill(batch, len(rows), self.batch_size):
+        batch = self._collated(rows + rows[:1] * (self.batch_size - len(rows)))
+        if self.padding.fill(batch, real, self.batch_size):
             return batch
-        if not rows:
+        if not real:
             raise PlanError(
                 "the last step has fewer samples than there are ranks, and a padding sample cannot be "
                 "marked as carrying no loss without token or class labels. Pass drop_last=True."
             )
         return self._collated(rows)
 
-    def _collated(self, rows: list[int]) -> Any:
-        return self.collate([self.dataset[row] for row in rows])
+    def _collated(self, rows: list[Any]) -> Any:
+        """A collator may change its samples, and a row may come several times."""
+        return self.collate([copy.copy(row) if self.dataset is None else self.dataset[row] for row in rows])
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _check(dataset: Any, batch_size: int, least_samples: int, options: Mapping[str, Any]) -> None:
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(dataset, n) for n in ("__len__", "__getitem__")
-    ):
-        raise PlanError(
-            "the dataset needs a length and indexing. Split a stream yourself, by engine.dp_rank and "
-            "engine.dp_size."
-        )
+def _check(dataset: Any, batch_size: int, least: int, shuffle: object, options: Mapping[str, Any]) -> None:
     if not isinstance(batch_size, int) or batch_size < 1:
         raise PlanError(f"batch_size={batch_size!r} must be a whole number of at least 1.")
-    if len(dataset) < least_samples:
-        raise PlanError(f"the dataset has {len(dataset)} samples, and one step needs {least_samples}.")
+    if not is_stream(dataset):
+        if len(dataset) < least:
+            raise PlanError(f"the dataset has {len(dataset)} samples, and one step needs {least}.")
+    elif not isinstance(dataset, Iterable) or isinstance(dataset, AbstractSet):
+        raise PlanError("the dataset needs a length and indexing, or must be a stream with an order.")
+    elif shuffle:
+        raise PlanError("a stream keeps its own order. Shuffle it with a seed, as in stream.shuffle(seed=0).")
     if refused := options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}:
         raise PlanError(f"{min(refused)} cannot be given: the order comes from shuffle and seed.")

@@ -74,24 +74,28 @@ class PackingCollator:
         return batch
 
     def _rows(self, lengths: list[int]) -> list[list[int]]:
-        """First fit, longest first. Samples that end up alone keep their order, as padding samples need."""
         capacity = self.max_length or sum(lengths)
         if max(lengths) > capacity:
             raise PlanError(
                 f"a sample has {max(lengths)} tokens, and max_length={capacity}. Truncate it, or raise that."
             )
-        # A binary tree over the rows, in which each node has the most room of any row below it.
-        leaves = 1 << len(lengths).bit_length()
-        room, rows = [capacity] * (2 * leaves), defaultdict[int, list[int]](list)
-        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-            node = 1
-            while node < leaves:
-                node = 2 * node + (room[2 * node] < lengths[index])
-            rows[node].append(index)
-            room[node] -= lengths[index]
-            while node := node // 2:
-                room[node] = max(room[2 * node], room[2 * node + 1])
-        return sorted(map(sorted, rows.values()))
+        return first_fit(lengths, capacity)
+
+
+def first_fit(lengths: list[int], capacity: int) -> list[list[int]]:
+    """The samples of each row, longest first. Those that end up alone keep their order, as padding needs."""
+    # A binary tree over the rows, in which each node has the most room of any row below it.
+    leaves = 1 << len(lengths).bit_length()
+    room, rows = [capacity] * (2 * leaves), defaultdict[int, list[int]](list)
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        node = 1
+        while node < leaves:
+            node = 2 * node + (room[2 * node] < lengths[index])
+        rows[node].append(index)
+        room[node] -= lengths[index]
+        while node := node // 2:
+            room[node] = max(room[2 * node], room[2 * node + 1])
+    return sorted(map(sorted, rows.values()))
 
 
 def _unbatched(sample: Mapping[str, Any]) -> dict[str, Any]:

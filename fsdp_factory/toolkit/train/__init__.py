@@ -1,0 +1,1 @@
+"""`fsdp-factory train`: from a run file to a trained model."""

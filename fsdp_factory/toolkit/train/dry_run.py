@@ -1,0 +1,106 @@
+"""`--dry-run`: what a run would train on, and whether it would fit. It needs no device and no weights."""
+
+import datetime
+import sys
+from itertools import groupby
+from typing import Any
+
+import datasets
+import psutil
+
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PlanError
+from fsdp_factory.config.arguments import ParallelArguments
+from fsdp_factory.config.run import RunArguments
+from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.runtime.device import device_type
+from ..plan.api import plan as plan_layouts
+from ..plan.study import Choice, Untraceable
+from .api import check_beforehand, settings_of
+from .data import RunData, load_data
+from .folder import RunFolder
+from .schedule import StepPlan
+from .setup import Setup, set_up
+
+_SHOWN_CHARACTERS = 1000
+
+
+def dry_run(run: RunArguments, world_size: int, device: str | None, memory: str | None) -> None:
+    check_beforehand(run, world_size)
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    data = load_data(setup := set_up(run, datetime.date.today()))
+    plan = StepPlan.of(run.training, run.dp_size(world_size), data.train)
+    print("The first row. What counts in the loss is marked with +.\n")
+    print("\n".join(_first_row(setup, data)), end="\n\n")
+    print("\n".join(log.printable(str(note)) for note in (*data.notes, plan)))
+    try:
+        start = RunFolder(run).start(settings_of(setup, data, plan))
+        begins = "start anew" if start is True else f"resume from {start}"
+        print(f"It would {begins}." if start else "This run is finished.")
+    except PlanError as error:
+        print(f"It would be refused: {error}")
+    sys.stdout.flush()
+    _verdict(setup, data, plan, world_size, device, memory)
+
+
+def _first_row(setup: Setup, data: RunData) -> list[str]:
+    tokenizer = setup.collator.tokenizer
+    row = next(iter(data.train))
+    if "prompt_ids" in row:
+        parts = [
+            ("  prompt  ", row["prompt_ids"]),
+            ("+ chosen  ", row["chosen_ids"]),
+            ("+ rejected", row["rejected_ids"]),
+        ]
+    else:
+        batch = data.collate([row])
+        tokens, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
+        runs = groupby(zip(tokens, labels, strict=True), lambda pair: pair[1] != IGNORE_INDEX)
+        parts = [("+" if counts else " ", [token for token, _ in own]) for counts, own in runs]
+    return [f"{mark} {len(own):5,} tokens | {_abridged(tokenizer.decode(own))}" for mark, own in parts]
+
+
+def _abridged(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return log.printable(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}")
+
+
+def _verdict(
+    setup: Setup, data: RunData, plan: StepPlan, world_size: int, device: str | None, memory: Any
+) -> None:
+    """Of this very layout: the planner would search the sizes that are not given."""
+    run, batching = setup.arguments, plan.batching
+    is_dpo, parallel = run.training.stage == "dpo", run.parallel
+    fixed = {name: getattr(parallel, name) for name in {*Choice._fields, *parallel.model_fields_set}}
+    ranks = world_size // parallel.pp_size
+    fixed["fsdp_size"] = parallel.fsdp_size or max(ranks // parallel.tp_size, 1)
+    if parallel.ep_size > 1:
+        fixed["ep_fsdp_size"] = parallel.ep_fsdp_size or max(ranks // parallel.ep_size, 1)
+    if memory is None and (device or device_type()).lower() == "cpu":
+        memory = psutil.virtual_memory().total // world_size
+    try:
+        found = plan_layouts(
+            run.model,
+            ParallelArguments(**fixed),
+            run.optimization,
+            world_size=world_size,
+            memory=memory,
+            device=device,
+            seq_len=data.longest,
+            micro_batch=batching.micro_batch * (1 + is_dpo),
+            micro_batches=batching.accumulation,
+            optimizer=run.training.optimizer.removeprefix("fused_"),
+            reference=is_dpo and run.model.peft_config is None,
+        )
+    except Untraceable as error:
+        print(f"The planner has no verdict: {error}")
+        return
+    own = found.layouts[0]
+    peak = (
+        f"With rows of {data.longest:,} tokens, each of {world_size} {found.hardware.name} rank(s) peaks at "
+        f"{own.peak_bytes / 2**30:,.2f} of {found.memory / 2**30:,.2f} GiB"
+    )
+    if not own.fits:
+        raise PlanError(f"it does not fit. {peak}. `fsdp-factory plan` searches for a layout that does.")
+    print(f"The planner's verdict: it fits. {peak}.")
