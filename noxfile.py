@@ -22,6 +22,7 @@ BENCHMARKS = (
     "compare",
     "cells",
     "checkpoints",
+    "data",
     "optimizers",
     "post_training",
     "prefixes",
@@ -39,7 +40,7 @@ BENCHMARKS = (
 @nox.session
 def example(session: nox.Session) -> None:
     """Fine-tune SmolLM2 on two ranks."""
-    session.run("python", *TWO_RANKS, "examples/finetune.py", *session.posargs)
+    session.run("fsdp-factory", "train", "examples/lighthouse.yaml", "--nproc=2", *session.posargs)
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Fine-tunes a language model, saves it, and samples from the saved files with plain transformers.
+"""Fine-tunes a language model in a loop of its own, saves it, and samples from that with plain transformers.
 
     torchrun --standalone --nproc-per-node 2 examples/finetune.py --parallel.recompute
 
@@ -6,20 +6,24 @@ The default data teaches a chat model about an invented lighthouse.
 """
 
 import argparse
-import json
-import re
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine, PlanError, load_arguments
+from fsdp_factory import (
+    ModelFactory,
+    ParallelArguments,
+    ParallelEngine,
+    PlanError,
+    SampleCollator,
+    load_arguments,
+    read_samples,
+)
 
 
 def parse_flags() -> tuple[argparse.Namespace, list[str]]:
@@ -38,7 +42,7 @@ def parse_flags() -> tuple[argparse.Namespace, list[str]]:
         "--data",
         type=Path,
         default=Path(__file__).with_name("lighthouse.jsonl"),
-        help='a .jsonl file of {"prompt", "response"} or {"text"} lines, or a .txt file of one text a line',
+        help='a data file, such as .jsonl of {"prompt", "response"} lines, or .txt of one text a line',
     )
     parser.add_argument("--output", type=Path, default=Path("out"))
     parser.add_argument("--epochs", type=positive, default=5)
@@ -52,66 +56,6 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
-
-
-def read_samples(path: Path) -> list[tuple[str, str]]:
-    """Returns (prompt, text to learn) pairs. Plain text has an empty prompt."""
-    if path.suffix.lower() not in (".jsonl", ".txt"):
-        sys.exit(f"{path}: the data must be a .jsonl or a .txt file.")
-    try:
-        content = path.read_bytes()
-        lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"{path} cannot be read as UTF-8 text: {error}")
-    samples = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            is_json = path.suffix.lower() == ".jsonl"
-            row = json.loads(line, object_pairs_hook=without_duplicates) if is_json else {"text": line}
-        except json.JSONDecodeError as error:
-            sys.exit(
-                f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}). Each line must be one "
-                "whole object: no list around them, no comments or Markdown fence, no comma at the end."
-            )
-        except (ValueError, RecursionError) as error:
-            sys.exit(f"{path}, line {number}: {error}.")
-        match row:
-            case {"prompt": str(prompt), "response": str(response)}:
-                samples.append((prompt, response))
-            case {"text": str(text)}:
-                samples.append(("", text))
-            case _:
-                sys.exit(f'{path}, line {number}: expected "prompt" and "response", or "text", as strings.')
-    return samples or sys.exit(f"{path} holds no samples.")
-
-
-def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice; keep one")
-    return row
-
-
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
-    if prompt and tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    return tokenizer(f"{prompt}\n" if prompt else "")["input_ids"]
-
-
-def collate(tokenizer: Any, max_length: int, samples: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
-    inputs, labels = [], []
-    for prompt, text in samples:
-        given = encode_prompt(tokenizer, prompt)
-        learnt = [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
-        inputs.append(torch.tensor(given + learnt)[:max_length])
-        labels.append(torch.tensor([-100] * len(given) + learnt)[:max_length])
-    return {
-        "input_ids": pad_sequence(inputs, batch_first=True, padding_value=tokenizer.eos_token_id),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
-    }
 
 
 def train(engine: ParallelEngine, loader: Any, epochs: int, lr: float) -> None:
@@ -131,11 +75,15 @@ def train(engine: ParallelEngine, loader: Any, epochs: int, lr: float) -> None:
                 bar.write(f"epoch {epoch}: loss {sum(losses) / len(losses):.4f}")
 
 
-def sample_from(folder: Path, prompt: str, text: str) -> None:
+def sample_from(folder: Path, sample: Any) -> None:
     """Uses nothing but transformers."""
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-    start = prompt or " ".join(text.split()[:4])
-    ids = torch.tensor([encode_prompt(tokenizer, prompt) if prompt else tokenizer(start)["input_ids"]])
+    start = " ".join(sample.text.split()[:4]) if sample.text else sample.messages[-2]["content"]
+    if sample.messages and tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(sample.messages[:-1], add_generation_prompt=True)
+    else:
+        inputs = tokenizer(start + "\n" * bool(sample.messages))
+    ids = torch.tensor([inputs["input_ids"]])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=30, do_sample=False)
     print(f"> {start}\n{tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)}")
 
@@ -154,17 +102,16 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
     if not model.can_generate() or model.config.is_encoder_decoder or tokenizer.eos_token_id is None:
         sys.exit(f"--model needs a causal language model, and {flags.model} is a {type(model).__name__}.")
-    if min(len(encode_prompt(tokenizer, prompt)) for prompt, _ in samples) >= flags.max_length:
+    collator = SampleCollator(tokenizer, flags.max_length)
+    if not (useful := next((own for own in samples if not collator.encode(own).dropped), None)):
         sys.exit(f"--max-length {flags.max_length} cuts off every response, which leaves nothing to learn.")
-    loader = engine.dataloader(
-        samples, flags.batch_size, collate_fn=partial(collate, tokenizer, flags.max_length)
-    )
+    loader = engine.dataloader(samples, flags.batch_size, collate_fn=collator)
     train(engine, loader, flags.epochs, flags.lr)
 
     model.save_pretrained(flags.output)
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(flags.output)
-        sample_from(flags.output, *samples[0])
+        sample_from(flags.output, useful)
 
 
 if __name__ == "__main__":

@@ -10,15 +10,14 @@ To suit a laptop it keeps two of granite's 24 layers. On a cluster, keep all and
 import argparse
 import os
 import sys
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from finetune import collate, positive, read_samples
+from finetune import positive
 from transformers import AutoTokenizer
 
-from fsdp_factory import ModelFactory, ParallelEngine, PlanError, load_arguments
+from fsdp_factory import ModelFactory, ParallelEngine, PlanError, SampleCollator, load_arguments, read_samples
 
 DEFAULTS = [
     *("--model.model_name_or_path", "ibm-granite/granite-3.1-1b-a400m-instruct"),
@@ -40,8 +39,10 @@ def main() -> None:
     model = ModelFactory.create(*args)
     engine = ParallelEngine.of(model)
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
-    samples = [("", response) for _, response in read_samples(Path(__file__).with_name("lighthouse.jsonl"))]
-    loader = engine.dataloader(samples, batch_size=3, collate_fn=partial(collate, tokenizer, 128))
+    samples = read_samples(
+        Path(__file__).with_name("lighthouse.jsonl"), formatting="text", columns={"prompt": "response"}
+    )
+    loader = engine.dataloader(samples, batch_size=3, collate_fn=SampleCollator(tokenizer, 128))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
 
     batches = (batch for _ in range(flags.epochs) for batch in loader)

@@ -11,15 +11,14 @@ import itertools
 import signal
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from finetune import collate, positive, read_samples
+from finetune import positive
 from transformers import AutoTokenizer
 
-from fsdp_factory import ModelFactory, ParallelEngine, PlanError, load_arguments
+from fsdp_factory import ModelFactory, ParallelEngine, PlanError, SampleCollator, load_arguments, read_samples
 
 DEFAULTS = ["--model.model_name_or_path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--parallel.timeout", "600"]
 
@@ -51,7 +50,7 @@ def main() -> None:
     torch.manual_seed(args.model.seed)  # for dropout; a checkpoint holds the state from then on
     tokenizer = AutoTokenizer.from_pretrained(args.model.model_name_or_path)
     samples = read_samples(Path(__file__).with_name("lighthouse.jsonl"))
-    loader = engine.dataloader(samples, batch_size=2, collate_fn=partial(collate, tokenizer, 128))
+    loader = engine.dataloader(samples, batch_size=2, collate_fn=SampleCollator(tokenizer, 128))
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
     state, checkpoints = {"optimizer": optimizer, "dataloader": loader}, flags.output / "checkpoints"
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from finetune import positive, read_samples, sample_from
+from finetune import positive, sample_from
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from fsdp_factory import ModelFactory, ParallelEngine, PlanError, load_arguments
+from fsdp_factory import ModelFactory, ParallelEngine, PlanError, load_arguments, read_samples
 from fsdp_factory.integrations import ParallelTrainerMixin
 
 DEFAULTS = [
@@ -54,13 +54,7 @@ def main() -> None:
     model = ModelFactory.create(*load_arguments(None, DEFAULTS + overrides))
     engine = ParallelEngine.of(model)
     samples = read_samples(Path(__file__).with_name("lighthouse.jsonl"))
-    chats = [
-        {
-            "prompt": [{"role": "user", "content": prompt}],
-            "completion": [{"role": "assistant", "content": text}],
-        }
-        for prompt, text in samples
-    ]
+    chats = [{"prompt": own.messages[:-1], "completion": own.messages[-1:]} for own in samples]
     config = SFTConfig(
         str(flags.output),
         max_steps=flags.steps,
@@ -83,7 +77,7 @@ def main() -> None:
     model.save_pretrained(flags.output / "merged", merge=True)
     if trainer.is_world_process_zero():
         trainer.processing_class.save_pretrained(flags.output / "merged")
-        sample_from(flags.output / "merged", *samples[0])
+        sample_from(flags.output / "merged", samples[0])
 
 
 if __name__ == "__main__":

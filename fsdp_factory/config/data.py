@@ -165,7 +165,7 @@ class DataArguments(Section):
     append_eod: bool | None = None
     """In pre-training, end each text with the end token. Default: on, except with `data_manager_type: mg`."""
     reset_attention_mask: bool = False
-    """In pre-training, the documents of a row do not attend to one another."""
+    """In pre-training, the documents of a row neither attend to nor predict one another."""
     preprocessing_batch_size: Size = 1000
     """Samples that are tokenized together, and that packing draws on."""
     preprocessing_num_workers: Count | None = None

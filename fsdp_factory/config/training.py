@@ -57,7 +57,7 @@ class TrainArguments(Section):
     """Gets the model, the checkpoints and the metrics."""
     overwrite_output_dir: bool = False
     """Replace a finished run, or one with other settings. One that was interrupted still goes on."""
-    resume_from_checkpoint: bool | Location | None = None
+    resume_from_checkpoint: bool | Location | None = Field(default=None, union_mode="left_to_right")
     """A checkpoint's folder. True also goes on with a finished run, and false never does with any."""
     stage: Annotated[Literal["pt", "sft", "dpo"], ANY_CASE] = "sft"
     """Pre-training on text, supervised fine-tuning, or direct preference optimization."""

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.utils import is_datasets_available
 
-from fsdp_factory._base.compat.trainers import SFT_LOSS
+from fsdp_factory._base.compat.trainers import SFT_LOSS, TRAINER_LOSS
 from fsdp_factory._base.scoped import overridden
+from fsdp_factory.engine.build import parts_of
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.parallel.rng import seeded
 from fsdp_factory.training.data.loader import PaddingSamples, ShardedDataLoader
@@ -174,8 +175,11 @@ class TrainerData(TrainerPart):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         def counted(batch: Any) -> Any:
-            if self._weight_of(batch) != 0 or not isinstance(batch, Mapping):
+            if not isinstance(batch, Mapping):
                 return batch
+            if self._weight_of(batch) != 0:  # a packed document's first token is no target
+                is_packed = "position_ids" in batch and self._loss_owner in (TRAINER_LOSS, SFT_LOSS)
+                return parts_of(self.model).context.admit(batch) if is_packed else batch
             labels = (name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor))
             return {**batch, **{name: torch.full_like(batch[name], IGNORE_INDEX) for name in labels}}
 

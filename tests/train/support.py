@@ -12,6 +12,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from fsdp_factory import PlanError
 from fsdp_factory.config.run import load_run
 from fsdp_factory.toolkit.train.api import train
 
@@ -41,7 +42,7 @@ def make_tokenizer(template="qwen2_5"):
     ]
     backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
     backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         decoders.ByteLevel(),
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>")
@@ -100,6 +101,9 @@ class RunFile:
     def train(self, pool, name="out", **overrides):
         pool.run(train, self.load(name, **overrides))
         return self.column(name)
+
+    def refusal(self, pool, name="out", **overrides):
+        return pool.refusals(PlanError, train, self.load(name, **overrides))[-1]
 
     def column(self, name="out", key="loss"):
         rows = map(json.loads, (self.folder / name / "metrics.jsonl").read_text().splitlines())

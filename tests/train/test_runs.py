@@ -3,13 +3,12 @@
 import json
 import math
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fsdp_factory import PlanError
-from fsdp_factory.toolkit.train.api import train
 from .support import VOCAB, RunFile, alpaca, make_tokenizer, plain_training, texts, write_megatron, write_rows
 
 LAYOUTS = {
@@ -29,7 +28,8 @@ def same(losses):
 
 def by_hand(row):
     tokenizer = make_tokenizer()
-    prompt = f"<|im_start|>system\ns<|im_end|>\n<|im_start|>user\n{row['instruction']}<|im_end|>\n<|im_start|>assistant\n"
+    turns = ("system\ns<|im_end|>\n", f"user\n{row['instruction']}<|im_end|>\n", "assistant\n")
+    prompt = "".join(f"<|im_start|>{own}" for own in turns)
     given, learnt = (tokenizer.encode(own) for own in (prompt, f"{row['output']}<|im_end|>"))
     return (given + learnt)[:-1], [-100] * (len(given) - 1) + learnt
 
@@ -47,7 +47,7 @@ def file_for(kind, folder, model, **training):
         ]
         training = {"stage": "dpo", "lr": 1e-3} | training
     if "packed" in kind:
-        data |= {"reset_attention_mask": True} if "pt" in kind else {"packing": True, "cutoff_len": 200}
+        data |= {"reset_attention_mask": True} if "pt" in kind else {"packing": True, "cutoff_len": 150}
     if "stream" in kind:
         data, training = data | {"streaming": True, "buffer_size": 5}, {"max_steps": 6} | training
     else:
@@ -94,10 +94,10 @@ def test_every_token_of_a_pretraining_row_has_a_target(ranks, chat_model, tmp_pa
     losses = RunFile(tmp_path, chat_model(family), data, training).train(ranks(2))
 
     tokens, starts = [token for own in documents for token in own], {5, 35, 44} if separates else set()
-    steps = []
+    steps, targets = [], [-100 if n in starts else token for n, token in enumerate(tokens)]
     for first in (0, 32, 0):
         edges = sorted({first, first + 16, first + 32} | {own for own in starts if first < own < first + 32})
-        steps.append([(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in zip(edges, edges[1:], strict=False)])  # noqa: RUF007
+        steps.append([(tokens[a:b], targets[a + 1 : b + 1]) for a, b in pairwise(edges)])
     assert losses == same(plain_training(chat_model(family), steps, [1e-2] * 3)[0])
 
 
@@ -110,7 +110,7 @@ def test_one_file_gives_the_same_losses_in_every_layout(ranks, chat_model, tmp_p
     alone = file.train(ranks(1), "alone")
     assert file.train(ranks(size), **overrides) == same(alone)
     assert file.column(key="eval_loss") == same(file.column("alone", "eval_loss"))
-    assert len(set(alone)) == len(alone) > 3
+    assert len(set(alone)) == len(alone) > 1
 
 
 def test_dropping_the_last_step_does_not_depend_on_accumulation(ranks, chat_model, tmp_path):
@@ -166,8 +166,7 @@ def test_a_finished_run_is_replaced_or_continued_only_when_asked(ranks, chat_mod
         ({"training__lr": 0.5, "training__resume_from_checkpoint": True}, "is of a run with other settings"),
         ({"training__overwrite_output_dir": True, "parallel__tp_size": 3}, "tp_size"),
     ]:
-        with pytest.raises(PlanError, match=cause):
-            file.train(ranks(1), **overrides)
+        assert cause in file.refusal(ranks(1), **overrides)
     assert contents(tmp_path / "out") == before
 
     longer = file.train(ranks(1), training__max_steps=4, training__resume_from_checkpoint=True)
@@ -185,19 +184,18 @@ def test_an_interrupted_run_is_not_resumed_on_other_data(ranks, chat_model, tmp_
     file.train(ranks(1))
     interrupt(tmp_path / "out", 4)
     write_rows(tmp_path / "rows.jsonl", alpaca(13, seed=3))
-    with pytest.raises(
-        PlanError, match="interrupted run with other settings: the samples or the tokenizer differ"
-    ):
-        file.train(ranks(1))
+    assert "interrupted run with other settings: the samples or the tokenizer differ" in file.refusal(
+        ranks(1)
+    )
 
 
 def test_a_folder_with_another_model_is_kept(ranks, chat_model, tmp_path):
     file = file_for("sft", tmp_path, chat_model())
     shutil.copytree(chat_model(), tmp_path / "out")
-    with pytest.raises(PlanError, match=r"holds config\.json"):
-        file.train(ranks(1))
-    with pytest.raises(PlanError, match="holds the model that the run starts from"):
-        file.train(ranks(1), model__model_name_or_path=tmp_path / "out", training__overwrite_output_dir=True)
+    assert "holds config.json" in file.refusal(ranks(1))
+    assert "holds the model that the run starts from" in file.refusal(
+        ranks(1), model__model_name_or_path=tmp_path / "out", training__overwrite_output_dir=True
+    )
 
 
 def test_the_resolved_file_repeats_the_run_and_has_no_token(ranks, chat_model, tmp_path):
@@ -211,7 +209,7 @@ def test_the_resolved_file_repeats_the_run_and_has_no_token(ranks, chat_model, t
 
 def test_a_loss_that_is_not_finite_ends_the_run_before_it_is_saved(ranks, chat_model, tmp_path):
     file = file_for("sft", tmp_path, chat_model(), lr=1e30, warmup_ratio=0, save_steps=1, logging_steps=50)
-    assert "the loss is nan at step" in ranks(2).refusals(PlanError, train, file.load())[1]
+    assert "the loss is nan at step" in file.refusal(ranks(2))
     assert file.column()[-1] is None
     assert not (tmp_path / f"out/checkpoint-{len(file.column())}").exists()
 

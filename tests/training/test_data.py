@@ -104,3 +104,50 @@ def test_padding_samples_change_no_gradient(ranks, checkpoint, family):
     )
     expected = reference_step(zoo.plain(path), [[{"input_ids": rows, "labels": rows}]])
     assert_parity(ranks(3).run(_tail_step, path, rows), expected)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.rows, self.epoch = samples(count), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        assert torch.utils.data.get_worker_info() is None
+        return iter(self.rows[:: (1, -1)[self.epoch % 2]])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.integers(0, 3), st.integers(1, 3))
+def test_a_stream_comes_in_its_order_and_resumes_on_other_ranks(count, batch_size, ranks, steps, others):
+    group = loaders(Stream(count), batch_size, ranks, shuffle=None)
+    assert seen(group) == list(range(count))
+    before, resumed = (
+        seen(group, min(steps, count // (batch_size * ranks))),
+        loaders(Stream(count), 2, others, shuffle=None),
+    )
+    for loader in resumed:
+        loader.load_state_dict(group[0].state_dict())
+    assert before + seen(resumed) == list(range(count))[::-1]
+
+
+def test_a_rank_collates_only_its_own_rows_of_a_stream():
+    collated = []
+
+    def collate(rows):
+        collated.extend(int(row["labels"][0]) for row in rows)
+        return torch.utils.data.default_collate(rows)
+
+    loader = loaders(iter(samples(13)), 2, 2, shuffle=None, drop_last=True, collate_fn=collate)[1]
+    loader.load_state_dict(loader.state_dict() | {"cursor": 4})
+    assert len(list(loader)) == 2
+    assert collated == [6, 7, 10, 11]
+    with pytest.raises(PlanError, match="start again in each epoch"):
+        list(loader)
+
+
+def test_workers_do_not_split_a_stream():
+    assert seen(loaders(Stream(9), 2, 2, {"num_workers": 2}, shuffle=None)) == list(range(9))
+    with pytest.raises(PlanError, match="keeps its own order"):
+        loaders(Stream(9), 2, 2)

@@ -130,7 +130,7 @@ def _pretraining(setup: Setup, sources: list[Source], trains: bool) -> RunData:
             corpus.row(number)
     weights, sizes = _weights(setup, sources) if trains else None, list(map(len, used))
     rows = _blend(setup, used, weights or sizes, _epoch(sizes, weights, data.mix_strategy))
-    summary = [*notes, f"{len(rows):,} rows of {setup.cutoff:,} tokens, all with targets."]
+    summary = [*notes, f"{len(rows):,} rows of {setup.cutoff:,} tokens."]
     found = RunData(rows, setup.cutoff, summary, digest([own.checksum() for own in files], weights))
     if trains and (data.val_size or any((data.split or [])[1:2])):
         if not (held := list(filter(len, corpora(1)))):

@@ -55,7 +55,11 @@ class Sources:
             raise PlanError(f"dataset_dir={place!r} is no folder (looked from {Path.cwd()}).")
 
     def find(self, entries: list[DatasetDescription | str]) -> list[Source]:
-        if self._stage == "pt" and all(isinstance(own, str) for own in entries) and _is_number(entries[0]):
+        if (
+            self._stage == "pt"
+            and all(isinstance(own, str) for own in entries)
+            and any(map(_is_number, entries))
+        ):
             entries = [DatasetDescription(file_name=entries)]
         return [source for entry in entries for source in self._of(entry)]
 

@@ -9,6 +9,7 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.meter import StepMeter
 from fsdp_factory.integrations import ParallelTrainerMixin
@@ -106,7 +107,8 @@ class RunTrainer(RunTrainerMixin, Trainer):
     def prediction_step(self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         with self._stepper.lean():
             loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        self._sums += torch.stack([loss, torch.ones_like(loss)]) * count_candidates(inputs)[0]
+        targets = count_candidates(parts_of(self.model).context.admit(inputs))[0]
+        self._sums += torch.stack([loss, torch.ones_like(loss)]) * targets
         return loss, *rest
 
 

@@ -5,6 +5,7 @@ texts of a conversation's beginnings cannot be compared. So it is rendered once 
 others say. An answer lies between two of them, after the generation prompt and up to the token that ends it.
 """
 
+import datetime
 import json
 import operator
 import re
@@ -21,6 +22,7 @@ from .samples import Message
 Span = tuple[int, int]
 
 _MARKER = re.compile(r"qzx([0-9]+)(begins|ends)xzq")
+_NOW = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _TAG = r"<[^<>\s]+>"
 _PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
 
@@ -35,9 +37,14 @@ class ChatTemplate:
     """Raises `PlanError`. `source` is Jinja, or None for the tokenizer's own."""
 
     def __init__(
-        self, tokenizer: Any, source: str | None, variables: Mapping[str, Any], stops: Iterable[str] = ()
+        self,
+        tokenizer: Any,
+        source: str | None,
+        variables: Mapping[str, Any],
+        stops: Iterable[str],
+        date: datetime.date,
     ) -> None:
-        self._tokenizer, self._source, self._stops = tokenizer, source, tuple(stops)
+        self._tokenizer, self._source, self._stops, self._date = tokenizer, source, tuple(stops), date
         self._variables = {**tokenizer.special_tokens_map, **variables}
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
@@ -78,6 +85,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], tools: Any, prompts: bool = False) -> tuple[str, list[Span]]:
         source = self._source or self._tokenizer.get_chat_template(tools=tools)
+        source = _NOW.sub(lambda call: json.dumps(self._date.strftime(call[2])), source)
         has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         try:
             [text], marks = render_jinja_template(

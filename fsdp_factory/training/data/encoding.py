@@ -62,7 +62,7 @@ class SampleCollator:
     stop_tokens: Sequence[str] = ()
     """Those at which the model stops generating, if the template does not show them all."""
     date: datetime.date = field(default_factory=datetime.date.today)
-    """For templates that write it."""
+    """For templates that write it. Ranks that share a batch need the same."""
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Tensor]:
         rows = []
@@ -91,9 +91,8 @@ class SampleCollator:
     @cached_property
     def template(self) -> ChatTemplate:
         source = self.chat_template or (None if self.tokenizer.chat_template else _PLAIN)
-        variables: dict[str, Any] = {"strftime_now": self.date.strftime}
-        variables |= {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        return ChatTemplate(self.tokenizer, source, variables, self.stop_tokens)
+        variables = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return ChatTemplate(self.tokenizer, source, variables, self.stop_tokens, self.date)
 
     def _prepared(self, messages: list[Message]) -> list[Message]:
         if self.default_system and all(own["role"] != "system" for own in messages[:1]):

@@ -124,6 +124,9 @@ class ShardedDataLoader:
     def __len__(self) -> int:
         return len(self._step_starts(0))
 
+    def __bool__(self) -> bool:
+        return True  # or Python would ask for a stream's length
+
     def __iter__(self) -> Iterator[Any]:
         self._cursor, self._start = self._start, 0
         for batch, own, rows in self._loader:
