@@ -25,6 +25,8 @@ nav:
       - from-mindspeed.md
       - from-accelerate.md
   - Train:
+      - run-files.md
+      - data.md
       - training.md
       - trainers.md
       - loading.md

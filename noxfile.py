@@ -39,8 +39,14 @@ BENCHMARKS = (
 
 @nox.session
 def example(session: nox.Session) -> None:
-    """Fine-tune SmolLM2 on two ranks."""
-    session.run("fsdp-factory", "train", "examples/lighthouse.yaml", "--nproc=2", *session.posargs)
+    """Fine-tune SmolLM2 on two ranks, in a loop of the example's own."""
+    session.run("python", *TWO_RANKS, "examples/finetune.py", *session.posargs)
+
+
+@nox.session
+def train(session: nox.Session) -> None:
+    """Run `fsdp-factory train`."""
+    session.run("fsdp-factory", "train", *session.posargs)
 
 
 @nox.session

@@ -9,10 +9,13 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from fsdp_factory import ModelArguments, OptimizationArguments, ParallelArguments, ParallelEngineConfig
+from fsdp_factory.config.data import Columns, DataArguments, DatasetDescription, Tags
 from fsdp_factory.config.fields import Pattern
+from fsdp_factory.config.training import TokenizerArguments, TrainArguments
 
 PAGE = Path(__file__).parents[1] / "docs/arguments.md"
 ARGUMENTS = (ModelArguments, ParallelArguments, OptimizationArguments)
+RUN_FILES = (DataArguments, DatasetDescription, Columns, Tags, TrainArguments, TokenizerArguments)
 
 _ARGUMENT_NAMES = {name for cls in ARGUMENTS for name in cls.model_fields}
 _RENAMED = {
@@ -46,7 +49,8 @@ _RENAMED = {
 
 def up_to_date(page: str) -> str:
     """The page, with what stands between each pair of markers written anew."""
-    for part, classes in (("arguments", ARGUMENTS), ("plans", _with_inner_plans(ParallelEngineConfig))):
+    parts = {"arguments": ARGUMENTS, "run files": RUN_FILES, "plans": _with_inner_plans(ParallelEngineConfig)}
+    for part, classes in parts.items():
         start, end = f"<!-- {part}: written by python -m tools.reference -->", f"<!-- end of {part} -->"
         tables = "\n\n".join(map(_section, classes))
         page = f"{page[: page.index(start)]}{start}\n\n{tables}\n\n{page[page.index(end) :]}"
@@ -65,7 +69,7 @@ def _section(cls: type[BaseModel]) -> str:
         f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {_meaning(cls, name)} |"
         for name, field in cls.model_fields.items()
     ]
-    heading = [f"### {cls.__name__}", "", *([cls.__doc__, ""] if cls.__doc__ else [])]
+    heading = [f"### {cls.__name__}", "", *([" ".join(cls.__doc__.split()), ""] if cls.__doc__ else [])]
     return "\n".join([*heading, "| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows])
 
 
@@ -98,7 +102,7 @@ def _default(field: FieldInfo) -> str:
 def _meaning(cls: type[BaseModel], name: str) -> str:
     field = cls.model_fields[name]
     argument = _RENAMED.get(cls.__name__, {}).get(name, name)
-    source = f"From `{argument}`." if cls not in ARGUMENTS and argument in _ARGUMENT_NAMES else ""
+    source = f"From `{argument}`." if cls not in ARGUMENTS + RUN_FILES and argument in _ARGUMENT_NAMES else ""
     meaning = re.sub(r"\s+", " ", f"{source} {field.description or ''}").strip()
     if not (meaning or _is_model(field.annotation)):
         raise ValueError(f"{cls.__name__}.{name} needs a docstring, or its argument in _RENAMED.")

@@ -83,7 +83,9 @@ class DatasetDescription(Section):
     num_samples: Size | None = None
     """Draw this many rows at random, with repeats if there are too few."""
     columns: Columns | None = None
+    """The columns' names."""
     tags: Tags | None = None
+    """The words in a conversation's turns."""
 
     @classmethod
     def _screen(cls, values: Any, problems: Any) -> dict[str, Any]:

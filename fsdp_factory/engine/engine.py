@@ -358,12 +358,12 @@ class ParallelEngine:
         batch_size: int,
         *,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        shuffle: bool | None = None,
+        shuffle: bool = True,
         seed: int | None = None,
         drop_last: bool = False,
         **loader_options: Any,
     ) -> ShardedDataLoader:
-        """This data rank's batches. A dataset is shuffled by default, and a stream keeps its order.
+        """This data rank's batches. A stream keeps its own order, whatever `shuffle` says.
 
         Further options, such as `num_workers`, go to torch's `DataLoader`.
         """

@@ -56,6 +56,7 @@ def test_what_trainers_call_their_parts():
     assert all(
         f"self.{name}" in inspect.getsource(trl.SFTTrainer.compute_loss) for name in trainers.SFT_TALLIES
     )
+    assert "self._prepare_dataset(" in inspect.getsource(trl.DPOTrainer.__init__)
     for function in ("create_model_from_path", "get_peft_model", "VLLMGeneration"):
         assert f" {function}(" in inspect.getsource(trl.GRPOTrainer.__init__)
     source = inspect.getsource(trl.trainer.utils.add_fused_lm_head)

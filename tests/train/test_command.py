@@ -1,5 +1,6 @@
 """The command in processes of its own."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -54,3 +55,13 @@ def test_the_readmes_example_learns(tmp_path):
     assert run.returncode == 0, run.stderr
     losses = RunFile(tmp_path, "", {}).column("out/lighthouse")
     assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.real
+def test_the_manuals_file_runs(ranks, workplace):
+    [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/run-files.md").read_text(), re.DOTALL)
+    file = RunFile(workplace, "", {})
+    file.path.write_text(text.replace("examples/", f"{ROOT}/examples/"))
+    model = workplace / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tiny = {"model__model_name_or_path": model} if model.exists() else {}
+    assert len(file.train(ranks(2), data__tokenized_path=workplace / "cache", **tiny)) == 6

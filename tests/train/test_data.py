@@ -16,7 +16,9 @@ from fsdp_factory.config.schema import file_schema
 from fsdp_factory.toolkit.train import tables
 from fsdp_factory.toolkit.train.data import load_data
 from fsdp_factory.toolkit.train.dry_run import dry_run
+from fsdp_factory.toolkit.train.folder import RunFolder
 from fsdp_factory.toolkit.train.setup import set_up
+from ..support.launch import ROOT
 from .support import RunFile, alpaca, make_tokenizer, write_megatron, write_rows
 
 
@@ -216,3 +218,18 @@ def test_a_dry_run_shows_the_mask_and_the_verdict_and_writes_nothing(chat_model,
     with pytest.raises(PlanError, match="it does not fit"):
         dry_run(run, 2, None, "2KiB")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_runs_state_of_version_1(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/config.json").touch()
+    (state := tmp_path / "out/run_state.json").write_text(
+        (ROOT / "tests/formats/run_state-1.json").read_text()
+    )
+    folder = RunFolder(RunFile(tmp_path, "owner/model", {"dataset": "a"}).load())
+    assert folder.start({"training.lr": 2e-4, "training.of_a_later_release": 1}) is False
+    with pytest.raises(PlanError, match=r"training\.lr was 0\.0002"):
+        folder.start({"training.lr": 1})
+    state.write_text('{"version": 2}')
+    with pytest.raises(PlanError, match="Upgrade"):
+        folder.start({})

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from fsdp_factory import PlanError, SampleCollator
+from fsdp_factory.training.data.encoding import RunCollator
 from fsdp_factory.training.data.samples import Sample
 from .support import TEMPLATES, make_tokenizer
 
@@ -161,6 +162,5 @@ def test_cutting():
 
 
 def test_the_date_is_the_collators():
-    tokenizer = make_tokenizer("llama3_2")
-    [text] = targets(tokenizer, chat("a", "b"), train_on_prompt=True, date=datetime.date(2001, 2, 3))
-    assert "03 Feb 2001" in text
+    collator = RunCollator(make_tokenizer("llama3_2"), stop_tokens=(), date=datetime.date(2001, 2, 3))
+    assert "03 Feb 2001" in collator.tokenizer.decode(collator.encode(Sample("here", None, CHAT)).input_ids)

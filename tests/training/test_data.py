@@ -121,11 +121,11 @@ class Stream(torch.utils.data.IterableDataset):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.integers(0, 3), st.integers(1, 3))
 def test_a_stream_comes_in_its_order_and_resumes_on_other_ranks(count, batch_size, ranks, steps, others):
-    group = loaders(Stream(count), batch_size, ranks, shuffle=None)
+    group = loaders(Stream(count), batch_size, ranks)
     assert seen(group) == list(range(count))
     before, resumed = (
         seen(group, min(steps, count // (batch_size * ranks))),
-        loaders(Stream(count), 2, others, shuffle=None),
+        loaders(Stream(count), 2, others),
     )
     for loader in resumed:
         loader.load_state_dict(group[0].state_dict())
@@ -139,7 +139,7 @@ def test_a_rank_collates_only_its_own_rows_of_a_stream():
         collated.extend(int(row["labels"][0]) for row in rows)
         return torch.utils.data.default_collate(rows)
 
-    loader = loaders(iter(samples(13)), 2, 2, shuffle=None, drop_last=True, collate_fn=collate)[1]
+    loader = loaders(iter(samples(13)), 2, 2, drop_last=True, collate_fn=collate)[1]
     loader.load_state_dict(loader.state_dict() | {"cursor": 4})
     assert len(list(loader)) == 2
     assert collated == [6, 7, 10, 11]
@@ -148,6 +148,4 @@ def test_a_rank_collates_only_its_own_rows_of_a_stream():
 
 
 def test_workers_do_not_split_a_stream():
-    assert seen(loaders(Stream(9), 2, 2, {"num_workers": 2}, shuffle=None)) == list(range(9))
-    with pytest.raises(PlanError, match="keeps its own order"):
-        loaders(Stream(9), 2, 2)
+    assert seen(loaders(Stream(9), 2, 2, {"num_workers": 2})) == list(range(9))

@@ -15,7 +15,7 @@ from fsdp_factory.config.reading import read_small
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
-from fsdp_factory.training.data.encoding import SampleCollator
+from fsdp_factory.training.data.encoding import RunCollator
 
 DEFAULT_CUTOFF = 2048
 
@@ -44,7 +44,7 @@ _NAMED_TEMPLATES = {
 class Setup:
     arguments: RunArguments
     """With what the model and the tokenizer settle."""
-    collator: SampleCollator
+    collator: RunCollator
     vocabulary: int
     positions: int | None
     """The longest row that the model is meant for."""
@@ -90,7 +90,7 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
 
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else stops or []
-    collator = SampleCollator(
+    collator = RunCollator(
         tokenizer,
         data.cutoff_len,
         chat_template=None if run.training.stage == "pt" else _template(run, tokenizer),
@@ -196,5 +196,5 @@ def export_settings(setup: Setup, model: Any) -> None:
         return
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or [])
-    if (end := tokenizer.get_added_vocab().get(collator.template.end_token)) not in (None, *stops):
+    if (end := tokenizer.get_added_vocab().get(collator.end_token)) not in (None, *stops):
         model.generation_config.eos_token_id = [*stops, end]

@@ -16,7 +16,7 @@ import numpy as np
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.training.data.chat import shared_length
-from fsdp_factory.training.data.encoding import Encoded, is_learnt, text_tokens
+from fsdp_factory.training.data.encoding import Encoded, text_tokens
 from fsdp_factory.training.data.packing import first_fit
 from fsdp_factory.training.data.samples import Sample
 from .setup import Setup
@@ -103,11 +103,9 @@ def _counted(encoded: Encoded) -> dict[str, Any]:
 
 def _pair(setup: Setup, sample: Sample) -> dict[str, Any]:
     """As TRL's collator takes it."""
-    conversations = [sample.messages, sample.rejected or []]
-    chosen, rejected = setup.collator.alternatives(sample, conversations)
-    lacks_one = not all(own and is_learnt(own[-1]) for own in conversations)  # or an earlier one would count
+    chosen, rejected = setup.collator.encode_pair(sample)
     is_tie = chosen.input_ids == rejected.input_ids
-    if dropped := "no answer" * lacks_one or chosen.dropped or rejected.dropped or "equal answers" * is_tie:
+    if dropped := chosen.dropped or rejected.dropped or "equal answers" * is_tie:
         return dict.fromkeys(COUNTS, 0) | {name: [] for name in TOKEN_COLUMNS["dpo"]} | {"dropped": dropped}
     prompts = [own.input_ids[: np.argmax(np.array(own.labels) != IGNORE_INDEX)] for own in (chosen, rejected)]
     start, lengths = shared_length(*prompts), [len(own.input_ids) for own in (chosen, rejected)]

@@ -67,7 +67,7 @@ class RunTrainerMixin(ParallelTrainerMixin):
             dp_rank=engine.dp_rank,
             dp_size=engine.dp_size,
             seed=plan.training.seed,
-            shuffle=None if plan.rows is None else plan.order,
+            shuffle=False if plan.rows is None else plan.order,
             drop_last=False,
             collate_fn=self.data_collator,
             padding=self._padding,

@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -59,10 +59,6 @@ class SampleCollator:
     mask_history: bool = False
     default_system: str | None = None
     enable_thinking: bool | None = None
-    stop_tokens: Sequence[str] = ()
-    """Those at which the model stops generating, if the template does not show them all."""
-    date: datetime.date = field(default_factory=datetime.date.today)
-    """For templates that write it. Ranks that share a batch need the same."""
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Tensor]:
         rows = []
@@ -79,9 +75,9 @@ class SampleCollator:
                 return Encoded.nothing("no text")
             [tokens] = text_tokens(self.tokenizer, [sample.text], ends=True)
             return self._cut(tokens, tokens, len(tokens))
-        return self.alternatives(sample, [sample.messages])[0]
+        return self._alternatives(sample, [sample.messages])[0]
 
-    def alternatives(self, sample: Sample, conversations: list[list[Message]]) -> list[Encoded]:
+    def _alternatives(self, sample: Sample, conversations: list[list[Message]]) -> list[Encoded]:
         """Of conversations that differ in their last answer. They lose the same turns, if any."""
         try:
             return self._conversations(list(map(self._prepared, conversations)), sample.tools)
@@ -89,17 +85,20 @@ class SampleCollator:
             raise PlanError(f"{sample.place}: {str(error).rstrip('.')}.") from None
 
     @cached_property
-    def template(self) -> ChatTemplate:
+    def _template(self) -> ChatTemplate:
         source = self.chat_template or (None if self.tokenizer.chat_template else _PLAIN)
         variables = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        return ChatTemplate(self.tokenizer, source, variables, self.stop_tokens, self.date)
+        return ChatTemplate(self.tokenizer, source, variables, *self._stops_and_date())
+
+    def _stops_and_date(self) -> tuple[Sequence[str], datetime.date]:
+        return (), datetime.date.today()
 
     def _prepared(self, messages: list[Message]) -> list[Message]:
         if self.default_system and all(own["role"] != "system" for own in messages[:1]):
             messages = [{"role": "system", "content": self.default_system}, *messages]
         if self.enable_thinking is False:
             messages = list(map(_without_thought, messages))
-        last = max((index for index, own in enumerate(messages) if is_learnt(own)), default=-1)
+        last = max((index for index, own in enumerate(messages) if _is_learnt(own)), default=-1)
         return messages[: last + 1]
 
     def _conversations(self, conversations: list[list[Message]], tools: list[Any] | None) -> list[Encoded]:
@@ -116,9 +115,9 @@ class SampleCollator:
         return [self._cut(*own, len(tokens)) for own, (tokens, _) in zip(found, whole, strict=True)]
 
     def _labelled(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[int], list[int]]:
-        text, answers = self.template.render(messages, tools)
+        text, answers = self._template.render(messages, tools)
         counted = [len(messages) - 1] if self.mask_history else answers
-        spans = [span for index in counted if is_learnt(messages[index]) for span in answers[index]]
+        spans = [span for index in counted if _is_learnt(messages[index]) for span in answers[index]]
         tokens, is_target = self._tokens(text, spans)
         if not any(is_target):
             raise PlanError("the chat template writes no answer, or its generation marks are around none")
@@ -158,6 +157,30 @@ class SampleCollator:
         return Encoded(kept, labels, whole - len(kept))
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunCollator(SampleCollator):
+    """With what a run knows beyond the tokenizer."""
+
+    stop_tokens: Sequence[str]
+    """Those at which the model stops generating. A template may not show them all."""
+    date: datetime.date
+    """For templates that write it. Ranks that share a batch need the same."""
+
+    @property
+    def end_token(self) -> str | None:
+        return self._template.end_token
+
+    def encode_pair(self, sample: Sample) -> list[Encoded]:
+        """With the chosen answer, and with the rejected one."""
+        pair = [sample.messages, sample.rejected or []]
+        if not all(own and _is_learnt(own[-1]) for own in pair):  # or an earlier answer would count
+            return [Encoded.nothing("no answer")] * 2
+        return self._alternatives(sample, pair)
+
+    def _stops_and_date(self) -> tuple[Sequence[str], datetime.date]:
+        return self.stop_tokens, self.date
+
+
 def text_tokens(tokenizer: Any, texts: list[str], ends: bool) -> list[list[int]]:
     """With `ends`, each ends in one end token."""
     end = [tokenizer.eos_token_id] if ends and tokenizer.eos_token_id is not None else []
@@ -184,7 +207,7 @@ def _fault(messages: list[Message]) -> str | None:
     return None if messages else "no answer"
 
 
-def is_learnt(message: Message) -> bool:
+def _is_learnt(message: Message) -> bool:
     has_words = message["content"].strip() or message.get("tool_calls")
     return message["role"] == "assistant" and bool(has_words) and message.get("weight") != 0
 

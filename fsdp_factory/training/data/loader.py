@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from transformers import PreTrainedModel
 
+from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.initialize import derive_seed
 from fsdp_factory.models.inputs import IGNORE_INDEX
@@ -84,7 +85,7 @@ class ShardedDataLoader:
         dp_rank: int,
         dp_size: int,
         seed: int,
-        shuffle: bool | Callable[[int], Order] | None,
+        shuffle: bool | Callable[[int], Order],
         drop_last: bool,
         collate_fn: Callable[[list[Any]], Any] | None,
         padding: PaddingSamples | None,
@@ -96,7 +97,7 @@ class ShardedDataLoader:
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._dp_rank, self._dp_size, self._step = dp_rank, dp_size, batch_size * dp_size
         self._seed, self._drop_last = seed, drop_last
-        self._shuffle = not self.is_stream if shuffle is None else shuffle
+        self._shuffle = False if self.is_stream else shuffle
         self._cursor = self._start = 0
         self.row_weight: float | None = None
         """Of the batch that came last, if the ranks got unequally many rows and no padding samples."""
@@ -280,6 +281,6 @@ def _check(dataset: Any, batch_size: int, least: int, shuffle: object, options: 
     elif not isinstance(dataset, Iterable) or isinstance(dataset, AbstractSet):
         raise PlanError("the dataset needs a length and indexing, or must be a stream with an order.")
     elif shuffle:
-        raise PlanError("a stream keeps its own order. Shuffle it with a seed, as in stream.shuffle(seed=0).")
+        log.info("A stream keeps its own order. To shuffle it, use a seed, as in stream.shuffle(seed=0).")
     if refused := options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}:
         raise PlanError(f"{min(refused)} cannot be given: the order comes from shuffle and seed.")
