@@ -10,7 +10,7 @@ from .support.launch import ROOT, launch
 SCRIPT = ROOT / "benchmarks/accelerator.py"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_part_passes_on_the_stand_in(tmp_path):
     run = launch(SCRIPT, "--out", tmp_path, "--stand-in", "--device", "npu")
     assert run.returncode == 0, run.stdout + run.stderr

@@ -59,12 +59,10 @@ def _train(path, parallel, folder):
     return seen
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    [
-        ("mixtral", {"ep_size": 2, "recompute": True}),
-        pytest.param("llama", {"cp_size": 2}, marks=pytest.mark.long),
-    ],
+    [("mixtral", {"ep_size": 2, "recompute": True}), ("llama", {"cp_size": 2})],
     ids=str,
 )
 def test_500_steps_with_saves_and_evaluations(checkpoint, tmp_path, family, parallel):

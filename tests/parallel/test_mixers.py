@@ -214,7 +214,9 @@ def _compiled_step(path, batches, pack):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "pack"), [("qwen3_next", True), ("bloom", False)])
+@pytest.mark.parametrize(
+    ("family", "pack"), [pytest.param("qwen3_next", True, marks=pytest.mark.long), ("bloom", False)]
+)
 def test_compiled(ranks, checkpoint, family, pack):
     path, batches = checkpoint(family), packed_batches(1)
     assert_parity(

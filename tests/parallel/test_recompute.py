@@ -48,7 +48,7 @@ def test_selective_recomputation_has_parity(ranks, checkpoint, family, parallel)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.long), "mixtral"])
 def test_it_can_be_compiled(ranks, checkpoint, family):
     path, batches = checkpoint(family), packed_batches(2, 2)
     steps = ranks(2).run(lean_step, path, batches, SELECTIVE, optimization={"compile": True})

@@ -113,6 +113,7 @@ def test_one_file_gives_the_same_losses_in_every_layout(ranks, chat_model, tmp_p
     assert len(set(alone)) == len(alone) > 1
 
 
+@pytest.mark.slow
 def test_dropping_the_last_step_does_not_depend_on_accumulation(ranks, chat_model, tmp_path):
     file = file_for("sft", tmp_path, chat_model(), dataloader_drop_last=True)
     alone = file.train(ranks(1), "alone")
@@ -120,6 +121,7 @@ def test_dropping_the_last_step_does_not_depend_on_accumulation(ranks, chat_mode
     assert len(alone) == 4
 
 
+@pytest.mark.slow
 def test_dpo_begins_at_log_two_and_learns_to_prefer(ranks, chat_model, tmp_path):
     file = file_for("dpo", tmp_path, chat_model(), global_batch_size=10, num_train_epochs=4)
     lora = {"model__peft_config__target_modules": "all-linear", "training__lr": 0.03}
@@ -138,6 +140,7 @@ def interrupt(folder, after):
             shutil.rmtree(own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "step"),
     [("sft", 2), ("sft", 3), ("sft", 6), ("pt", 4), ("stream", 4), ("pt stream", 2), ("dpo", 2)],
@@ -156,6 +159,7 @@ def contents(folder):
     return {own: own.read_bytes() for own in folder.rglob("*") if own.is_file()}
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_replaced_or_continued_only_when_asked(ranks, chat_model, tmp_path):
     file = file_for("pt", tmp_path, chat_model(), max_steps=2, save_steps=1, lr_scheduler_type="constant")
     first, before = file.train(ranks(1)), contents(tmp_path / "out")
@@ -198,6 +202,7 @@ def test_a_folder_with_another_model_is_kept(ranks, chat_model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_resolved_file_repeats_the_run_and_has_no_token(ranks, chat_model, tmp_path):
     file = file_for("packed", tmp_path, chat_model())
     losses = file.train(ranks(1), training__seed=3, model__hf_hub_token="hunter2")
@@ -214,7 +219,8 @@ def test_a_loss_that_is_not_finite_ends_the_run_before_it_is_saved(ranks, chat_m
     assert not (tmp_path / f"out/checkpoint-{len(file.column())}").exists()
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adafactor"])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["muon", pytest.param("adafactor", marks=pytest.mark.long)])
 def test_the_other_options_work_together(ranks, chat_model, tmp_path, optimizer):
     options = {"optimizer": optimizer, "max_steps": 100, "save_steps": 2, "save_async": True, "eval_steps": 4}
     options |= {"dataloader_num_workers": 1, "profile": True, "profile_step_end": 1, "profile_ranks": 1}
@@ -233,6 +239,7 @@ def test_the_other_options_work_together(ranks, chat_model, tmp_path, optimizer)
     assert tokenizer.convert_tokens_to_ids("<|return|>") in model.generation_config.eos_token_id
 
 
+@pytest.mark.slow
 def test_the_balance_loss_follows_its_weight(ranks, chat_model, tmp_path):
     file = file_for("pt", tmp_path, chat_model("qwen3_moe"), max_steps=1)
     none, one, two = (file.train(ranks(2), f"{n}", training__router_aux_loss_coef=n)[0] for n in range(3))

@@ -32,10 +32,13 @@ SLICE = {
     "tags": "deberta-v2+token-classification",
     "batch norm": "resnet+image-classification",
 }
+LONG = ("deepseek_v32", "jamba", "inkling_text", "dory")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SLICE.values(), ids=SLICE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, id=what, marks=[pytest.mark.long] * (n in LONG)) for what, n in SLICE.items()]
+)
 def test_the_table_holds(pool, name):
     if name.partition("+")[0] not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {name}")

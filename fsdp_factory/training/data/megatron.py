@@ -70,7 +70,8 @@ class IndexedTokens:
     def starts(self, first: int, last: int) -> Tokens:
         """The token at which each of these documents begins. One past the end is allowed."""
         sequences = self._marks[first : last + 1] if self._has_marks else np.arange(first, last + 1)
-        starts = self._pointers.take(sequences, mode="clip") // self.tokens.itemsize
+        # Not `take`, which would copy the whole array, since the header leaves it unaligned.
+        starts = self._pointers[sequences.clip(0, len(self._pointers) - 1)] // self.tokens.itemsize
         starts[sequences == len(self._pointers)] = len(self.tokens)
         if starts[0] < 0 or starts[-1] > len(self.tokens) or (np.diff(starts) < 0).any():
             raise PlanError(
