@@ -144,7 +144,7 @@ def _indexed(setup: Setup, source: Source) -> tuple[IndexedTokens, str]:
     """With its counts. Text is tokenized into such files once."""
     if source.prefix:
         file = IndexedTokens(source.prefix)
-        return file, f"{source.name}: {file.documents:,} documents, {len(file.tokens):,} tokens."
+        return file, f"{source.name}: {file.documents:,} documents, {file.size:,} tokens."
     limit = _most_samples(setup)
 
     def build(folder: Path, scratch: Path) -> str:

@@ -1,10 +1,11 @@
 """Megatron's `.bin` and `.idx` files, and the rows that pre-training cuts from them.
 
-A row is computed from its number alone, so nothing is built or held that grows with the data, and a run can
+A row is computed from its number alone, so no index of rows is built or held, and a run can
 go on anywhere. Documents are shuffled within blocks, which keeps each block's place in the file, and the rows
 that are cut from them are shuffled over the whole file.
 """
 
+import mmap
 import struct
 import zlib
 from bisect import bisect_right
@@ -33,7 +34,7 @@ _ROUNDS = 4
 
 
 class IndexedTokens:
-    """The two files, memory-mapped."""
+    """The two files, memory-mapped. Each read lets its pages go, or in time all would count as resident."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -50,17 +51,18 @@ class IndexedTokens:
             raise PlanError(f"{index} is cut off: it is too short for its {sequences:,} sequences.")
         if not (sequences and data.stat().st_size):
             raise PlanError(f"{data} holds no tokens.")
-        whole, dtype = np.memmap(index, mode="r"), np.dtype(_DTYPES[code])
-        lengths = np.frombuffer(whole, "<i4", sequences, _HEADER.size)
-        self._pointers = np.frombuffer(whole, "<i8", sequences, _HEADER.size + 4 * sequences)
-        self._marks = np.frombuffer(whole, "<i8", marks, _HEADER.size + 12 * sequences)
+        self._index, self._data, dtype = _mapped(index), _mapped(data), np.dtype(_DTYPES[code])
+        lengths = np.frombuffer(self._index, "<i4", sequences, _HEADER.size)
+        self._pointers = np.frombuffer(self._index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._marks = np.frombuffer(self._index, "<i8", marks, _HEADER.size + 12 * sequences)
         size = int(self._pointers[-1]) + int(lengths[-1]) * dtype.itemsize
         if size != data.stat().st_size or size % dtype.itemsize or self._pointers[0]:
             raise PlanError(
                 f"{data} has {data.stat().st_size:,} bytes, and its index describes {size:,}. One of the two "
                 "is cut off, or they do not belong together."
             )
-        self.tokens = np.memmap(data, dtype, mode="r")
+        self._tokens, self.size = np.frombuffer(self._data, dtype), size // dtype.itemsize
+        self._starts: dict[int, int] = {}
         self._has_marks = marks > 1 and self._marks[0] == 0 and self._marks[-1] == sequences
         self.documents = marks - 1 if self._has_marks else sequences
 
@@ -71,22 +73,36 @@ class IndexedTokens:
         """The token at which each of these documents begins. One past the end is allowed."""
         sequences = self._marks[first : last + 1] if self._has_marks else np.arange(first, last + 1)
         # Not `take`, which would copy the whole array, since the header leaves it unaligned.
-        starts = self._pointers[sequences.clip(0, len(self._pointers) - 1)] // self.tokens.itemsize
-        starts[sequences == len(self._pointers)] = len(self.tokens)
-        if starts[0] < 0 or starts[-1] > len(self.tokens) or (np.diff(starts) < 0).any():
+        starts = self._pointers[sequences.clip(0, len(self._pointers) - 1)] // self._tokens.itemsize
+        starts[sequences == len(self._pointers)] = self.size
+        self._index.madvise(mmap.MADV_DONTNEED)
+        if starts[0] < 0 or starts[-1] > self.size or (np.diff(starts) < 0).any():
             raise PlanError(
                 f"{self.prefix}.idx is damaged: its offsets are out of order near document {first}."
             )
         return starts
 
     def start(self, document: int) -> int:
-        return int(self.starts(document, document)[0])
+        if document not in self._starts:
+            self._starts[document] = int(self.starts(document, document)[0])
+        return self._starts[document]
+
+    def read(self, start: int, count: int) -> Tokens:
+        tokens = self._tokens[start : start + count].astype(np.int64)
+        self._data.madvise(mmap.MADV_DONTNEED)
+        return tokens
 
     def checksum(self) -> int:
         """Of its sizes and of windows spread over it."""
-        places = np.linspace(0, len(self.tokens), 16, endpoint=False, dtype=np.int64)
-        windows = b"".join(self.tokens[place : place + 1024].astype("<i8").tobytes() for place in places)
-        return zlib.crc32(windows + repr((self.documents, len(self.tokens))).encode())
+        windows = b"".join(self.read(self.size * n // 16, 1024).tobytes() for n in range(16))
+        return zlib.crc32(windows + repr((self.documents, self.size)).encode())
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.madvise(mmap.MADV_RANDOM)
+    return mapped
 
 
 def write_tokens(prefix: Path, chunks: Iterable[tuple[Any, Any]]) -> None:
@@ -130,16 +146,17 @@ class Corpus:
         while position < end:
             first = blocks[bisect_right(blocks, position, key=self.file.start) - 1]
             starts = self.file.starts(first, min(first + _BLOCK, self.documents.stop))
-            count = len(starts) - 1
+            size = len(starts) - 1
             order = (
-                np.arange(count) if seed is None else np.random.default_rng([seed, first]).permutation(count)
+                np.arange(size) if seed is None else np.random.default_rng([seed, first]).permutation(size)
             )
             ends = starts[0] + np.diff(starts)[order].cumsum()
-            for turn in range(int(ends.searchsorted(position, "right")), count):
-                stop = starts[order[turn] + 1]
-                if len(part := self.file.tokens[stop - (ends[turn] - position) : stop][: end - position]):
-                    parts.append(self._checked(np.array(part, np.int64), first + order[turn]))
-                if (position := position + len(part)) == end:
+            for turn in range(int(ends.searchsorted(position, "right")), size):
+                left = int(ends[turn]) - position
+                if count := min(left, end - position):
+                    part = self.file.read(starts[order[turn] + 1] - left, count)
+                    parts.append(self._checked(part, first + order[turn]))
+                if (position := position + count) == end:
                     break
         return parts
 
