@@ -44,6 +44,7 @@ FORMS = {
     "list.json": json.dumps(ROWS, indent=2),
     "list.jsonl": "\n" + json.dumps(ROWS),
     "a.csv": table(),
+    "spaced.csv": table("\t").replace("\t", ", "),
     "semicolons.CSV": f"\nsep=;\n{table(';')}\n;;\n",
     "a.tsv": table("\t", [{name.title(): own for name, own in row.items()} for row in ROWS]),
 }

@@ -245,3 +245,12 @@ def test_the_balance_loss_follows_its_weight(ranks, chat_model, tmp_path):
     none, one, two = (file.train(ranks(2), f"{n}", training__router_aux_loss_coef=n)[0] for n in range(3))
     assert two - one == pytest.approx(one - none, rel=1e-4)
     assert one - none > 1
+
+
+def test_a_streamed_step_without_a_target_does_not_end_the_run(ranks, chat_model, tmp_path):
+    file = file_for(
+        "stream", tmp_path, chat_model(), global_batch_size=1, max_steps=3, disable_shuffling=True
+    )
+    write_rows(tmp_path / "rows.jsonl", [*alpaca(1), {"prompt": "a", "response": ""}])
+    first, empty, last = file.train(ranks(1))
+    assert empty == 0 < last < first

@@ -22,11 +22,17 @@ def digest(*values: object) -> str:
 
 
 def tokenizer_digest(setup: Setup) -> str:
+    """Of what stays the same in another release of the tokenizer's library."""
     tokenizer = setup.collator.tokenizer
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = backend.to_str() if backend else (type(tokenizer).__name__, tokenizer.get_vocab())
     template = setup.collator.chat_template or tokenizer.chat_template
-    return digest(rules, template, tokenizer.special_tokens_map, tokenizer.split_special_tokens)
+    return digest(tokenizer.get_vocab(), template, tokenizer.eos_token, tokenizer.split_special_tokens)
+
+
+def _tokenizer_rules(tokenizer: Any) -> object:
+    """Without truncation and padding, which its first call resets."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None} if backend else None
+    return rules, type(tokenizer).__name__, tokenizer.special_tokens_map
 
 
 def cached(setup: Setup, key: object, build: Callable[[Path, Path], Any]) -> tuple[Path, Any]:
@@ -41,7 +47,12 @@ def cached(setup: Setup, key: object, build: Callable[[Path, Path], Any]) -> tup
             f"tokenized_path={given!r} holds data that another program tokenized. Name a new folder."
         )
     folder = root / digest(
-        _VERSION, key, tokenizer_digest(setup), setup.vocabulary, setup.collator.stop_tokens
+        _VERSION,
+        key,
+        tokenizer_digest(setup),
+        _tokenizer_rules(setup.collator.tokenizer),
+        setup.vocabulary,
+        setup.collator.stop_tokens,
     )
     if not folder.exists():
         root.mkdir(parents=True, exist_ok=True)

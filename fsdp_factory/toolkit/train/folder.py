@@ -26,7 +26,7 @@ Settings = dict[str, Any]
 _SCHEDULE = ("training.max_steps", "training.num_train_epochs", "rows in a step")
 """These may change while a run goes on."""
 _RESULTS = re.compile(
-    r"checkpoint-[0-9]+|metrics\.jsonl|loss\.png|(adapter_|generation_)?config\.json|"
+    r"checkpoint-[0-9]+|metrics\.jsonl|loss\.png|tokenizer\.json|(adapter_|generation_)?config\.json|"
     r"(adapter_|pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _LOCK_SECONDS = 5
@@ -93,12 +93,8 @@ class RunFolder:
                 _require_same_run(candidates(self.path)[0].folder, settings)
                 return self.path
             self._take_over(results, f"holds an interrupted run{_listed(changes)}")
-        elif any(self.path.glob("checkpoint-*/*.safetensors")):
-            self._take_over(
-                results, "holds a run that cannot go on, since its checkpoints have the model alone"
-            )
-        else:
-            self._replaces = True  # it ended before it had anything to keep
+        elif any(self.path.glob("*.safetensors")) or any(self.path.glob("checkpoint-*/*.safetensors")):
+            self._take_over(results, "holds a model, and no checkpoint from which its run could go on")
         return True
 
     def begin(self, settings: Settings, resolved: str) -> None:

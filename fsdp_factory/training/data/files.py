@@ -114,7 +114,10 @@ def _cells(file: Path, stream: TextIO) -> Iterator[Row]:
     first, separator = header[0], max(",;\t", key=header[1].count)
     if header[1].lower().strip("\n") == f"sep={separator}":  # Excel's
         first, header = first + 1, next(lines, (0, ""))
-    reader = csv.reader(chain([header[1]], (line for _, line in lines)), delimiter=separator, strict=True)
+    is_spaced, rest = f"{separator} " in header[1], (line for _, line in lines)
+    reader = csv.reader(
+        chain([header[1]], rest), delimiter=separator, skipinitialspace=is_spaced, strict=True
+    )
     place = f"{file}, line {first}"
     try:
         names = [name.strip() for name in next(reader, [])]
