@@ -20,7 +20,7 @@ from fsdp_factory.training.data.megatron import Blend, Corpus, IndexedTokens, wr
 from . import streams, tables
 from .cache import cached, digest, tokenizer_digest
 from .setup import Setup
-from .sources import Source, Sources
+from .sources import DataSource, Sources
 
 _ROWS_CHECKED = 16
 _PLACES = {
@@ -73,7 +73,7 @@ def data_settings(setup: Setup) -> dict[str, Any]:
     return setup.arguments.data.model_dump(mode="json", exclude=_PLACES | _OF_EVALUATION)
 
 
-def _finetuning(setup: Setup, sources: list[Source], trains: bool) -> RunData:
+def _finetuning(setup: Setup, sources: list[DataSource], trains: bool) -> RunData:
     data, training = setup.arguments.data, setup.arguments.training
 
     def build(folder: Path, scratch: Path) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _finetuning(setup: Setup, sources: list[Source], trains: bool) -> RunData:
     return RunData(datasets.load_from_disk(folder / "all"), **summary, evaluation=held)
 
 
-def _pretraining(setup: Setup, sources: list[Source], trains: bool) -> RunData:
+def _pretraining(setup: Setup, sources: list[DataSource], trains: bool) -> RunData:
     data, training = setup.arguments.data, setup.arguments.training
     files, notes = zip(*(_indexed(setup, own) for own in sources), strict=True)
     parts = [_split(own.documents, setup) if trains else (range(own.documents), range(0)) for own in files]
@@ -140,7 +140,7 @@ def _pretraining(setup: Setup, sources: list[Source], trains: bool) -> RunData:
     return found
 
 
-def _indexed(setup: Setup, source: Source) -> tuple[IndexedTokens, str]:
+def _indexed(setup: Setup, source: DataSource) -> tuple[IndexedTokens, str]:
     """With its counts. Text is tokenized into such files once."""
     if source.prefix:
         file = IndexedTokens(source.prefix)
@@ -177,7 +177,7 @@ def _split(documents: int, setup: Setup) -> tuple[range, range]:
     return range(ends[0]), range(*ends[:2])
 
 
-def _weights(setup: Setup, sources: list[Source]) -> list[float] | None:
+def _weights(setup: Setup, sources: list[DataSource]) -> list[float] | None:
     data, given = setup.arguments.data, [own.weight for own in sources if own.weight]
     weights = (
         given or data.interleave_probs or ([1.0] * len(sources) if data.mix_strategy != "concat" else None)
@@ -201,7 +201,7 @@ def _blend(setup: Setup, corpora: list[Corpus], weights: Sequence[float], size: 
     return Blend(corpora, exact, size, setup.arguments.data.reset_attention_mask)
 
 
-def _stream(setup: Setup, sources: list[Source]) -> RunData:
+def _stream(setup: Setup, sources: list[DataSource]) -> RunData:
     weights, limit = _weights(setup, sources), _most_samples(setup)
     notes, beginnings = zip(*(streams.beginning(setup, own, limit) for own in sources), strict=True)
     rows, collate = streams.endless(setup, sources, weights, limit), partial(streams.collate, setup)

@@ -21,7 +21,7 @@ _USUAL_FOLDERS = (Path(), Path("configs/fsdp2/data"))
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """Files, a table from the Hub, or the prefix of Megatron's files."""
 
     name: str
@@ -54,7 +54,7 @@ class Sources:
         if not self._folders[0].is_dir():
             raise PlanError(f"dataset_dir={place!r} is no folder (looked from {Path.cwd()}).")
 
-    def find(self, entries: list[DatasetDescription | str]) -> list[Source]:
+    def find(self, entries: list[DatasetDescription | str]) -> list[DataSource]:
         if (
             self._stage == "pt"
             and all(isinstance(own, str) for own in entries)
@@ -63,7 +63,7 @@ class Sources:
             entries = [DatasetDescription(file_name=entries)]
         return [source for entry in entries for source in self._of(entry)]
 
-    def _of(self, entry: DatasetDescription | str) -> list[Source]:
+    def _of(self, entry: DatasetDescription | str) -> list[DataSource]:
         description = self._described(entry) if isinstance(entry, str) else entry
         paths = description.file_name or []
         name = entry if isinstance(entry, str) else description.hf_hub_url or ", ".join(paths)
@@ -74,10 +74,10 @@ class Sources:
                 f"{name} has num_samples, which is not for pre-training or a stream. Use weights."
             )
         if description.hf_hub_url:
-            return [Source(name, description, table=self._from_hub(description))]
+            return [DataSource(name, description, table=self._from_hub(description))]
         if self._stage != "pt":
             files = tuple(file for path in paths for file in self._located(path, description).files)
-            return [Source(name, description, files)]
+            return [DataSource(name, description, files)]
         if not any(map(_is_number, paths)):
             found = [self._located(path, description) for path in paths]
             return [replace(found[0], name=name)] if len(found) == 1 else found
@@ -117,17 +117,17 @@ class Sources:
         except Exception as error:
             raise PlanError(f"the Hub gives no {INFO_FILE} for {self._remote}: {_cause(error)}") from None
 
-    def _located(self, path: str, description: DatasetDescription) -> Source:
+    def _located(self, path: str, description: DatasetDescription) -> DataSource:
         if not (found := self._locate(path)):
             folders = " and ".join(str(own.absolute()) for own in self._folders if own.is_dir())
             raise PlanError(f"there is no data file or folder {show(path)} (looked from {folders}).")
         if isinstance(found, list):
-            return Source(path, description, tuple(found))
+            return DataSource(path, description, tuple(found))
         if self._stage != "pt" or self._streams:
             raise PlanError(
                 f"{path} is in Megatron's format, which is for stage: pt, and needs no streaming."
             )
-        return Source(path, description, prefix=found)
+        return DataSource(path, description, prefix=found)
 
     def _locate(self, path: str) -> list[Path] | str | None:
         """Files, or a prefix."""

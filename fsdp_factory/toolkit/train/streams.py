@@ -14,22 +14,22 @@ from fsdp_factory.training.data.encoding import padded_batch
 from fsdp_factory.training.data.megatron import pretraining_row
 from . import tables
 from .setup import Setup
-from .sources import Source
-from .tables import Columns, Tally
+from .sources import DataSource
+from .tables import Columns, RowTally
 
 _ROWS_CHECKED = 1000
 
 
-def beginning(setup: Setup, source: Source, limit: int | None) -> tuple[str, list[str]]:
+def beginning(setup: Setup, source: DataSource, limit: int | None) -> tuple[str, list[str]]:
     """The counts of its first rows, which alone are checked beforehand, and those rows."""
-    rows, tally = tables.records(source, setup.arguments.training.stage, limit), Tally()
+    rows, tally = tables.records(source, setup.arguments.training.stage, limit), RowTally()
     if (first := next(_pools(rows, _ROWS_CHECKED), None)) is None:
         raise PlanError(f"{source.name} has no rows.")
     tally.add(tables.encode(setup, first))
     return tally.describe(f"{source.name}, in its first {len(first['place']):,} rows"), first["sample"]
 
 
-def endless(setup: Setup, sources: list[Source], weights: list[float] | None, limit: int | None) -> Any:
+def endless(setup: Setup, sources: list[DataSource], weights: list[float] | None, limit: int | None) -> Any:
     data, training = setup.arguments.data, setup.arguments.training
     readers = (_Records(own, training.stage, limit) for own in sources)
     streams = [datasets.IterableDataset.from_generator(own, tables.RECORD) for own in readers]
@@ -42,7 +42,7 @@ def endless(setup: Setup, sources: list[Source], weights: list[float] | None, li
 
 @dataclass(frozen=True)
 class _Records:
-    source: Source
+    source: DataSource
     stage: str
     limit: int | None
 

@@ -20,7 +20,7 @@ from fsdp_factory.training.data.encoding import Encoded, text_tokens
 from fsdp_factory.training.data.packing import first_fit
 from fsdp_factory.training.data.samples import Sample
 from .setup import Setup
-from .sources import Source
+from .sources import DataSource
 
 Columns = dict[str, list[Any]]
 
@@ -36,7 +36,7 @@ TOKEN_COLUMNS = {
 
 
 @dataclass
-class Tally:
+class RowTally:
     """What became of a source's rows."""
 
     rows: int = 0
@@ -70,7 +70,7 @@ class Tally:
         return text + "".join(changes)
 
 
-def records(source: Source, stage: str, limit: int | None) -> Iterator[dict[str, str]]:
+def records(source: DataSource, stage: str, limit: int | None) -> Iterator[dict[str, str]]:
     return ({"place": own.place, "sample": own.to_json()} for own in islice(source.samples(stage), limit))
 
 
@@ -120,10 +120,12 @@ def _pair(setup: Setup, sample: Sample) -> dict[str, Any]:
     }
 
 
-def tokenized(setup: Setup, source: Source, limit: int | None, scratch: Path) -> tuple[Any, Tally, str]:
+def tokenized(
+    setup: Setup, source: DataSource, limit: int | None, scratch: Path
+) -> tuple[Any, RowTally, str]:
     """The samples that have something to learn, and a digest of all that was read."""
     data, stage = setup.arguments.data, setup.arguments.training.stage
-    digest, rows, tally = hashlib.sha256(), records(source, stage, limit), Tally()
+    digest, rows, tally = hashlib.sha256(), records(source, stage, limit), RowTally()
     if (first := next(rows, None)) is None:
         raise PlanError(f"{source.name} has no rows.")
 

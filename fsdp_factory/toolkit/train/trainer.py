@@ -29,7 +29,7 @@ class RunTrainerMixin(ParallelTrainerMixin):
         self, model: Any, data: RunData, plan: StepPlan, settings: Settings, args: Any, **options: Any
     ) -> None:
         self._plan, self._settings, training = plan, settings, plan.training
-        self._schedule = _Schedule(plan, evaluates=bool(data.evaluation))
+        self._intervals = _Intervals(plan, evaluates=bool(data.evaluation))
         super().__init__(
             model,
             args=args,
@@ -41,13 +41,13 @@ class RunTrainerMixin(ParallelTrainerMixin):
             **options,
         )
         self.remove_callback(PrinterCallback)
-        self.add_callback(self._schedule)  # after the one that saves on SIGTERM
+        self.add_callback(self._intervals)  # after the one that saves on SIGTERM
         self.add_callback(Report(Path(args.output_dir), plan.steps))
 
     @property
     def is_finished(self) -> bool:
         """False after a SIGTERM."""
-        return self._schedule.is_last(self.state)
+        return self._intervals.is_last(self.state)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         own = self._plan.training
@@ -113,7 +113,7 @@ class RunTrainer(RunTrainerMixin, Trainer):
 
 
 @dataclass
-class _Schedule(TrainerCallback):
+class _Intervals(TrainerCallback):
     """When to log, evaluate, save and stop."""
 
     plan: StepPlan
