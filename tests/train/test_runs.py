@@ -160,6 +160,15 @@ def contents(folder):
 
 
 @pytest.mark.slow
+def test_a_rerun_of_dpo_with_lora_keeps_its_reference(ranks, chat_model, tmp_path):
+    file = file_for("dpo", tmp_path, chat_model(), save_steps=2, save_total_limit=0, lr=0.03)
+    lora = {"model__peft_config__target_modules": "all-linear"}
+    whole = file.train(ranks(2), **lora)
+    interrupt(tmp_path / "out", 2)
+    assert file.train(ranks(1), **lora) == same(whole)
+
+
+@pytest.mark.slow
 def test_a_finished_run_is_replaced_or_continued_only_when_asked(ranks, chat_model, tmp_path):
     file = file_for("pt", tmp_path, chat_model(), max_steps=2, save_steps=1, lr_scheduler_type="constant")
     first, before = file.train(ranks(1)), contents(tmp_path / "out")
