@@ -69,7 +69,7 @@ OPTIMIZATION = ForeignFields(
 TOKENIZER = ForeignFields(
     [], {"new_special_tokens_config": ("none",), "init_special_tokens": ("noise_init",)}
 )
-DATASET = ForeignFields([], dict.fromkeys(_OTHER_SOURCES, ("none",)))
+DATASET = ForeignFields(["file_sha1"], dict.fromkeys(_OTHER_SOURCES, ("none",)))
 DATA = ForeignFields(
     """overwrite_cache eval_num_beams data_shared_file_system no_shared_storage
     create_attention_mask_in_dataloader""".split(),  # noqa: SIM905

@@ -16,6 +16,14 @@ from .training import TokenizerArguments, TrainArguments
 RUN_SECTIONS: tuple[type[Section], ...] = (TokenizerArguments, DataArguments, TrainArguments)
 
 _FOR_ONE_COMMAND = {"overwrite_output_dir", "resume_from_checkpoint"}
+_PLACES = {
+    **{name: f"{cls.section}.{name}" for cls in RUN_SECTIONS for name in cls.model_fields},
+    **dict.fromkeys(("bf16", "fp16"), "parallel.param_dtype"),
+    **dict.fromkeys(("max_length", "max_seq_length"), "data.cutoff_len"),
+    "learning_rate": "training.lr",
+    "gradient_checkpointing": "parallel.recompute",
+}
+"""For keys in the wrong section, and for the Trainer's own names."""
 _ONLY_IN_STAGES = {
     **dict.fromkeys(("train_on_prompt", "mask_history", "packing", "neat_packing"), ("sft",)),
     **dict.fromkeys(("append_eod", "reset_attention_mask"), ("pt",)),
@@ -61,6 +69,10 @@ def _parse(sections: Mapping[str, Any]) -> RunArguments:
     if isinstance(optimization := sections.get("optimization"), dict):  # one of their examples has it there
         training.setdefault("indexer_loss_coeff", optimization.pop("indexer_loss_coeff", None))
     given[TrainArguments] = training
+    for cls in (DataArguments, TrainArguments):
+        for name in sorted((_PLACES.keys() & given[cls].keys()) - cls.model_fields.keys()):
+            problems.append(Problem(f"write {_PLACES[name]} in place of {name}.", cls.section, name))
+            del given[cls][name]
 
     parsed: list[Any] = []
     passed_over = ["inference"] * ("inference" in sections)
@@ -108,7 +120,9 @@ def _conflicts(data: DataArguments, training: TrainArguments) -> Iterator[Proble
         ),
         "streaming": (
             data.streaming and (training.max_steps < 1 or data.val_size or is_split),
-            "a stream has no known length. Give training.max_steps, and eval_dataset if you evaluate.",
+            "a stream has no known length. Give training.max_steps."
+            if training.max_steps < 1
+            else "nothing can be held out of a stream. Give eval_dataset in place of val_size or split.",
         ),
         "interleave_probs": (
             weights and (data.mix_strategy == "concat" or len(weights) != sets or not all(weights)),

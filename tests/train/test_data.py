@@ -67,8 +67,7 @@ def test_a_data_set_from_the_hub(load, monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", from_hub)
     assert words(load("owner/set", data__max_samples=1).train) == ["x"]
-    with pytest.raises(PlanError, match="owner/set, row 2"):
-        load("owner/set")
+    assert "dropped for no text (first: owner/set, row 2)" in load("owner/set").notes[0]
 
 
 def test_mixing_and_holding_out(load):
@@ -111,12 +110,28 @@ def test_blends_and_splits(load, tmp_path, paths):
 
 def test_rows_that_are_cut_or_dropped_are_counted(load, tmp_path):
     rows = [*alpaca(3), {"prompt": "a" * 300, "response": "b"}, *[{"prompt": "a", "response": "b" * 300}] * 2]
-    write_rows(tmp_path / "c.jsonl", [*rows, {"prompt": "a", "response": ""}])
+    write_rows(tmp_path / "c.jsonl", [*rows, {"prompt": "a", "response": None}])
     [note] = load("c.jsonl", data__cutoff_len=200).notes
     assert note.startswith("c.jsonl: 5 samples")
     assert "1 row dropped for no target within the length limit (first: c.jsonl, line 4)" in note
     assert "2 rows cut to cutoff_len (first: c.jsonl, line 5)" in note
     assert "1 row dropped for no answer (first: c.jsonl, line 7)" in note
+
+
+def test_columns_that_are_not_read_or_not_there(load, tmp_path):
+    row = {"instruction": "a", "Context": "b", "response": "c", "id": ""}
+    write_rows(tmp_path / "c.jsonl", [row, row | {"rare": "d"}])
+    assert load("c.jsonl").notes[-1] == "c.jsonl, line 1: these columns are not read: 'Context'."
+    assert len(load({"file_name": "c.jsonl", "columns": {"query": "context", "system": "rare"}}).notes) == 1
+    with pytest.raises(PlanError, match=r"columns names 'contxt', .* Did you mean 'Context'"):
+        load({"file_name": "c.jsonl", "columns": {"query": "contxt"}})
+
+
+def test_a_pair_ends_with_its_end_tokens(load, tmp_path):
+    write_rows(tmp_path / "c.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    [row] = load("c.jsonl", training__stage="dpo").train
+    answers = make_tokenizer().batch_decode([row["chosen_ids"], row["rejected_ids"]])
+    assert answers == ["b<|im_end|>", "c<|im_end|>"]
 
 
 def test_the_cache_is_used_and_is_never_stale(load, tmp_path, monkeypatch, chat_model):
@@ -138,6 +153,9 @@ def test_the_cache_is_used_and_is_never_stale(load, tmp_path, monkeypatch, chat_
         ({"training__lr": "nan"}, "finite"),
         ({"data__data_manager_type": "mg"}, "is for stage: pt"),
         ({"data__streaming": True}, "Give training.max_steps"),
+        ({"data__streaming": True, "training__max_steps": 1, "data__val_size": 1}, "in place of val_size"),
+        ({"training__learning_rate": 1}, "write training.lr in place of learning_rate"),
+        ({"training__cutoff_len": 9}, "write data.cutoff_len"),
         ({"data__ignore_pad_token_for_loss": False}, "is not supported"),
         ({"data__interleave_probs": "1,2"}, "each of the 1 data set"),
         ({"data__template": "llama3"}, "Leave it out"),
@@ -218,11 +236,14 @@ def test_a_dry_run_shows_the_mask_and_the_verdict_and_writes_nothing(chat_model,
     with pytest.raises(PlanError, match="it does not fit"):
         dry_run(run, 2, None, "2KiB")
     assert not (tmp_path / "out").exists()
+    (tmp_path / "out").touch()
+    with pytest.raises(PlanError, match="is a file"):
+        dry_run(run, 2, "h100", None)
 
 
 def test_a_runs_state_of_version_1(tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/config.json").touch()
+    (tmp_path / "out/model.safetensors").touch()
     (state := tmp_path / "out/run_state.json").write_text(
         (ROOT / "tests/formats/run_state-1.json").read_text()
     )

@@ -121,7 +121,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}', "line 2: 'text' is given twice"),
         ("a.jsonl", GOOD + b'{"text": "caf\xe9"}', "line 2: .* Save the file as UTF-8"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: .* is not valid text"),
-        ("a.jsonl", GOOD + b'{"text": null}', "line 2: 'text' must be text"),
+        ("a.jsonl", GOOD + b'{"text": true}', "line 2: 'text' must be text"),
         ("a.jsonl", GOOD + b'{"text": ' + b"[" * 10**5, "line 2: it nests deeper"),
         ("a.jsonl", GOOD + b'"a"', "line 2: a row must be an object"),
         (
@@ -135,6 +135,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.json", b'[\n{"text": "a"},\n{\n"txt": "b"}]', "a.json, line 3: there is no column"),
         ("a.json", b'[{"text": "a"}, {"txt": "b"}]', "a.json, line 1, row 2"),
         ("a.json", b'[\n{"text": "a"}\n', "cut off"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.json", b"[]", "holds no samples"),
         ("a.csv", b'text,id\n"a\nb",1\n\nc,d,2\n', "a.csv, line 5: it has 3 cells"),
         ("a.csv", b'text,id\na,1\n"b,2\n', "a.csv, line 3: unexpected end"),

@@ -5,6 +5,7 @@ import re
 from itertools import groupby
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from fsdp_factory import PlanError, SampleCollator
@@ -140,6 +141,17 @@ def test_options():
     unwanted = [own | {"weight": 0} if own["content"] == "Tern." else own for own in CHAT]
     assert len(targets(tokenizer, unwanted)) == 2
     assert targets(make_tokenizer(None), chat("a", "b", "c", "d")) == ["b<|im_end|>", "d<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", [None, "qwen2_5", "llama3"])
+def test_the_template_that_is_saved_writes_the_tokens_that_were_trained(template):
+    tokenizer, source = make_tokenizer(None), make_tokenizer(template).chat_template
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    collator = RunCollator(tokenizer, chat_template=source, stop_tokens=[], date=datetime.date.today())
+    trained = collator.encode(Sample("here", None, CHAT)).input_ids
+    tokenizer.chat_template = collator.template_to_save()
+    assert tokenizer.apply_chat_template(CHAT)["input_ids"] == trained
+    assert (trained[0], trained.count(1)) == (1, 1)
 
 
 def test_a_tokenizer_without_offsets_gives_the_same(monkeypatch):

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .support import VOCAB, RunFile, alpaca, make_tokenizer, plain_training, texts, write_megatron, write_rows
@@ -51,7 +52,7 @@ def file_for(kind, folder, model, **training):
     if "stream" in kind:
         data, training = data | {"streaming": True, "buffer_size": 5}, {"max_steps": 6} | training
     else:
-        data["val_size"] = 8 if "pt" in kind else 3
+        data["val_size"] = 8 if "pt" in kind else 2  # the last step's micro-batches are then uneven
     write_rows(data["dataset"], rows)
     return RunFile(folder, model, data, {"num_train_epochs": 2} | training)
 
@@ -123,12 +124,13 @@ def test_dropping_the_last_step_does_not_depend_on_accumulation(ranks, chat_mode
 
 @pytest.mark.slow
 def test_dpo_begins_at_log_two_and_learns_to_prefer(ranks, chat_model, tmp_path):
-    file = file_for("dpo", tmp_path, chat_model(), global_batch_size=10, num_train_epochs=4)
+    file = file_for("dpo", tmp_path, chat_model(), global_batch_size=12, num_train_epochs=4)
     lora = {"model__peft_config__target_modules": "all-linear", "training__lr": 0.03}
     losses = file.train(ranks(2), **lora)
     assert losses[0] == pytest.approx(math.log(2))
     assert losses[-1] < 0.9 * losses[0]
     assert [own.parent.name for own in (tmp_path / "out").rglob("adapter_model.safetensors")] == ["out"]
+    assert "holds an adapter" in file.refusal(ranks(1), "next", model__model_name_or_path=tmp_path / "out")
 
 
 def interrupt(folder, after):
@@ -165,7 +167,9 @@ def test_a_rerun_of_dpo_with_lora_keeps_its_reference(ranks, chat_model, tmp_pat
     lora = {"model__peft_config__target_modules": "all-linear"}
     whole = file.train(ranks(2), **lora)
     interrupt(tmp_path / "out", 2)
+    (tmp_path / "out/README.md").write_text("mine")
     assert file.train(ranks(1), **lora) == same(whole)
+    assert (tmp_path / "out/README.md").read_text() == "mine"
 
 
 @pytest.mark.slow
@@ -200,6 +204,47 @@ def test_an_interrupted_run_is_not_resumed_on_other_data(ranks, chat_model, tmp_
     assert "interrupted run with other settings: the samples or the tokenizer differ" in file.refusal(
         ranks(1)
     )
+
+
+def test_a_run_is_not_resumed_from_other_weights_of_the_same_name(ranks, chat_model, tmp_path):
+    file = file_for(
+        "dpo", tmp_path, shutil.copytree(chat_model(), tmp_path / "base"), save_steps=2, max_steps=3
+    )
+    file.train(ranks(1))
+    interrupt(tmp_path / "out", 2)
+    shutil.copy(tmp_path / "out/model.safetensors", tmp_path / "base")
+    assert "the weights or the config that it starts from differ" in file.refusal(ranks(2))
+
+
+def test_a_finished_run_writes_a_model_that_it_lacks(ranks, chat_model, tmp_path):
+    file = file_for("sft", tmp_path, chat_model(), save_steps=2, max_steps=1)
+    file.train(ranks(1), training__save_hf_weights=False)
+    file.train(ranks(1))
+    (tmp_path / "out/model.safetensors").unlink()
+    shutil.rmtree(tmp_path / "out/checkpoint-1")
+    assert "is finished, but not its model" in file.refusal(ranks(1))
+
+
+def test_later_checkpoints_are_given_up_only_when_asked(ranks, chat_model, tmp_path):
+    file = file_for("sft", tmp_path, chat_model(), save_steps=1, max_steps=3)
+    file.train(ranks(1))
+    back = {"training__resume_from_checkpoint": tmp_path / "out/checkpoint-1", "training__max_steps": 2}
+    assert "went on after checkpoint-1" in file.refusal(ranks(1), **back)
+    assert len(file.train(ranks(1), **back, training__overwrite_output_dir=True)) == 2
+    assert sorted(own.name[-1] for own in tmp_path.glob("out/checkpoint-*")) == ["1", "2"]
+
+
+@pytest.mark.slow
+def test_lora_learns_new_tokens_or_is_refused(ranks, chat_model, tmp_path):
+    file, words = file_for("sft", tmp_path, chat_model(), max_steps=2), [f"<{n}>" for n in range(20)]
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "<18>", "response": "<19>"}] * 6)
+    lora = {"model__peft_config__target_modules": "all-linear", "model__add_tokens": ",".join(words)}
+    assert "modules_to_save: [embed_tokens, lm_head]" in file.refusal(ranks(1), **lora)
+    file.train(ranks(2), **lora, model__peft_config__modules_to_save="embed_tokens, lm_head")
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        assert len(layer.weight) > VOCAB
+        assert not torch.allclose(layer.weight[-1], layer.weight[-3], atol=1e-3)
 
 
 def test_a_folder_with_another_model_is_kept(ranks, chat_model, tmp_path):

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.compat.torch_internals import put
 from fsdp_factory._base.errors import PlanError, Problems, abridge, did_you_mean
 from fsdp_factory.config.arguments import ModelArguments
+from fsdp_factory.config.fields import comma_separated
 from fsdp_factory.config.patterns import ModulePattern, generalize
 from ..hf_files.keymap import Destination, copy_chunks
 from ..initialize import drop_parameters
@@ -37,7 +38,7 @@ def adapt(model: PreTrainedModel, args: ModelArguments) -> Any:
         materialize_buffers(model, {}, args.seed)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(args.seed)
-            for name, settings in _by_name(given).items():
+            for name, settings in adapters_by_name(given).items():
                 if args.quantize_frozen and isinstance(settings, Mapping) and settings.get("use_dora"):
                     raise PlanError(
                         "DoRA would take its magnitudes from the weights before they are quantized. Create "
@@ -98,7 +99,7 @@ def check_adapter_configs(configs: Mapping[str, Any]) -> None:
                 raise PlanError(f"peft_config: {field} cannot be used with a sharded model. Leave it out.")
 
 
-def _by_name(given: Any) -> Mapping[str, Any]:
+def adapters_by_name(given: Any) -> Mapping[str, Any]:
     """Those of PEFT's own fields that hold a dict are named for what they hold."""
     are_dicts = isinstance(given, Mapping) and all(isinstance(own, Mapping) for own in given.values())
     are_several = are_dicts and not all(name.endswith(("_pattern", "_config", "_indices")) for name in given)
@@ -140,6 +141,8 @@ def _parse(settings: Mapping[str, Any]) -> Any:
     if unknown := [name for name in settings if name not in fields]:
         raise PlanError(*(f"peft_config has no field {n!r}. {did_you_mean(n, fields)}" for n in unknown))
     own = {name: value for name, value in settings.items() if fields[name]}
+    if isinstance(own.get("modules_to_save"), str):  # PEFT would take each letter for a name
+        own["modules_to_save"] = comma_separated(own["modules_to_save"])
     try:
         config = classes[kind](**copy.deepcopy(own) | {"base_model_name_or_path": None})
     except (ValueError, TypeError) as error:
@@ -163,7 +166,7 @@ def _inject(outer: Any, name: str, settings: Mapping[str, Any], is_saved: bool) 
                 type(outer).add_adapter(outer, name, config)
             else:
                 outer = get_peft_model(model, config, name)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, re.error) as error:
         reads_weights = bool(unread) and config.to_dict().get("init_lora_weights") not in _DRAWN
         hint = f" This init_lora_weights may need the model's weights. {_WHOLE_FIRST}" * reads_weights
         raise PlanError(f"peft_config does not fit {type(model).__name__}: {error}{hint}") from error

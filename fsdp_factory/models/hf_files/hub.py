@@ -38,6 +38,8 @@ class ModelSource:
                     "is a checkpoint of a run. Create the model as that run did and call "
                     "engine.load_checkpoint, or turn it into a model with `fsdp-factory export`."
                 )
+            if not (path / CONFIG_FILE).is_file() and (path / ADAPTER.config).is_file():
+                raise self._refuse("holds an adapter. Name its base model, and this folder as peft_config.")
             if not (path / CONFIG_FILE).is_file():
                 raise self._refuse("holds no config.json. Name a folder that `save_pretrained` wrote whole.")
             self.folder = path

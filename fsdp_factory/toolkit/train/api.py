@@ -1,10 +1,11 @@
 """A run, on each of its ranks."""
 
 import datetime
+import logging
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.factory import ModelFactory
+from fsdp_factory.models.configuration import read_settings
+from fsdp_factory.models.hf_files.files import open_weights
+from fsdp_factory.models.hf_files.source import digests
+from fsdp_factory.models.hf_files.writer import ADAPTER
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.runtime.ranks import (
     downloading,
@@ -27,13 +32,14 @@ from fsdp_factory.runtime.ranks import (
     require_agreement,
     together,
 )
+from .cache import digest
 from .data import RunData, data_settings, load_data
-from .folder import RunFolder, Settings, write_state
+from .folder import SAMPLES, WEIGHTS, RunFolder, Settings, write_state
 from .schedule import StepPlan
 from .setup import Setup, export_settings, set_up
 from .trainer import RunTrainer, trainer_arguments
 
-_MODEL_SETTINGS = """model_name_or_path model_id model_revision task train_from_scratch seed config_overrides
+_MODEL_SETTINGS = """model_name_or_path model_id task train_from_scratch seed config_overrides
 vocab_size peft_config freeze_modules quantize_frozen""".split()  # noqa: SIM905
 _TRAINING_SETTINGS = """stage seed num_train_epochs max_steps disable_shuffling dataloader_drop_last optimizer
 lr min_lr lr_scheduler_type warmup_ratio weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
@@ -44,6 +50,8 @@ def train(run: RunArguments, meeting_folder: str | None = None) -> None:
     """`meeting_folder` is that of `LocalRanks`, if it has started the ranks."""
     if run.training.deterministic:
         _ask_for_repeatable_kernels()
+    # It takes a single rank for a DDP run that was launched wrongly.
+    logging.getLogger("transformers.training_args").addFilter(lambda own: "Torch DDP" not in str(own.msg))
     if meeting_folder:
         join_local_ranks(meeting_folder, device_type())
     with together(device := join_ranks(run.parallel.timeout)):
@@ -58,11 +66,12 @@ def _train(run: RunArguments, folder: RunFolder, device: torch.device) -> None:
     with together(device):
         plan = StepPlan.of(run.training, run.dp_size(dist.get_world_size()), data.train)
         settings = settings_of(setup, data, plan)
-        start: Path | bool = True
-        if is_first:
-            folder.lock()
-            start = folder.start(settings)
     require_agreement(settings, "settings and data", "Give each host the same files.")
+    with together(device):
+        start: Path | bool = True
+        if is_first:  # it alone writes them
+            folder.lock()
+            start = folder.start(settings := settings | weights_of(setup))
     if not (start := from_first_rank(start)):
         log.info(f"{folder.path} holds this run, which is finished. Nothing is changed.")
         return
@@ -97,7 +106,8 @@ def check_beforehand(run: RunArguments, world_size: int) -> None:
     installed = [*get_available_reporting_integrations(), "none"]
     if missing := [name for name in training.report_to or [] if name not in installed]:
         raise PlanError(
-            f"report_to={missing[0]!r} is no tracker, or is not installed. Here are: {', '.join(installed)}."
+            f"report_to={missing[0]!r} is no tracker, or its package is missing. Install it, or choose from: "
+            f"{', '.join(installed)}."
         )
     if training.disable_shuffling and run.data.data_manager_type == "mg":
         log.warning(
@@ -112,7 +122,19 @@ def settings_of(setup: Setup, data: RunData, plan: StepPlan) -> Settings:
     training = setup.arguments.training.model_dump(mode="json", include={*_TRAINING_SETTINGS})
     sections = {"model": model, "data": data_settings(setup), "training": training}
     named = {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
-    return named | {"the samples or the tokenizer": data.digest, "rows in a step": plan.batching.rows}
+    return named | {SAMPLES: data.digest, "rows in a step": plan.batching.rows}
+
+
+def weights_of(setup: Setup) -> Settings:
+    """A name can come to mean others, and DPO's reference and frozen layers are read anew in each rerun."""
+    model, source = setup.arguments.model, setup.source
+    places = [source.folder] * (source.is_local and not model.train_from_scratch)
+    if isinstance(model.peft_config, str):
+        places += filter(Path.is_file, map(Path(model.peft_config).expanduser().joinpath, ADAPTER.entries))
+    found = {} if source.is_local else {"model.model_revision": source.revision}
+    with suppress(PlanError):  # `create` refuses them, and a dry run needs none
+        found[WEIGHTS] = digest(read_settings(source), [digests(open_weights(own)) for own in places])
+    return found
 
 
 def _ask_for_repeatable_kernels() -> None:

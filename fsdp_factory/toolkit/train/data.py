@@ -17,6 +17,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.initialize import derive_seed
 from fsdp_factory.training.data.encoding import padded_batch
 from fsdp_factory.training.data.megatron import Blend, Corpus, IndexedTokens, write_tokens
+from fsdp_factory.training.data.samples import check_columns
 from . import streams, tables
 from .cache import cached, digest, tokenizer_digest
 from .setup import Setup
@@ -51,9 +52,13 @@ class RunData:
 def load_data(setup: Setup) -> RunData:
     data, stage = setup.arguments.data, setup.arguments.training.stage
     sources = Sources(setup.arguments, data.streaming).find(data.dataset)
+    others = Sources(setup.arguments, False).find(data.eval_dataset or [])
+    unread = [
+        note for own in (*sources, *others) for note in check_columns(own.rows(), own.description, stage)
+    ]
     whole = _pretraining if stage == "pt" else _finetuning
     found = _stream(setup, sources) if data.streaming else whole(setup, sources, True)
-    others = Sources(setup.arguments, False).find(data.eval_dataset or [])
+    found.notes += unread
     for group in [[own] for own in others] if data.eval_on_each_dataset else filter(None, [others]):
         own, name = whole(setup, group, False), Path(group[0].name).name.partition(".")[0]
         name += f"_{len(found.evaluation) + 1}" * (name in found.evaluation)

@@ -32,6 +32,9 @@ class RunDPOTrainer(RunTrainerMixin, DPOTrainer):
         """It is tokenized already."""
         return dataset
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL would write it over the folder's README.md at each checkpoint."""
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         assert self._train_loader is not None
         before = self._train_loader.state_dict()["cursor"]

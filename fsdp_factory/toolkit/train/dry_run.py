@@ -3,6 +3,7 @@
 import datetime
 import sys
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -14,9 +15,10 @@ from fsdp_factory.config.arguments import ParallelArguments
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.runtime.device import device_type
+from fsdp_factory.training.checkpoint.store import candidates
 from ..plan.api import plan as plan_layouts
 from ..plan.study import Choice, Untraceable
-from .api import check_beforehand, settings_of
+from .api import check_beforehand, settings_of, weights_of
 from .data import RunData, load_data
 from .folder import RunFolder
 from .schedule import StepPlan
@@ -34,14 +36,11 @@ def dry_run(run: RunArguments, world_size: int, device: str | None, memory: str 
     print("The first row. What counts in the loss is marked with +.\n")
     print("\n".join(_first_row(setup, data)), end="\n\n")
     print("\n".join(log.printable(str(note)) for note in (*data.notes, plan)))
-    try:
-        start = RunFolder(run).start(settings_of(setup, data, plan))
-        begins = "start anew" if start is True else f"resume from {start}"
-        print(f"It would {begins}." if start else "This run is finished.")
-    except PlanError as error:
-        print(f"It would be refused: {error}")
     sys.stdout.flush()
     _verdict(setup, data, plan, world_size, device, memory)
+    start = RunFolder(run).start(settings_of(setup, data, plan) | weights_of(setup))
+    begins = f"resume from {candidates(start)[0].folder}" if isinstance(start, Path) else "start anew"
+    print(f"It would {begins}." if start else "This run is finished.")
 
 
 def _first_row(setup: Setup, data: RunData) -> list[str]:

@@ -22,6 +22,8 @@ STATE_VERSION = 1
 
 Settings = dict[str, Any]
 """All that decides the result, by `section.key`."""
+SAMPLES, WEIGHTS = "the samples or the tokenizer", "the weights or the config that it starts from"
+"""The keys of its digests."""
 
 _SCHEDULE = ("training.max_steps", "training.num_train_epochs", "rows in a step")
 """These may change while a run goes on."""
@@ -38,7 +40,7 @@ class RunFolder:
 
     def __init__(self, run: RunArguments) -> None:
         self._training, self.path = run.training, Path(run.training.output_dir).expanduser()
-        self._lock, self._replaces = FileLock(self.path / ".lock"), False
+        self._lock, self._replaced = FileLock(self.path / ".lock"), list[Path]()
         adapter = run.model.peft_config if isinstance(run.model.peft_config, str) else None
         for name in filter(
             None, (run.model.model_name_or_path, run.tokenizer.tokenizer_name_or_path, adapter)
@@ -68,20 +70,17 @@ class RunFolder:
         asked, overwrites = self._training.resume_from_checkpoint, self._training.overwrite_output_dir
         state, results = _read_state(self.path), self._results()
         if isinstance(asked, str):
-            folder = Path(asked).expanduser()
-            _require_same_run(newest := candidates(folder)[0].folder, settings)
-            if self.path.resolve() not in (folder.resolve(), newest.resolve().parent):
-                is_begun = state and not _differences(state, settings) and self._is_resumable()
-                if is_begun and not state.get("finished"):  # by this very command
-                    return self.path
-                self._take_over(results, "holds another run")
-            return folder
+            return self._start_from(Path(asked).expanduser(), state, settings)
         if asked and self._is_resumable():
             _require_same_run(candidates(self.path)[0].folder, settings)
             return self.path
         if state.get("finished"):
             if not (changes := _differences(state, settings)) and not overwrites and asked is None:
-                return False
+                if not self._training.save_hf_weights or any(self.path.glob("*.safetensors")):
+                    return False
+                if self._is_resumable():  # to write the model
+                    return self.path
+                self._take_over(results, "holds this run, which is finished, but not its model")
             further = " To train it further, pass --training.resume_from_checkpoint true."
             is_longer = changes and changes.keys() <= {*_SCHEDULE} and self._is_resumable()
             self._take_over(results, f"holds a finished run{_listed(changes)}", further * bool(is_longer))
@@ -99,12 +98,23 @@ class RunFolder:
 
     def begin(self, settings: Settings, resolved: str) -> None:
         """Once nothing can be refused any more."""
-        if self._replaces:
-            tokenizer = [self.path / name for name in TOKENIZER_FILES]
-            for own in (*self._results(), *tokenizer):
-                shutil.rmtree(own) if own.is_dir() and not own.is_symlink() else own.unlink(missing_ok=True)
+        for own in self._replaced:
+            shutil.rmtree(own) if own.is_dir() and not own.is_symlink() else own.unlink(missing_ok=True)
         write_state(self.path, settings)
         write_whole(self.path / RESOLVED, resolved)
+
+    def _start_from(self, folder: Path, state: dict[str, Any], settings: Settings) -> Path:
+        _require_same_run(checkpoint := candidates(folder)[0].folder, settings)
+        is_begun = state and not (state.get("finished") or _differences(state, settings))  # by this command
+        if self.path.resolve() not in (folder.resolve(), checkpoint.resolve().parent):
+            if is_begun and self._is_resumable():
+                return self.path
+            self._take_over(self._results(), "holds another run")
+        elif not is_begun and folder.resolve() != self.path.resolve():
+            later = [own for own in self._results() if _step(own) > _step(checkpoint)]
+            self._take_over(later, f"holds a run that went on after {checkpoint.name}")
+            self._replaced = later
+        return folder
 
     def _results(self) -> list[Path]:
         return sorted(own for own in self.path.glob("*") if _RESULTS.fullmatch(own.name))
@@ -118,7 +128,12 @@ class RunFolder:
                 f"{self.path} {cause}. Name another output_dir, or pass --training.overwrite_output_dir to "
                 f"replace that.{advice}"
             )
-        self._replaces = bool(results)
+        self._replaced = results and [*results, *map(self.path.joinpath, TOKENIZER_FILES)]
+
+
+def _step(path: Path) -> int:
+    """Zero for what is no checkpoint."""
+    return int(found[1]) if (found := re.fullmatch("checkpoint-([0-9]+)", path.resolve().name)) else 0
 
 
 def write_state(folder: Path, settings: Settings, finished: bool = False) -> None:
@@ -141,9 +156,7 @@ def _read_state(folder: Path) -> dict[str, Any]:
 def _differences(state: dict[str, Any], settings: Settings) -> dict[str, str]:
     """A key that only a later release has does not count."""
     return {
-        name: f"{name} differ"
-        if name == "the samples or the tokenizer"
-        else f"{name} was {show(old)} and is {show(new)}"
+        name: f"{name} differ" if name in (SAMPLES, WEIGHTS) else f"{name} was {show(old)} and is {show(new)}"
         for name, old in state.get("settings", {}).items()
         if (new := settings.get(name, old)) != old
     }

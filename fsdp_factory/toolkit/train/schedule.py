@@ -75,8 +75,8 @@ class StepPlan:
         )
         if self.rows is None:
             return text
-        per_epoch = math.ceil(self.rows_in_a_pass / own.rows) if self.has_epochs else self.rows / own.rows
-        text += f" That is {self.steps / per_epoch:,.3g} epochs."
+        passes = self.steps / math.ceil(self.rows_in_a_pass / own.rows)
+        text += f" That is {passes if self.has_epochs else self.rows_in_a_pass / self.rows:,.3g} epochs."
         if self.has_epochs and (left := self.rows - self.rows_in_a_pass):
             text += f" dataloader_drop_last drops {left:,} rows of each."
         return text + f" num_train_epochs ends it before max_steps={self.scheduled}." * (

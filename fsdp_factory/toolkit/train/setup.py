@@ -1,6 +1,7 @@
 """A run file against its model and its tokenizer, before any weight is read."""
 
 import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fsdp_factory._base.errors import PlanError, Problems, shorten, show
 from fsdp_factory.config import limits
 from fsdp_factory.config.reading import read_small
 from fsdp_factory.config.run import RunArguments
+from fsdp_factory.models.adapters.inject import adapters_by_name, settings_of
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.training.data.encoding import RunCollator
@@ -44,6 +46,7 @@ _NAMED_TEMPLATES = {
 class Setup:
     arguments: RunArguments
     """With what the model and the tokenizer settle."""
+    source: ModelSource
     collator: RunCollator
     vocabulary: int
     positions: int | None
@@ -67,6 +70,7 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
     model = build_skeleton(run.model, source := ModelSource(run.model))
     config, tokenizer = model.config.get_text_config(), _tokenizer(run, source)
     Problems(_unsupported(run, model)).raise_if_any()
+    _add_tokens(run, tokenizer, model)
     positions = getattr(config, "max_position_embeddings", None)
     positions = positions if isinstance(positions, int) and positions > 1 else None
     data = run.data.model_copy(
@@ -106,7 +110,7 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
         0 <= own.num_embeddings - (positions or 0) <= 2 and own.num_embeddings != vocabulary for own in tables
     )
     arguments = run._replace(model=run.model.model_copy(update=settled), data=data)
-    return Setup(arguments, collator, vocabulary, positions, has_table)
+    return Setup(arguments, source, collator, vocabulary, positions, has_table)
 
 
 def _unsupported(run: RunArguments, model: PreTrainedModel) -> list[str]:
@@ -155,10 +159,28 @@ def _tokenizer(run: RunArguments, source: ModelSource) -> Any:
             f"no tokenizer can be read from {name} ({shorten(' '.join(str(error).split()), 200)}). Name a "
             "folder or a Hub id as model.tokenizer_name_or_path."
         ) from None
-    tokenizer.add_tokens(own.add_tokens or [])
-    if own.add_special_tokens:
-        tokenizer.add_tokens(own.add_special_tokens, special_tokens=True)
     return tokenizer
+
+
+def _add_tokens(run: RunArguments, tokenizer: Any, model: PreTrainedModel) -> None:
+    own, before = run.tokenizer, len(tokenizer)
+    tokenizer.add_tokens(own.add_tokens or [])
+    tokenizer.add_tokens(own.add_special_tokens or [], special_tokens=True)
+    if len(tokenizer) == before or run.model.peft_config is None:
+        return
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
+    adapters = adapters_by_name(run.model.peft_config).values()
+    if not any(_trains_embeddings(settings_of(given), names[0]) for given in adapters):
+        raise PlanError(
+            "the new tokens could not be learnt, since peft_config leaves the embeddings frozen. Add to it "
+            f"modules_to_save: [{', '.join(names)}]."
+        )
+
+
+def _trains_embeddings(settings: Mapping[str, Any], name: str) -> bool:
+    chosen = (str(settings.get(field)) for field in ("modules_to_save", "target_modules"))
+    return bool(settings.get("trainable_token_indices")) or any(name in own for own in chosen)
 
 
 def _template(run: RunArguments, tokenizer: Any) -> str | None:
@@ -174,6 +196,10 @@ def _template(run: RunArguments, tokenizer: Any) -> str | None:
             log.warning(f"The tokenizer's own chat template is used, and is not in the format of {name!r}.")
     elif (path := Path(name).expanduser()).is_file():
         source = read_small(path, limits.CONFIG_BYTES).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        if not source.strip():
+            raise PlanError(
+                f"template={show(name)} is an empty file. Write a Jinja template, or leave it out."
+            )
     elif name:
         raise PlanError(
             f"template={show(name)} is no file, and none of empty, gpt and qwen3. Leave it out, and the "
@@ -190,10 +216,9 @@ def _template(run: RunArguments, tokenizer: Any) -> str | None:
 def export_settings(setup: Setup, model: Any) -> None:
     """So that the saved model is prompted as it was trained, and stops where it has learnt to."""
     collator, tokenizer = setup.collator, setup.collator.tokenizer
-    if collator.chat_template:
-        tokenizer.chat_template = collator.chat_template
-    if setup.arguments.training.stage == "pt" or not tokenizer.chat_template:
+    if setup.arguments.training.stage == "pt":
         return
+    tokenizer.chat_template = collator.template_to_save()
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or [])
     if (end := tokenizer.get_added_vocab().get(collator.end_token)) not in (None, *stops):

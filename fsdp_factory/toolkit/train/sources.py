@@ -14,7 +14,15 @@ from fsdp_factory.config import limits
 from fsdp_factory.config.data import DatasetDescription
 from fsdp_factory.config.reading import read_json
 from fsdp_factory.config.run import RunArguments
-from fsdp_factory.training.data.files import INFO_FILE, SUFFIXES, data_files, rows_of, suffix_of, table_rows
+from fsdp_factory.training.data.files import (
+    INFO_FILE,
+    SUFFIXES,
+    Row,
+    data_files,
+    rows_of,
+    suffix_of,
+    table_rows,
+)
 from fsdp_factory.training.data.samples import Sample, samples_of
 
 _USUAL_FOLDERS = (Path(), Path("configs/fsdp2/data"))
@@ -32,9 +40,12 @@ class DataSource:
     weight: float | None = None
 
     def samples(self, stage: str) -> Iterator[Sample]:
+        return samples_of(self.rows(), self.description, stage)
+
+    def rows(self) -> Iterator[Row]:
         if self.table is not None:
-            return samples_of(table_rows(self.name, self.table), self.description, stage)
-        return samples_of((row for file in self.files for row in rows_of(file)), self.description, stage)
+            return table_rows(self.name, self.table)
+        return (row for file in self.files for row in rows_of(file))
 
     def state(self) -> list[object]:
         """It changes when the rows may have."""

@@ -105,14 +105,16 @@ def _pair(setup: Setup, sample: Sample) -> dict[str, Any]:
     """As TRL's collator takes it."""
     chosen, rejected = setup.collator.encode_pair(sample)
     is_tie = chosen.input_ids == rejected.input_ids
-    if dropped := chosen.dropped or rejected.dropped or "equal answers" * is_tie:
+    tie = "equal answers" + " within the length limit" * (chosen.cut + rejected.cut > 0)
+    if dropped := chosen.dropped or rejected.dropped or tie * is_tie:
         return dict.fromkeys(COUNTS, 0) | {name: [] for name in TOKEN_COLUMNS["dpo"]} | {"dropped": dropped}
-    prompts = [own.input_ids[: np.argmax(np.array(own.labels) != IGNORE_INDEX)] for own in (chosen, rejected)]
-    start, lengths = shared_length(*prompts), [len(own.input_ids) for own in (chosen, rejected)]
+    targets = [np.flatnonzero(np.array(own.labels) != IGNORE_INDEX) for own in (chosen, rejected)]
+    start = shared_length(chosen.input_ids[: targets[0][0]], rejected.input_ids[: targets[1][0]])
+    lengths = [int(own[-1]) + 1 for own in targets]
     return {
         "prompt_ids": chosen.input_ids[:start],
-        "chosen_ids": chosen.input_ids[start:],
-        "rejected_ids": rejected.input_ids[start:],
+        "chosen_ids": chosen.input_ids[start : lengths[0]],
+        "rejected_ids": rejected.input_ids[start : lengths[1]],
         "dropped": "",
         "cut": chosen.cut + rejected.cut,
         "length": sum(lengths),

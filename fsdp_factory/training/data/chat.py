@@ -159,7 +159,7 @@ class ChatTemplate:
         return max((turn.rindex(own) + len(own) for own in self._end_tokens if own in turn), default=None)
 
 
-_FIX = "Give one that does not as data.template"
+_FIX = "Give a .jinja file that does not as data.template"
 
 
 def _marked(index: int, message: Message) -> Message:

@@ -1,6 +1,7 @@
 """Samples as tokens, with labels on what the model is to write."""
 
 import datetime
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -169,6 +170,15 @@ class RunCollator(SampleCollator):
     @property
     def end_token(self) -> str | None:
         return self._template.end_token
+
+    def template_to_save(self) -> Any:
+        """One that writes what was trained, with the tokens that a tokenizer without any puts first."""
+        if self.tokenizer.chat_template:
+            return self.chat_template or self.tokenizer.chat_template
+        source, first = self.chat_template or _PLAIN, self.tokenizer.decode(self._first_tokens)
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        is_written = self._template.render(turns, None).text.startswith(first)
+        return source if is_written else f"{{{{ {json.dumps(first, ensure_ascii=False)} }}}}{source}"
 
     def encode_pair(self, sample: Sample) -> list[Encoded]:
         """With the chosen answer, and with the rejected one."""

@@ -37,6 +37,8 @@ def suffix_of(path: Path) -> str:
 
 def data_files(path: Path) -> list[Path]:
     """Of a file, a folder or a pattern, by name. Empty if there is no such thing."""
+    if (path / "dataset_dict.json").is_file():
+        raise PlanError(f"{path} holds several splits. Name one of its folders, as in {path / 'train'}.")
     if path.is_dir():
         files = sorted(own for own in path.iterdir() if suffix_of(own) in SUFFIXES and own.name[0] != ".")
         if (path / "state.json").exists():  # as `save_to_disk` writes it
@@ -71,7 +73,8 @@ def rows_of(file: Path) -> Iterator[Row]:
 
 
 def table_rows(name: object, table: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    return ((f"{name}, row {number}", _without_nulls(row)) for number, row in enumerate(table, start=1))
+    for number, row in enumerate(table, start=1):
+        yield f"{name}, row {number}", {column: _without_nulls(own) for column, own in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:

@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fsdp_factory._base.errors import PlanError, abridge, show
+from fsdp_factory._base import log
+from fsdp_factory._base.errors import PlanError, abridge, did_you_mean, show
 from fsdp_factory.config.data import Columns, DatasetDescription, Tags
 from fsdp_factory.config.reading import parse_json
 from .files import Row, data_files, rows_of
@@ -22,6 +24,7 @@ _USUAL = {
 }
 _OPTIONAL = ("query", "history", "system", "tools")
 _MEDIA = ("images", "image", "videos", "audios")
+_ROWS_SEARCHED = 100_000
 _CALL = "function_call"
 _ROLES = {
     "user_tag": ("user", "human"),
@@ -64,6 +67,8 @@ def read_samples(path: str | os.PathLike[str], **description: Any) -> list[Sampl
     described = DatasetDescription(file_name=[Path(path)], **description)
     if not (files := data_files(Path(path).expanduser())):
         raise PlanError(f"there is no data file {path}.")
+    for note in check_columns((row for file in files for row in rows_of(file)), described, "sft"):
+        log.info(log.printable(note))
     samples = [sample for file in files for sample in samples_of(rows_of(file), described, "sft")]
     if not samples:
         raise PlanError(f"{path} holds no samples.")
@@ -76,11 +81,28 @@ def samples_of(rows: Iterable[Row], description: DatasetDescription, stage: str)
             sample = _RowReader(row, description).sample(place, stage)
             parse_json(sample.to_json().encode())  # for its limits
         except UnicodeError as error:
-            near = error.object[max(error.start - 20, 0) : error.end]  # type: ignore[attr-defined]
+            near = error.object[max(error.start - 20, 0) : error.end].split('"')[-1]  # type: ignore[attr-defined]
             raise PlanError(f"{place}: {near!a} is not valid text. Save the file as UTF-8.") from None
         except (ValueError, RecursionError) as error:
             raise PlanError(f"{place}: {error}.") from None
         yield sample
+
+
+def check_columns(rows: Iterator[Row], description: DatasetDescription, stage: str) -> list[str]:
+    """Refuses an optional column that is named and is not there. Returns a note on any that are not read."""
+    if (first := next(rows, None)) is None:
+        return []
+    [_] = samples_of([first], description, stage)
+    (reader := _RowReader(first[1], description)).sample(first[0], stage)
+    lacking = {name for purpose in _OPTIONAL if (name := getattr(description.columns, purpose, None))}
+    for _, row in chain([first], islice(rows, _ROWS_SEARCHED - 1)):
+        if not (lacking := {name for name in lacking if not (isinstance(row, dict) and _key(row, [name]))}):
+            unread = [show(name) for name, own in first[1].items() if own and name not in reader.columns_read]
+            return [f"{first[0]}: these columns are not read: {abridge(unread, 16)}."] * bool(unread)
+    raise PlanError(
+        f"{first[0]}: columns names {show(name := min(lacking))}, which neither this row has nor any other "
+        f"among the first {_ROWS_SEARCHED:,}. {did_you_mean(name, first[1])}"
+    )
 
 
 class _RowReader:
@@ -89,19 +111,22 @@ class _RowReader:
     def __init__(self, row: Any, description: DatasetDescription) -> None:
         if not isinstance(row, dict):
             raise ValueError(f'a row must be an object, as in {{"text": "..."}}, and this is {show(row)}')
-        self._row, self._formatting = row, description.formatting
+        if row and all(isinstance(own, dict) and "0" in own for own in row.values()):
+            raise ValueError('these are whole columns. In pandas, save with orient="records"')
+        self._row, self._formatting, self.columns_read = row, description.formatting, set[str | None]()
+        self._filled = {name: own for name, own in row.items() if own is not None} or row
         self._columns, self._tags = description.columns or _NO_COLUMNS, description.tags or _NO_TAGS
         self._reads_optional = description.columns is None
 
     def sample(self, place: str, stage: str) -> Sample:
         if stage == "pt" or (stage == "sft" and self._is_text()):
-            return Sample(place, _text(*self._column("prompt", usual=("text",))))
+            return Sample(place, _text(*self._content("prompt", usual=("text",))))
         if media := next((name for name in _MEDIA if self._row.get(name)), None):
             raise ValueError(f"it has {media!r}, and {_NO_MEDIA}")
         tools = [_wrapped(own) for own in _listed(*self._column("tools"))] or None
         if stage != "dpo":
             return Sample(place, None, self._with_system(self._conversation(is_answered=True)), tools)
-        answers = [self._turns(*self._column(name), "assistant") for name in ("chosen", "rejected")]
+        answers = [self._turns(*self._content(name), "assistant") for name in ("chosen", "rejected")]
         is_whole = all(any(own["role"] == "user" for own in answer) for answer in answers)
         prompt = [] if is_whole else self._conversation(is_answered=False)
         chosen, rejected = (self._with_system(prompt + answer) for answer in answers)
@@ -111,12 +136,11 @@ class _RowReader:
         if self._formatting or self._columns.response or self._columns.messages:
             return self._formatting == "text"
         others = (*_USUAL["prompt"], *_USUAL["response"], *_USUAL["messages"])
-        return _key(self._row, ["text"]) is not None and _key(self._row, others) is None
+        return _key(self._row, ["text"]) is not None and _key(self._filled, others) is None
 
     def _conversation(self, is_answered: bool) -> list[Message]:
-        has_turns = self._columns.messages or (
-            _key(self._row, _USUAL["messages"]) and not self._columns.prompt
-        )
+        row = self._filled if _key(self._row, _USUAL["prompt"]) else self._row
+        has_turns = self._columns.messages or (_key(row, _USUAL["messages"]) and not self._columns.prompt)
         if self._formatting in ("sharegpt", "openai") or (has_turns and not self._formatting):
             name, turns = self._column("messages")
             return [self._message(own, name) for own in _listed(name, turns)]
@@ -128,7 +152,7 @@ class _RowReader:
         messages += self._turns(*self._column("prompt"), "user")
         if (query := self._column("query"))[1] is not None and messages:
             messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], _text(*query))))
-        return messages + (self._turns(*self._column("response"), "assistant") if is_answered else [])
+        return messages + (self._turns(*self._content("response"), "assistant") if is_answered else [])
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
         name, system = self._column("system")
@@ -140,7 +164,8 @@ class _RowReader:
         """Its name and its value."""
         given, is_optional = getattr(self._columns, purpose), purpose in _OPTIONAL
         names = (given,) if given else usual or _USUAL.get(purpose, (purpose,))
-        key = _key(self._row, names) if given or self._reads_optional or not is_optional else None
+        is_read = given or self._reads_optional or not is_optional
+        self.columns_read.add(key := _key(self._filled, names) or _key(self._row, names) if is_read else None)
         if key is None and not is_optional:
             advice = "Rows with chosen and rejected need stage: dpo. Or name" if self._is_pair else "Name"
             raise ValueError(
@@ -150,9 +175,14 @@ class _RowReader:
             )
         return key or purpose, self._row.get(key)
 
+    def _content(self, purpose: str, usual: tuple[str, ...] = ()) -> tuple[str, Any]:
+        """Of a column that is learnt. A null is what an empty cell becomes, and leaves nothing to learn."""
+        name, value = self._column(purpose, usual)
+        return name, "" if value is None else value
+
     @property
     def _is_pair(self) -> bool:
-        return {"chosen", "rejected"} <= self._row.keys()
+        return {"chosen", "rejected"} <= self._filled.keys()
 
     def _turns(self, name: str, value: Any, role: str) -> list[Message]:
         """A column of text, of one turn or of several."""
@@ -219,7 +249,9 @@ def _parsed(name: str, value: Any) -> Any:
     try:
         return parse_json(value.encode()) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
-        raise ValueError(f"{show(name)} must be JSON, and {show(value)} is not ({error.msg})") from None
+        raise ValueError(
+            f"{show(name)} must be JSON, as json.dumps writes it, and {show(value)} is not ({error.msg})"
+        ) from None
 
 
 def _listed(name: str, value: Any) -> list[Any]:
