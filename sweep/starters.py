@@ -29,6 +29,8 @@ _INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _SECTIONS = {"rope_parameters": _ROPE | {"mrope_section": [16, 24, 24]}}
 _GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_DELTA_NET = {"rms_norm_eps": 1e-3}
+"""Shrunk heads are 4 wide, so that their norm divides by nearly zero, and amplifies rounding above 1e-4."""
 
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1, 9, 18]},
@@ -53,6 +55,9 @@ SETTINGS = {
     "qwen2_5_vl": {"text_config": _SECTIONS, "vision_config": {"hidden_size": 1280, "out_hidden_size": 8192}},
     "qwen2_vl": {"text_config": _SECTIONS, "vision_config": {"hidden_size": 8192}},
     "qwen3_5": {"vision_config": {"out_hidden_size": 4096}},
+    "qwen3_5_moe": {"text_config": _DELTA_NET},
+    "qwen3_5_moe_text": _DELTA_NET,
+    "qwen3_next": _DELTA_NET,
     "qwen3_vl": {"vision_config": {"out_hidden_size": 4096, "deepstack_visual_indexes": [0]}},
     "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}},
     "qwen4_exp": {"text_config": _INDEXER},
