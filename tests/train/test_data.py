@@ -13,7 +13,7 @@ import yaml
 from fsdp_factory import PlanError, load_arguments
 from fsdp_factory.config.run import load_run
 from fsdp_factory.config.schema import file_schema
-from fsdp_factory.toolkit.train import tables
+from fsdp_factory.toolkit.train import sources, tables
 from fsdp_factory.toolkit.train.data import load_data
 from fsdp_factory.toolkit.train.dry_run import dry_run
 from fsdp_factory.toolkit.train.folder import RunFolder
@@ -116,6 +116,23 @@ def test_rows_that_are_cut_or_dropped_are_counted(load, tmp_path):
     assert "1 row dropped for no target within the length limit (first: c.jsonl, line 4)" in note
     assert "2 rows cut to cutoff_len (first: c.jsonl, line 5)" in note
     assert "1 row dropped for no answer (first: c.jsonl, line 7)" in note
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"training__stage": "pt", "data__cutoff_len": 2},
+        {"data__streaming": True, "training__max_steps": 1},
+    ],
+)
+def test_columns_are_checked_in_each_pipeline_and_not_again_once_cached(load, tmp_path, monkeypatch, options):
+    write_rows(tmp_path / "c.jsonl", [{"text": "abc", "id": 1}])
+    notes = load("c.jsonl", **options).notes
+    assert "c.jsonl, line 1: these columns are not read: 'id'." in notes
+    if "data__streaming" not in options:
+        monkeypatch.delattr(sources, "rows_of")
+    assert load("c.jsonl", **options).notes == notes
 
 
 def test_columns_that_are_not_read_or_not_there(load, tmp_path):

@@ -33,15 +33,8 @@ class ModelSource:
         if self.is_local:
             if not path.is_dir():
                 raise self._refuse("is a file. Name the folder that holds config.json and the weights.")
-            if not (path / CONFIG_FILE).is_file() and (path / "checkpoint.json").is_file():
-                raise self._refuse(
-                    "is a checkpoint of a run. Create the model as that run did and call "
-                    "engine.load_checkpoint, or turn it into a model with `fsdp-factory export`."
-                )
-            if not (path / CONFIG_FILE).is_file() and (path / ADAPTER.config).is_file():
-                raise self._refuse("holds an adapter. Name its base model, and this folder as peft_config.")
             if not (path / CONFIG_FILE).is_file():
-                raise self._refuse("holds no config.json. Name a folder that `save_pretrained` wrote whole.")
+                raise self._refuse(_why_no_config(path))
             self.folder = path
         elif config := self._download(CONFIG_FILE):
             self.folder = config.parent
@@ -119,3 +112,14 @@ class ModelSource:
 
     def _refuse(self, reason: str) -> PlanError:
         return PlanError(f"model_name_or_path={self._args.model_name_or_path!r} {reason}")
+
+
+def _why_no_config(folder: Path) -> str:
+    if (folder / "checkpoint.json").is_file():
+        return (
+            "is a checkpoint of a run. Create the model as that run did and call "
+            "engine.load_checkpoint, or turn it into a model with `fsdp-factory export`."
+        )
+    if (folder / ADAPTER.config).is_file():
+        return "holds an adapter. Name its base model, and this folder as peft_config."
+    return "holds no config.json. Name a folder that `save_pretrained` wrote whole."

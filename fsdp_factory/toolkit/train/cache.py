@@ -13,7 +13,7 @@ from filelock import FileLock
 from fsdp_factory._base.errors import PlanError
 from .setup import Setup
 
-_VERSION = 1
+_VERSION = 2
 _SUMMARY = "summary.json"
 
 

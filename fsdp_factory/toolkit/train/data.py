@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.models.initialize import derive_seed
 from fsdp_factory.training.data.encoding import padded_batch
 from fsdp_factory.training.data.megatron import Blend, Corpus, IndexedTokens, write_tokens
-from fsdp_factory.training.data.samples import check_columns
 from . import streams, tables
 from .cache import cached, digest, tokenizer_digest
 from .setup import Setup
@@ -53,12 +52,8 @@ def load_data(setup: Setup) -> RunData:
     data, stage = setup.arguments.data, setup.arguments.training.stage
     sources = Sources(setup.arguments, data.streaming).find(data.dataset)
     others = Sources(setup.arguments, False).find(data.eval_dataset or [])
-    unread = [
-        note for own in (*sources, *others) for note in check_columns(own.rows(), own.description, stage)
-    ]
     whole = _pretraining if stage == "pt" else _finetuning
     found = _stream(setup, sources) if data.streaming else whole(setup, sources, True)
-    found.notes += unread
     for group in [[own] for own in others] if data.eval_on_each_dataset else filter(None, [others]):
         own, name = whole(setup, group, False), Path(group[0].name).name.partition(".")[0]
         name += f"_{len(found.evaluation) + 1}" * (name in found.evaluation)
@@ -82,6 +77,7 @@ def _finetuning(setup: Setup, sources: list[DataSource], trains: bool) -> RunDat
     data, training = setup.arguments.data, setup.arguments.training
 
     def build(folder: Path, scratch: Path) -> dict[str, Any]:
+        unread = [note for own in sources for note in own.check_columns(training.stage)]
         found = [tables.tokenized(setup, own, data.max_samples, scratch) for own in sources]
         notes = [tally.describe(own.name) for own, (_, tally, _) in zip(sources, found, strict=True)]
         sets, parts = [table for table, *_ in found], {}
@@ -104,6 +100,7 @@ def _finetuning(setup: Setup, sources: list[DataSource], trains: bool) -> RunDat
         longest = (
             setup.cutoff if data.packs else min(max(tally.longest for _, tally, _ in found), setup.cutoff)
         )
+        notes += unread
         return {"longest": longest, "notes": notes, "digest": digest([own for *_, own in found], draws)}
 
     key = [own.state() for own in sources], data_settings(setup), training.stage, training.seed, trains
@@ -135,7 +132,7 @@ def _pretraining(setup: Setup, sources: list[DataSource], trains: bool) -> RunDa
             corpus.row(number)
     weights, sizes = _weights(setup, sources) if trains else None, list(map(len, used))
     rows = _blend(setup, used, weights or sizes, _epoch(sizes, weights, data.mix_strategy))
-    summary = [*notes, f"{len(rows):,} rows of {setup.cutoff:,} tokens."]
+    summary = [*chain(*notes), f"{len(rows):,} rows of {setup.cutoff:,} tokens."]
     found = RunData(rows, setup.cutoff, summary, digest([own.checksum() for own in files], weights))
     if trains and (data.val_size or any((data.split or [])[1:2])):
         if not (held := list(filter(len, corpora(1)))):
@@ -145,22 +142,23 @@ def _pretraining(setup: Setup, sources: list[DataSource], trains: bool) -> RunDa
     return found
 
 
-def _indexed(setup: Setup, source: DataSource) -> tuple[IndexedTokens, str]:
+def _indexed(setup: Setup, source: DataSource) -> tuple[IndexedTokens, list[str]]:
     """With its counts. Text is tokenized into such files once."""
     if source.prefix:
         file = IndexedTokens(source.prefix)
-        return file, f"{source.name}: {file.documents:,} documents, {file.size:,} tokens."
+        return file, [f"{source.name}: {file.documents:,} documents, {file.size:,} tokens."]
     limit = _most_samples(setup)
 
-    def build(folder: Path, scratch: Path) -> str:
+    def build(folder: Path, scratch: Path) -> list[str]:
+        unread = source.check_columns("pt")
         table, tally, _ = tables.tokenized(setup, source, limit, scratch)
         note, columns = tally.describe(source.name), table.with_format("arrow", ["input_ids"]).iter(1000)
         lists = (own["input_ids"].combine_chunks() for own in columns)
         write_tokens(folder / "text", ((own.flatten(), own.value_lengths()) for own in lists))
-        return note
+        return [note, *unread]
 
-    folder, note = cached(setup, (source.state(), limit, setup.arguments.data.ends_documents), build)
-    return IndexedTokens(str(folder / "text")), note
+    folder, notes = cached(setup, (source.state(), limit, setup.arguments.data.ends_documents), build)
+    return IndexedTokens(str(folder / "text")), notes
 
 
 def _most_samples(setup: Setup) -> int | None:
@@ -208,6 +206,7 @@ def _blend(setup: Setup, corpora: list[Corpus], weights: Sequence[float], size: 
 
 def _stream(setup: Setup, sources: list[DataSource]) -> RunData:
     weights, limit = _weights(setup, sources), _most_samples(setup)
+    unread = [note for own in sources for note in own.check_columns(setup.arguments.training.stage)]
     notes, beginnings = zip(*(streams.beginning(setup, own, limit) for own in sources), strict=True)
     rows, collate = streams.endless(setup, sources, weights, limit), partial(streams.collate, setup)
-    return RunData(rows, setup.cutoff, list(notes), digest(beginnings, weights), collate=collate)
+    return RunData(rows, setup.cutoff, [*notes, *unread], digest(beginnings, weights), collate=collate)

@@ -23,7 +23,7 @@ from fsdp_factory.training.data.files import (
     suffix_of,
     table_rows,
 )
-from fsdp_factory.training.data.samples import Sample, samples_of
+from fsdp_factory.training.data.samples import Sample, check_columns, samples_of
 
 _USUAL_FOLDERS = (Path(), Path("configs/fsdp2/data"))
 
@@ -40,9 +40,12 @@ class DataSource:
     weight: float | None = None
 
     def samples(self, stage: str) -> Iterator[Sample]:
-        return samples_of(self.rows(), self.description, stage)
+        return samples_of(self._rows(), self.description, stage)
 
-    def rows(self) -> Iterator[Row]:
+    def check_columns(self, stage: str) -> list[str]:
+        return check_columns(self._rows(), self.description, stage)
+
+    def _rows(self) -> Iterator[Row]:
         if self.table is not None:
             return table_rows(self.name, self.table)
         return (row for file in self.files for row in rows_of(file))
