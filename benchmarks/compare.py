@@ -20,8 +20,8 @@ from launch import on_ranks, spread
 from plot import plot_ratios
 
 from fsdp_factory._base.compat.torch_backports import cpu_has_bf16
+from fsdp_factory.cluster.host import processor_name
 from fsdp_factory.runtime.device import device_type
-from fsdp_factory.toolkit.doctor.host import processor_name
 
 ROOT = Path(__file__).parent.parent
 Round = dict[str, dict[str, Any]]

@@ -8,6 +8,8 @@ from .runtime.backends import explaining_torch_npu
 
 if TYPE_CHECKING:
     from ._base.errors import PlanError as PlanError
+    from .cluster.probing import probe as probe
+    from .cluster.report import ClusterReport as ClusterReport
     from .config.arguments import (
         ModelArguments as ModelArguments,
         OptimizationArguments as OptimizationArguments,
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
         TPPlanConfig as TPPlanConfig,
     )
     from .engine.engine import ParallelEngine as ParallelEngine
-    from .engine.factory import AutoModelFactory as AutoModelFactory, ModelFactory as ModelFactory
     from .engine.meter import StepMeter as StepMeter
+    from .factory import AutoModelFactory as AutoModelFactory, ModelFactory as ModelFactory
     from .features.adaptor import FeatureAdaptor as FeatureAdaptor, repatch as repatch
     from .features.feature import Feature as Feature
     from .features.patches import PatchManager as PatchManager
@@ -34,12 +36,10 @@ if TYPE_CHECKING:
     from .ops.builder import OpBuilder as OpBuilder
     from .ops.fp8.recipes import QuantRecipe as QuantRecipe
     from .parallel.fp8.converters import QuantConverter as QuantConverter
-    from .toolkit.doctor.probing import probe as probe
-    from .toolkit.doctor.report import ClusterReport as ClusterReport
+    from .planner.api import plan as plan
+    from .planner.result import Plan as Plan
     from .toolkit.notebook.ranks import Ranks as Ranks
     from .toolkit.notebook.session import RankError as RankError
-    from .toolkit.plan.api import plan as plan
-    from .toolkit.plan.result import Plan as Plan
     from .toolkit.verify.api import verify as verify
     from .toolkit.verify.result import Verification as Verification
     from .training.data.encoding import SampleCollator as SampleCollator
@@ -55,7 +55,7 @@ _NAMES = {
     ".config.plans": "CPPlanConfig EPPlanConfig FSDPPlanConfig ParallelEngineConfig "
     "PPPlanConfig QuantizeConfig TPPlanConfig",
     ".engine.engine": "ParallelEngine",
-    ".engine.factory": "AutoModelFactory ModelFactory",
+    ".factory": "AutoModelFactory ModelFactory",
     ".engine.meter": "StepMeter",
     ".features.adaptor": "FeatureAdaptor repatch",
     ".features.feature": "Feature",
@@ -65,12 +65,12 @@ _NAMES = {
     ".ops.builder": "OpBuilder",
     ".ops.fp8.recipes": "QuantRecipe",
     ".parallel.fp8.converters": "QuantConverter",
-    ".toolkit.doctor.probing": "probe",
-    ".toolkit.doctor.report": "ClusterReport",
+    ".cluster.probing": "probe",
+    ".cluster.report": "ClusterReport",
     ".toolkit.notebook.ranks": "Ranks",
     ".toolkit.notebook.session": "RankError",
-    ".toolkit.plan.api": "plan",
-    ".toolkit.plan.result": "Plan",
+    ".planner.api": "plan",
+    ".planner.result": "Plan",
     ".toolkit.verify.api": "verify",
     ".toolkit.verify.result": "Verification",
     ".training.data.encoding": "SampleCollator",

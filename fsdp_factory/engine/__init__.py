@@ -1,1 +1,1 @@
-"""`ModelFactory.create`, the passes that it runs, and the engine that it leaves on the model."""
+"""The passes that shard a model, and the engine that they leave on it."""

@@ -12,7 +12,7 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
-from fsdp_factory.engine.factory import ModelFactory
+from fsdp_factory.factory import ModelFactory
 from .vllm import sharded_generation
 
 _RENAMED = {"revision": "model_revision", "token": "hf_hub_token"} | {

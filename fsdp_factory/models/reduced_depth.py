@@ -118,6 +118,7 @@ class _Kinds:
             repr(value[index])
             for value in self._settings
             if isinstance(value, list | tuple) and index < depth == len(value)
+            if list(value) != list(range(depth))  # the layers that have something, which is all
         ]
         # Backward stops at the first trainable parameter.
         return self._follows_trainable[block], *by_layer, *self._traits(block)

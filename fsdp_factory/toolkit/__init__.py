@@ -1,1 +1,1 @@
-"""The command line and notebooks, and what runs before a cluster is rented: `plan`, `verify`, `doctor`."""
+"""The command line, notebooks, `train` and `verify`."""

@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 import fsdp_factory
 from fsdp_factory import ParallelEngine
+from fsdp_factory.planner.api import choose_hardware
+from fsdp_factory.planner.hardware import nearest
 from fsdp_factory.runtime import hccl, process_groups
 from fsdp_factory.runtime.watchdog import Watchdog
 from fsdp_factory.runtime.workers import worker as verifying_rank
 from fsdp_factory.runtime.workers.launch import LocalRanks
-from fsdp_factory.toolkit.plan.api import choose_hardware
-from fsdp_factory.toolkit.plan.hardware import nearest
 from ..support import zoo
 from ..support.parity import assert_parity, create, lean_step, plain_step, reference_step, text_batches
 from ..support.switches import ALL_OFF, observed

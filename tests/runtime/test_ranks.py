@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_factory import PlanError
-from fsdp_factory.engine import factory
+from fsdp_factory import PlanError, factory
 from fsdp_factory.runtime import ranks as ranks_module
 from fsdp_factory.runtime.ranks import together
 from ..support.launch import STAND_IN, launch

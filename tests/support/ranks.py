@@ -28,7 +28,7 @@ DEADLINE_SECONDS = 300
 # Forking from a server that has done the imports makes a rank cheap to start.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["fsdp_factory.engine.factory", "tests.support.parity", "tests.support.custom", "tests.support.releases"]
+    ["fsdp_factory.factory", "tests.support.parity", "tests.support.custom", "tests.support.releases"]
 )
 
 

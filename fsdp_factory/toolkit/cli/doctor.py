@@ -24,8 +24,8 @@ def run(flags: argparse.Namespace) -> None:
 
     import torch.distributed as dist
 
-    from ..doctor.probing import probe
-    from ..doctor.report import describe
+    from fsdp_factory.cluster.probing import probe
+    from fsdp_factory.cluster.report import describe
 
     report = probe(flags.model, measure=not flags.no_measure, out=flags.out)
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -48,8 +48,8 @@ def _why_torch_fails() -> str | None:
 
 
 def _answer_without_torch(flags: argparse.Namespace, fault: str) -> None:
-    from ..doctor.host import environment_problems, versions, write_private
-    from ..doctor.report import as_json, describe_host
+    from fsdp_factory.cluster.host import environment_problems, versions, write_private
+    from fsdp_factory.cluster.report import as_json, describe_host
 
     # Without torch the ranks cannot talk, so each node answers for itself.
     if os.environ.get("LOCAL_RANK", "0") != "0":

@@ -45,7 +45,7 @@ def run(flags: argparse.Namespace) -> None:
         if path.expanduser().is_dir():
             raise PlanError(f"{path} is a folder. Name a file.")
 
-    from ..plan.api import plan
+    from fsdp_factory.planner.api import plan
 
     found = plan(
         *arguments,

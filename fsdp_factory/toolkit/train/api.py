@@ -18,7 +18,7 @@ from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.engine.engine import ParallelEngine
-from fsdp_factory.engine.factory import ModelFactory
+from fsdp_factory.factory import ModelFactory
 from fsdp_factory.models.configuration import read_settings
 from fsdp_factory.models.hf_files.files import open_weights
 from fsdp_factory.models.hf_files.source import digests

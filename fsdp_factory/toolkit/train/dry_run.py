@@ -14,10 +14,10 @@ from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ParallelArguments
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.models.inputs import IGNORE_INDEX
+from fsdp_factory.planner.api import plan as plan_layouts
+from fsdp_factory.planner.study import Choice, Untraceable
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.training.checkpoint.store import candidates
-from ..plan.api import plan as plan_layouts
-from ..plan.study import Choice, Untraceable
 from .api import check_beforehand, settings_of, weights_of
 from .data import RunData, load_data
 from .folder import RunFolder

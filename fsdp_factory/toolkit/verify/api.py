@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError, Problems, did_you_mean
+from fsdp_factory.cluster.host import available_memory
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.config.sizes import Grid, Sizes, divisors
 from fsdp_factory.engine.defaults import plan_for
@@ -30,7 +31,6 @@ from fsdp_factory.parallel.pipeline.resolve import STAGES_A_RANK
 from fsdp_factory.parallel.selection import select
 from fsdp_factory.runtime.backends import BACKENDS
 from fsdp_factory.runtime.workers.pool import WorkerPool
-from ..doctor.host import available_memory
 from .batches import MakeBatch
 from .model_under_test import ModelUnderTest
 from .result import Verification

@@ -16,7 +16,7 @@ from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.engine.engine import ParallelEngine
-from fsdp_factory.engine.factory import ModelFactory
+from fsdp_factory.factory import ModelFactory
 from fsdp_factory.models.adapters.wrappers import inner_model
 from fsdp_factory.models.classes import ModelRegistry
 from fsdp_factory.models.structure import silence_noise

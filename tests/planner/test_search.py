@@ -18,7 +18,7 @@ from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.defaults import plan_from_arguments
 from fsdp_factory.parallel.dry_run.run import DryRun
 from fsdp_factory.parallel.layout import resolve_layout
-from fsdp_factory.toolkit.plan import api, search
+from fsdp_factory.planner import api, search
 
 DEEP = {"num_hidden_layers": 5}
 plan = functools.partial(fsdp_factory.plan, device="cpu", memory="1GiB", seq_len=24)

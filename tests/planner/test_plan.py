@@ -12,8 +12,8 @@ from torch import nn
 
 import fsdp_factory
 from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine, PlanError, load_arguments
+from fsdp_factory.planner import api
 from fsdp_factory.toolkit.cli import main
-from fsdp_factory.toolkit.plan import api
 from ..support import zoo
 from ..support.pages import Page
 

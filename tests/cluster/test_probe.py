@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_factory import ClusterReport, ModelFactory, PlanError, probe
+from fsdp_factory.cluster import probing
+from fsdp_factory.cluster.report import RankFacts, combine
 from fsdp_factory.models.census import take_census
 from fsdp_factory.runtime import timing
 from fsdp_factory.toolkit.cli import main
-from fsdp_factory.toolkit.doctor import probing
-from fsdp_factory.toolkit.doctor.report import RankFacts, combine
 from ..support import zoo
 from ..support.launch import launch
 

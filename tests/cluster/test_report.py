@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from fsdp_factory import ClusterReport, PlanError
-from fsdp_factory.toolkit.doctor.report import MAX_BYTES, describe
+from fsdp_factory.cluster.report import MAX_BYTES, describe
 
 STORED = Path(__file__).with_name("report-1.json")
 FIELDS = json.loads(STORED.read_text())

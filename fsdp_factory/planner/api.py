@@ -18,6 +18,8 @@ from fsdp_factory._base import log
 from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.compat.torch_internals import map_tensors
 from fsdp_factory._base.errors import PlanError, Problems
+from fsdp_factory.cluster.probing import probe
+from fsdp_factory.cluster.report import ClusterReport
 from fsdp_factory.config.arguments import Arguments, ModelArguments
 from fsdp_factory.engine.defaults import plan_for
 from fsdp_factory.features.models import apply_features, switched_on
@@ -29,8 +31,6 @@ from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.models.reduced_depth import ReducedDepth, reduce_depth
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.training.optim.build import known_optimizer
-from ..doctor.probing import probe
-from ..doctor.report import ClusterReport
 from . import wording
 from .estimates import Details, Estimate, details_of
 from .hardware import Hardware, installed, named, reported

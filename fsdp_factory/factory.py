@@ -12,6 +12,10 @@ from transformers import PreTrainedModel
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import DEFAULT_FRAMEWORK, Arguments, ModelArguments
 from fsdp_factory.config.files import load_arguments
+from fsdp_factory.engine.agreement import require_same_arguments, require_same_versions
+from fsdp_factory.engine.defaults import plan_for
+from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.engine.ipython.hooks import make_room
 from fsdp_factory.features import plugins
 from fsdp_factory.features.adaptor import FeatureAdaptor
 from fsdp_factory.features.fusion.checks import is_right_on
@@ -21,10 +25,6 @@ from fsdp_factory.models.loader import build_skeleton, obtain_weights
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.runtime.ranks import downloading, join_ranks, together
 from fsdp_factory.runtime.watchdog import on_all_ranks
-from .agreement import require_same_arguments, require_same_versions
-from .defaults import plan_for
-from .engine import ParallelEngine
-from .ipython.hooks import make_room
 
 
 class ModelFactory:

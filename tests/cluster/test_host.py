@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
+from fsdp_factory.cluster import host
 from fsdp_factory.runtime import hccl
-from fsdp_factory.toolkit.doctor import host
 
 INFO = "cann/aarch64-linux/ascend_toolkit_install.info"
 CONFIG = "ascend-toolkit/latest/version.cfg"

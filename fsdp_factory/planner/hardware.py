@@ -8,7 +8,7 @@ from importlib.resources import files
 import torch
 
 from fsdp_factory._base.errors import PlanError
-from ..doctor.report import ClusterReport, Figures
+from fsdp_factory.cluster.report import ClusterReport, Figures
 
 _USABLE = 0.9
 """Of a device's memory. The rest is for the allocator's waste and the communication library."""
