@@ -23,6 +23,7 @@ from fsdp_factory.models.adapters.inject import adapt
 from fsdp_factory.models.hf_files.hub import ModelSource
 from fsdp_factory.models.loader import build_skeleton, obtain_weights
 from fsdp_factory.parallel.layout import resolve_layout
+from fsdp_factory.planner.auto import choose_layout
 from fsdp_factory.runtime.ranks import downloading, join_ranks, together
 from fsdp_factory.runtime.watchdog import on_all_ranks
 
@@ -42,24 +43,10 @@ class ModelFactory:
         require_same_versions()
         require_same_arguments(args)
         source = _find_files(args.model, device)
-        with together(device):
-            _check_framework(args.optimization.ai_framework)
-            model = build_skeleton(args.model, source)
-            plan = plan_for(model, args, device.type, functools.partial(is_right_on, device))
-            if args.model.init_model_with_meta_device:
-                outer = adapt(model, args.model)
-            else:  # so that a bad plan is refused before the weights are downloaded
-                unfrozen = plan.model_copy(update={"quantize_frozen": None})
-                resolve_layout(unfrozen, model, dist.get_world_size(), device.type)
-        if args.model.init_model_with_meta_device:
-            return ParallelEngine(
-                plan, outer, "meta", lambda: obtain_weights(model, args.model, source, "meta")
-            ).model
-        make_room()
-        with downloading(device):
-            obtain_weights(model, args.model, source, "cpu")
-            outer = adapt(model, args.model)  # adapters may start from the weights
-        return ParallelEngine(plan, outer).model
+        auto = choose_layout(args, device) if args.parallel.auto else None
+        engine = _engine_for(auto.arguments if auto else args, source, device)
+        engine.auto = auto
+        return engine.model
 
     @staticmethod
     @on_all_ranks("ModelFactory.from_file")
@@ -83,6 +70,25 @@ class AutoModelFactory:
     ) -> Any:
         args = Arguments.parse(model_args, parallel_args, optimization_args)
         return (plugins.factory_of(args.optimization.ai_framework) or ModelFactory).create(*args)
+
+
+def _engine_for(args: Arguments, source: ModelSource, device: torch.device) -> ParallelEngine:
+    with together(device):
+        _check_framework(args.optimization.ai_framework)
+        model = build_skeleton(args.model, source)
+        plan = plan_for(model, args, device.type, functools.partial(is_right_on, device))
+        if args.model.init_model_with_meta_device:
+            outer = adapt(model, args.model)
+        else:  # so that a bad plan is refused before the weights are downloaded
+            unfrozen = plan.model_copy(update={"quantize_frozen": None})
+            resolve_layout(unfrozen, model, dist.get_world_size(), device.type)
+    if args.model.init_model_with_meta_device:
+        return ParallelEngine(plan, outer, "meta", lambda: obtain_weights(model, args.model, source, "meta"))
+    make_room()
+    with downloading(device):
+        obtain_weights(model, args.model, source, "cpu")
+        outer = adapt(model, args.model)  # adapters may start from the weights
+    return ParallelEngine(plan, outer)
 
 
 def _join_with(read: Callable[[], Arguments]) -> tuple[Arguments, torch.device]:

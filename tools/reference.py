@@ -9,12 +9,13 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from fsdp_factory import ModelArguments, OptimizationArguments, ParallelArguments, ParallelEngineConfig
+from fsdp_factory.config.arguments import AutoArguments
 from fsdp_factory.config.data import Columns, DataArguments, DatasetDescription, Tags
 from fsdp_factory.config.fields import Pattern
 from fsdp_factory.config.training import TokenizerArguments, TrainArguments
 
 PAGE = Path(__file__).parents[1] / "docs/arguments.md"
-ARGUMENTS = (ModelArguments, ParallelArguments, OptimizationArguments)
+ARGUMENTS = (ModelArguments, ParallelArguments, AutoArguments, OptimizationArguments)
 RUN_FILES = (DataArguments, DatasetDescription, Columns, Tags, TrainArguments, TokenizerArguments)
 
 _ARGUMENT_NAMES = {name for cls in ARGUMENTS for name in cls.model_fields}

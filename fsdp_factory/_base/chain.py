@@ -31,7 +31,7 @@ ORDER = (
     *("chunk_batch", "ep.shared", "recompute", "hf.checkpointing"),
     *("cp.resume", "cp.backbone", "cp.rotary", "rotary.length"),
     *("tp.full_region", "sp.sublayer", "sp.all_gather", "tp.dropout", "dry_run.watch", "dry_run.once"),
-    *("cp.mixer", "router"),
+    *("cp.mixer", "router", "dry_run.constant"),
     FOREIGN,
     *(
         "ep.layer",

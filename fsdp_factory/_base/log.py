@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm.auto import tqdm
@@ -53,6 +53,26 @@ def progress(description: str, total_bytes: int) -> tqdm:
     return tqdm(
         desc=description, total=total_bytes, unit="B", unit_scale=True, disable=not _shows(logging.INFO)
     )
+
+
+@contextmanager
+def activity(description: str) -> Iterator[Callable[[str], None]]:
+    """For work of unknown length. Once it has taken some seconds, one line says what it is at."""
+    layout = "{desc}: {elapsed}{postfix}"
+    with tqdm(
+        desc=description,
+        bar_format=layout,
+        delay=3,
+        leave=False,
+        miniters=0,
+        disable=not _shows(logging.INFO),
+    ) as bar:
+
+        def report(text: str) -> None:
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+
+        yield report
 
 
 def _emit(level: int, message: str) -> None:

@@ -15,7 +15,9 @@ from fsdp_factory._base.errors import TOKEN_SHAPE, PlanError, Problems
 from . import mindspeed
 from .fields import (
     NOT_A_SWITCH,
+    OR_A_SWITCH,
     AttentionName,
+    Bytes,
     ContextType,
     Count,
     Dispatcher,
@@ -24,6 +26,7 @@ from .fields import (
     GatherMode,
     Location,
     Names,
+    OptimizerName,
     Patterns,
     PeftSettings,
     PipelineSchedule,
@@ -141,6 +144,33 @@ class ModelArguments(Section):
     """For gated and private models. Never printed or saved."""
 
 
+class AutoArguments(StrictModel):
+    """The step for which the planner chooses a layout. `train` takes it from the data and the training."""
+
+    seq_len: Size | None = None
+    """Tokens in the longest row."""
+    batch_size: Size | None = None
+    """Rows in a step, over all ranks."""
+    micro_batch: Size | None = None
+    """Rows in a micro-batch of each data rank. Default: the planner's choice."""
+    micro_batches: Size | None = None
+    """How many of those a step has. Default: as many as `batch_size` takes."""
+    images: Count = 0
+    """In each row. Their tokens are among those of `seq_len`."""
+    image_size: Size | None = None
+    """Pixels on a side, for a model that takes any size. Default: 896."""
+    memory: Bytes | None = None
+    """What the tensors of one rank may take, as in `64GiB`. Default: 90% of what is free."""
+    optimizer: OptimizerName | None = None
+    """As in `engine.optimizer`. Default: `torch.optim.AdamW` with its defaults, which needs the most."""
+    reference: bool = False
+    """Leave room for a frozen copy of the model."""
+    full_logits: bool = False
+    """Leave room for the logits that `model(**batch)` returns. `forward_backward` holds none."""
+    pairs: bool = False
+    """Each row stands for two sequences, as a chosen and a rejected answer do."""
+
+
 class ParallelArguments(Section):
     """How the model is spread over the ranks."""
 
@@ -211,6 +241,11 @@ class ParallelArguments(Section):
     """The modules with which the stages after the first begin. Default: those that balance the work."""
     timeout: Seconds | None = None
     """Seconds that a rank waits for the others before it gives up. Default: the process group's own."""
+    auto: Annotated[AutoArguments | None, OR_A_SWITCH] = None
+    """Has the planner choose the sizes and switches that are not given."""
+
+    def dp_size(self, world_size: int) -> int:
+        return max(world_size // (self.tp_size * self.cp_size * self.pp_size), 1)
 
 
 class OptimizationArguments(Section):
@@ -284,6 +319,15 @@ class Arguments(NamedTuple):
 def as_dict(given: object, section: type[Section]) -> dict[str, Any]:
     if given is None:
         return {}
+    if isinstance(given, section):  # what was left at its default stays open to the planner
+        defaults = section.model_fields
+        return {
+            name: value
+            for name, value in given
+            if name in given.model_fields_set
+            or name not in defaults
+            or value != defaults[name].get_default(call_default_factory=True)
+        }
     if isinstance(given, Mapping | BaseModel):
         return {str(name): value for name, value in dict(given).items()}
     if isinstance(given, Namespace | SimpleNamespace):

@@ -3,14 +3,34 @@
 import os
 import re
 from datetime import timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
+from fsdp_factory._base.errors import PlanError, show
 from . import limits
 from .patterns import ModulePattern
 
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) *(?:([KMGT])(i?))?B", re.IGNORECASE)
+_LEAST_BYTES = 1024
+"""A smaller number without a unit was meant as gigabytes."""
+
+
+def parse_bytes(size: object) -> int:
+    text = str(size).strip()
+    if text.isdecimal() and int(text) >= _LEAST_BYTES:
+        return int(text)
+    if isinstance(size, float) and _LEAST_BYTES <= size < float("inf"):
+        return int(size)
+    if match := _SIZE.fullmatch(text):
+        number, prefix, binary = match.groups()
+        power = " KMGT".index((prefix or " ").upper())
+        if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
+            return count
+    raise PlanError(f"{show(size)} is not a size of memory. Give it with a unit, as in '64GiB' or '80GB'.")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -58,6 +78,12 @@ def _upper_case(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
+def _switch_as_section(value: Any) -> Any:
+    return (
+        {"true": {}, "false": None}.get(str(value).lower(), value) if isinstance(value, bool | str) else value
+    )
+
+
 def _fit_for_a_header(token: SecretStr) -> SecretStr:
     # An HTTP client quotes the header that it refuses, such as one with the line end of a token's file.
     if not re.fullmatch("[!-~]*", text := token.get_secret_value().strip()):
@@ -71,6 +97,9 @@ def _well_formed(pattern: str) -> str:
 
 NOT_A_SWITCH = BeforeValidator(_not_a_switch)
 ANY_CASE = BeforeValidator(_lower_case)
+OR_A_SWITCH = BeforeValidator(_switch_as_section)
+Bytes = Annotated[int | str, BeforeValidator(parse_bytes)]
+OptimizerName = Annotated[Literal["adamw", "adamw_8bit", "adafactor", "muon"], ANY_CASE]
 Size = Annotated[int, Field(ge=1, lt=2**64), NOT_A_SWITCH]
 Count = Annotated[int, Field(ge=0, lt=2**64), NOT_A_SWITCH]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NOT_A_SWITCH]

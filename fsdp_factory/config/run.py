@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import Problems
-from .arguments import Arguments, ModelArguments, OptimizationArguments, ParallelArguments, Section, as_dict
+from .arguments import (
+    Arguments,
+    AutoArguments,
+    ModelArguments,
+    OptimizationArguments,
+    ParallelArguments,
+    Section,
+    as_dict,
+)
 from .data import DataArguments
 from .files import FILE_VERSION, MOVED, load_sections, set_fields
 from .formats.yaml_file import as_yaml
@@ -24,6 +32,11 @@ _PLACES = {
     "gradient_checkpointing": "parallel.recompute",
 }
 """For keys in the wrong section, and for the Trainer's own names."""
+_BATCH_NAMES = {
+    "batch_size": "global_batch_size",
+    "micro_batch": "per_device_train_batch_size",
+    "micro_batches": "gradient_accumulation_steps",
+}
 _ONLY_IN_STAGES = {
     **dict.fromkeys(("train_on_prompt", "mask_history", "packing", "neat_packing"), ("sft",)),
     **dict.fromkeys(("append_eod", "reset_attention_mask"), ("pt",)),
@@ -39,9 +52,9 @@ class RunArguments(NamedTuple):
     data: DataArguments
     training: TrainArguments
 
-    def dp_size(self, world_size: int) -> int:
-        parallel = self.parallel
-        return max(world_size // (parallel.tp_size * parallel.cp_size * parallel.pp_size), 1)
+    def check_batching(self, world_size: int) -> None:
+        if not self.parallel.auto:
+            self.training.batching(self.parallel.dp_size(world_size))
 
     def as_yaml(self) -> str:
         """With the defaults of the data and the training written out. Never the Hub token."""
@@ -87,7 +100,24 @@ def _parse(sections: Mapping[str, Any]) -> RunArguments:
     problems.raise_if_any()
     run = RunArguments(*arguments, *parsed)
     Problems(_conflicts(run.data, run.training)).raise_if_any()
-    return run
+    return _with_one_batch(run, run.parallel.auto) if run.parallel.auto else run
+
+
+def _with_one_batch(run: RunArguments, step: AutoArguments) -> RunArguments:
+    """`auto` and the training both have names for a step's rows."""
+    problems, changes = Problems(), {}
+    for ours, theirs in _BATCH_NAMES.items():
+        planned, trained = getattr(step, ours), getattr(run.training, theirs)
+        if planned and trained and planned != trained:
+            refusal = f"{theirs}={trained}, and parallel.auto has {ours}={planned}. Leave one of them out."
+            problems.append(Problem(refusal, "training", theirs))
+        changes[theirs] = trained or planned
+    if not changes["global_batch_size"]:
+        problems.append(
+            Problem("auto needs the rows of a step. Give training.global_batch_size.", "parallel", "auto")
+        )
+    problems.raise_if_any()
+    return run._replace(training=run.training.model_copy(update=changes))
 
 
 def _conflicts(data: DataArguments, training: TrainArguments) -> Iterator[Problem]:

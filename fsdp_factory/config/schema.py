@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import mindspeed
-from .arguments import SECTIONS, OptimizationArguments, Section
+from .arguments import SECTIONS, AutoArguments, OptimizationArguments, Section
 from .data import Columns, DatasetDescription, Tags
 from .fields import DTYPE_NAMES
 from .files import FILE_VERSION
@@ -38,7 +38,7 @@ def file_schema() -> Schema:
             **sections,
         },
         "additionalProperties": False,
-        "$defs": {cls.__name__: _object(cls) for cls in (DatasetDescription, Columns, Tags)},
+        "$defs": {cls.__name__: _object(cls) for cls in (AutoArguments, DatasetDescription, Columns, Tags)},
     }
 
 
@@ -69,6 +69,8 @@ def _other_spellings(kind: Schema) -> list[Schema]:
         return [{"enum": capitals}]
     if (name := kind.get("type")) == "boolean":
         return [{"enum": [0, 1, *_in_any_case(_SWITCH_WORDS)]}]
+    if kind.get("$ref", "").endswith(AutoArguments.__name__):
+        return [{"type": "boolean"}]
     if name == "array":  # one item stands for a list of it
         return [{"type": "string"}, *filter(None, [kind["items"]])]
     return [_SPELLINGS[name]] if name in _SPELLINGS else []

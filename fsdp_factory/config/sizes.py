@@ -94,8 +94,8 @@ def expert_grid(world: int, plan: ParallelEngineConfig) -> Grid | None:
     )
 
 
-def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+def divisors(number: int, most: int | None = None) -> list[int]:
+    return [n for n in range(1, min(number, most or number) + 1) if number % n == 0]
 
 
 def listed(sizes: list[int]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from pydantic import BaseModel
 
 from fsdp_factory._base.compat.hf_models import ORIGIN_KEY
 from fsdp_factory.config.arguments import Arguments
@@ -62,8 +63,8 @@ def require_same_weights(path: Path | None, extra_files: Iterable[str], device: 
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     """As plain data, which compares equal after it has travelled."""
     for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
+        if isinstance(value, Mapping | BaseModel):
+            yield from _flat(dict(value), f"{prefix}{name}.")
         elif name not in _INCIDENTAL:
             yield f"{prefix}{name}", json.loads(json.dumps(value, default=_plain), parse_constant=str)
 

@@ -67,7 +67,7 @@ class Pass(NamedTuple):
     is_bare: bool = False
     """Whether it sees the model without PEFT's wrappers."""
     is_planned: bool = True
-    """Whether the planner runs it. That works out FSDP's share itself, and leaves out FP8 and compiling."""
+    """Whether the planner runs it. That works out the share of FSDP and of the compiler itself."""
 
 
 PASSES = (
@@ -75,7 +75,7 @@ PASSES = (
     Pass("context", open_context),
     Pass("loss", Objective),
     Pass("kernels", lambda model, layout, _: apply_kernels(model, layout.config), is_bare=True),
-    Pass("fp8", apply_fp8, is_bare=True, is_planned=False),
+    Pass("fp8", apply_fp8, is_bare=True),
     Pass("lora.experts", apply_expert_factors),
     Pass("compile", apply_compile, is_bare=True, is_planned=False),
     Pass("expert_usage", ExpertUsage, is_bare=True),

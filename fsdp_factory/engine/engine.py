@@ -18,6 +18,7 @@ from fsdp_factory._base import log
 from fsdp_factory._base.compat.names import require_names, warn_of_untested_releases
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.arguments import ModelArguments
+from fsdp_factory.config.auto import AutoLayout
 from fsdp_factory.config.plans import ParallelEngineConfig
 from fsdp_factory.features.models import with_features
 from fsdp_factory.models.adapters.files import PREFIX
@@ -77,6 +78,8 @@ class ParallelEngine:
     dp_rank: int
     """Ranks with different `dp_rank` pass different rows. Those that share one pass the same batch."""
     dp_size: int
+    auto: AutoLayout | None = None
+    """What `auto` chose, if it was asked for."""
     _profiler: StepProfiler | None = None
     _has_clipped = False
 
@@ -150,6 +153,8 @@ class ParallelEngine:
         returns that micro-batch's share: the loss is the sum of all shares on all data ranks, plus the
         model's auxiliary loss. Keys that the model does not take reach `loss_fn` alone.
         """
+        if self.auto and not isinstance(micro_batches, Mapping):
+            micro_batches = map(self.auto.noting_size, micro_batches)
         if loss_fn is None:
             if temperature != 1 or entropy or teacher is not None:
                 raise PlanError("temperature, entropy and teacher say which scores a loss_fn gets. Give one.")

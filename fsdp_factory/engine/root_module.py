@@ -312,6 +312,8 @@ def admit_stock_trainer(config: ParallelEngineConfig, mesh: Mesh, trainer: Any) 
         uses.append("param_dtype='fp16'")
     if trl_trainer_of(trainer) == "DistillationTrainer" and mesh.sizes.world > 1:
         uses.append("a sharded output layer")
+    if getattr(inner_model(trainer.model), ENGINE).auto:
+        uses.append("auto")
     if getattr(args, "use_vllm", False):
         uses.append("use_vllm=True")
     if args.optim in OUR_OPTIMIZERS:

@@ -9,10 +9,14 @@ from transformers import AutoModelForSequenceClassification
 
 from fsdp_factory._base.compat.trainers import replacing_in_trl, trl_trainer_of
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.config.arguments import Arguments
+from fsdp_factory.config.arguments import Arguments, AutoArguments
+from fsdp_factory.config.auto import AutoLayout
 from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
+from fsdp_factory.engine.root_module import OUR_OPTIMIZERS
 from fsdp_factory.factory import ModelFactory
+from fsdp_factory.planner.auto import choose_layout
+from fsdp_factory.runtime.ranks import join_ranks
 from .vllm import sharded_generation
 
 _RENAMED = {"revision": "model_revision", "token": "hf_hub_token"} | {
@@ -31,7 +35,8 @@ class TrainerModels:
     """A name, until it is loaded."""
     parallel_args: object
     optimization_args: object
-    has_adapter: bool
+    peft_config: Any
+    training_args: Any
 
     def __post_init__(self) -> None:
         if not (isinstance(self.model, str) or self.parallel_args is self.optimization_args is None):
@@ -42,8 +47,37 @@ class TrainerModels:
 
     def created(self, **model_args: Any) -> Any:
         arguments = {"model_name_or_path": self.model} | model_args
-        self.model = ModelFactory.create(arguments, self.parallel_args, self.optimization_args)
+        auto = self._chosen(arguments)
+        frozen = (
+            {"freeze_modules": ["*"]} if self.peft_config else {}
+        )  # or it would be held in fp32 until then
+        parallel = auto.parallel if auto else self.parallel_args
+        self.model = ModelFactory.create(arguments | frozen, parallel, self.optimization_args)
+        ParallelEngine.of(self.model).auto = auto
         return self.model
+
+    def _chosen(self, arguments: dict[str, Any]) -> AutoLayout | None:
+        """For the model with its adapter, and with what this trainer holds beside it."""
+        args = Arguments.parse(
+            arguments | {"peft_config": self.peft_config}, self.parallel_args, self.optimization_args
+        )
+        if (step := args.parallel.auto) is None:
+            return None
+        name, own = trl_trainer_of(self.trainer), self.training_args
+        has_reference = name in ("DPOTrainer", "KTOTrainer") or bool(getattr(own, "beta", 0))
+        optim = getattr(own, "optim", "")
+        known = {
+            "seq_len": getattr(own, "max_length", None),
+            "batch_size": own
+            and own.per_device_train_batch_size * own.gradient_accumulation_steps * own.world_size,
+            "optimizer": "adamw" if optim == "adamw_torch_fused" else OUR_OPTIMIZERS.get(optim),
+            "reference": has_reference and not self.peft_config,
+            "pairs": name in ("DPOTrainer", "RewardTrainer"),
+            "full_logits": name not in (None, "SFTTrainer"),
+        }
+        step = AutoArguments(**known | step.model_dump(exclude_unset=True))
+        parallel = args.parallel.model_copy(update={"auto": step})
+        return choose_layout(args._replace(parallel=parallel), join_ranks(parallel.timeout))
 
     @contextmanager
     def in_trl(self) -> Iterator[None]:
@@ -77,7 +111,6 @@ class TrainerModels:
             quantize_frozen=quantized,
             config_overrides={name: value for name, value in options.items() if name not in _UNUSED},
             task="sequence-classification" if architecture is AutoModelForSequenceClassification else None,
-            freeze_modules=["*"] if self.has_adapter else None,  # or it would be held in fp32 until then
         )
 
     def _adapt(self, _: Any, model: Any, peft_config: Any, **__: Any) -> Any:

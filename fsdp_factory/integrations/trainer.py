@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
+from fsdp_factory._base import log
 from fsdp_factory._base.compat.hf_models import has_stock_causal_loss
 from fsdp_factory._base.compat.torch_internals import tensors_in
 from fsdp_factory._base.compat.trainers import (
@@ -68,7 +69,12 @@ class ParallelTrainerMixin(TRLTrainers, TrainerPipeline, TrainerOptimizers, Trai
         self._meter = meter
         self.save_trainable_only, self.save_asynchronously = save_trainable_only, save_asynchronously
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        models = TrainerModels(self, model, parallel_args, optimization_args, bool(kwargs.get("peft_config")))
+        training_args = next(
+            (own for own in (kwargs.get("args"), *args) if isinstance(own, TrainingArguments)), None
+        )
+        models = TrainerModels(
+            self, model, parallel_args, optimization_args, kwargs.get("peft_config"), training_args
+        )
         if isinstance(model, str) and not trl_trainer_of(self):
             model = models.created()
         with hashing_shards(), models.in_trl():
@@ -114,10 +120,29 @@ class ParallelTrainerMixin(TRLTrainers, TrainerPipeline, TrainerOptimizers, Trai
             )
         if args.neftune_noise_alpha and mesh.sizes.cp > 1:
             problems.append("neftune_noise_alpha scales by the length of a rank's share. Use cp_size=1.")
+        self._follow_auto()
         self._count_data_ranks(problems)
         problems.raise_if_any()
         super().create_accelerator_and_postprocess()
         DataRanksAccelerator.adopt(self.accelerator, self.model)
+
+    def _follow_auto(self) -> None:
+        """The layout fits with its own micro-batches, and gives its own number of data ranks."""
+        args, auto = self.args, self._engine.auto
+        before = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if auto is None or before == (auto.micro_batch, auto.micro_batches):
+            return
+        args.per_device_train_batch_size, args.gradient_accumulation_steps = (
+            auto.micro_batch,
+            auto.micro_batches,
+        )
+        log.info(
+            f"auto sets per_device_train_batch_size={auto.micro_batch} and gradient_accumulation_steps="
+            f"{auto.micro_batches}, in place of {before[0]} and {before[1]}."
+        )
+        if getattr(args, "generation_batch_size", None):  # it stays as many optimizer steps
+            args.steps_per_generation = auto.micro_batches * max(args.steps_per_generation // before[1], 1)
+            args.generation_batch_size = auto.micro_batch * self._engine.dp_size * args.steps_per_generation
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self._stepper.lean() if self._uses_models_loss else nullcontext():

@@ -29,7 +29,7 @@ class TRLTrainers(TrainerPart):
     def _count_data_ranks(self, problems: Problems) -> None:
         """Before the trainer reads it. GRPO's and RLOO's configs take it from the size of the world."""
         args, dp_size = self.args, self._sharded_run.mesh.dp_size
-        if not getattr(args, "generation_batch_size", None) or dp_size == args.world_size:
+        if not getattr(args, "generation_batch_size", None):
             return
         size = args.per_device_train_batch_size * dp_size * args.steps_per_generation
         if (

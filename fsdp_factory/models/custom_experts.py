@@ -65,12 +65,17 @@ class _Sorted(_Convention):
         return rows, list(sizes)
 
 
+def chosen_rows(rows: Tensor, experts: int) -> Tensor:
+    """The planner, whose rows have no values, replaces this."""
+    return rows.detach().any(-1).nonzero().squeeze(1)
+
+
 class _Dense(_Convention):
     """(all tokens once for each expert, zero where it was not chosen), as in Llama 4. Zeros stay at home."""
 
     def call(self, route: Route, count: int, *args: Any) -> Tensor:
         (rows,) = args
-        kept = rows.detach().any(-1).nonzero().squeeze(1)
+        kept = chosen_rows(rows, count)
         output = route(rows[kept], (kept // (len(rows) // count))[:, None], rows.new_ones(len(kept), 1))
         return output.new_zeros(len(rows), output.shape[1]).index_copy(0, kept, output)
 

@@ -71,6 +71,28 @@ class Media:
         types = (text == self.token) * (1 + list(MEDIA).index(self.name))
         return batch | own | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
 
+    def at_size(self, pixels: int, vision: Any) -> "Media":
+        """A square of about that many pixels on a side. Only a grid of patches comes in any size."""
+        name = f"{MEDIA[self.name]}_grid_thw"
+        if name not in self.companions:
+            return self
+        side = int(self.companions[name][0, -1])
+        merged = side // 2
+        wanted = max(round(pixels / vision.patch_size / merged), 1) * merged
+        grid, tokens = torch.tensor([[1, wanted, wanted]]), self.tokens * wanted**2 // side**2
+        return replace(self, shape=(wanted**2, *self.shape[1:]), companions={name: grid}, tokens=tokens)
+
+    def in_each_row(self, batch: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+        """With a token of text between them, and with values that take no memory."""
+        text, total = batch["input_ids"].clone(), count * len(batch["input_ids"])
+        for index in range(count):
+            start = 1 + index * (self.tokens + 1)
+            text[:, start : start + self.tokens] = self.token
+        own = {name: torch.cat([value] * total) for name, value in self.companions.items()}
+        own[self.name] = torch.zeros(()).expand(total * self.shape[0], *self.shape[1:])
+        types = (text == self.token) * (1 + list(MEDIA).index(self.name))
+        return batch | own | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
+
 
 @torch.no_grad()
 def media_for(model: PreTrainedModel, name: str, words: Tensor) -> tuple[Media, dict[str, Tensor]]:
@@ -102,9 +124,11 @@ def _conventions(config: Any, name: str, takes: Container[str]) -> Iterator[Medi
     vision = config.vision_config
     channels = getattr(vision, "num_channels", None) or getattr(vision, "in_channels", 3)
     if (grid := f"{MEDIA[name]}_grid_thw") in takes:
-        side = 2 * vision.spatial_merge_size
+        side = 2 * (getattr(vision, "spatial_merge_size", None) or vision.merge_kernel_size[0])
+        patch, sides = (vision.patch_size,) * 2, {grid: torch.tensor([[1, side, side]])}
         width = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-        yield Media(name, (side * side, width), {grid: torch.tensor([[1, side, side]])})
+        yield Media(name, (side * side, width), sides)
+        yield Media(name, (side * side, channels, *patch), sides)
         return
     size = vision.image_size
     square = (channels, *((size, size) if isinstance(size, int) else size))

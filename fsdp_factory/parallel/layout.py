@@ -101,7 +101,7 @@ def resolve_layout(
 ) -> Layout:
     """Raises one `PlanError` with all that is wrong with the plan.
 
-    Plans that share a `dry_run` are for one model, and differ only in their sizes and in `recompute`.
+    Plans that share a `dry_run` are for one model, and differ only in what the planner searches.
     """
     problems, dry_run = Problems(), dry_run or DryRun(model)
     with problems.collect():

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 
+def offloader_for(device: torch.device) -> "Offloader | None":
+    return None if device.type == "cpu" else Offloader(device)
+
+
 class Offloader:
     def __init__(self, device: torch.device) -> None:
         self.device, self.module = device, torch.get_device_module(device)

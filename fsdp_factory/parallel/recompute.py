@@ -27,12 +27,12 @@ from .context.kv_cache import GatheringCache
 from .forward_context import current_context, entered
 from .layout import Layout
 from .mesh import Mesh
-from .offload import Offloader
+from .offload import Offloader, offloader_for
 
 
 def apply_recompute(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     config = layout.config
-    offloader = Offloader(mesh.device) if config.activation_offload and mesh.device.type != "cpu" else None
+    offloader = offloader_for(mesh.device) if config.activation_offload else None
     for name, module in model.named_modules():
         is_layer = isinstance(module, GradientCheckpointingLayer)
         if not (is_layer or name in layout.recomputed):

@@ -1,25 +1,26 @@
 """A step's memory, traffic and time, from its trace and its storage."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from fsdp_factory.config.sizes import Sizes
 from fsdp_factory.parallel.fsdp.apply import sent_dtype
 from fsdp_factory.parallel.fsdp.units import ROOT
 from fsdp_factory.parallel.layout import Layout
-from fsdp_factory.parallel.pipeline.stage import PipelineLayout
 from fsdp_factory.runtime.device import DTYPES
+from .choice import Choice
 from .hardware import Hardware, hops
 from .replay import Buffer, Replay, Storage
-from .stages import StagedTrace
+from .stages import Staging, schedule_length
 from .trace import Trace
 from .tracker import AXES, Use
 
-_OPTIMIZER_PASSES = 16
-"""How often AdamW's operators read or write something of a gradient's size."""
+_COPIES = 3
+"""Of a hidden state at a cut, until its backward: as it came, as the model got it, and as it left."""
 
 
 class Memory(NamedTuple):
@@ -37,6 +38,7 @@ class Memory(NamedTuple):
 class Cost(NamedTuple):
     memory: Memory
     at_peak: Memory
+    on_host: int
     sent: dict[str, int]
     seconds: float
     waiting: float
@@ -44,30 +46,30 @@ class Cost(NamedTuple):
     idle_share: float = 0.0
 
 
-class Shares(NamedTuple):
-    """Of the parameters that each PP rank holds, as `StagedModel.shares` gives them."""
-
-    dense: np.ndarray
-    experts: np.ndarray
-    root: np.ndarray
+class Traffic(NamedTuple):
+    axis: str
+    bytes: float
+    seconds: float
 
 
 @dataclass(frozen=True)
 class UnitCosts:
-    """What the dense units, or the experts, add to an average micro-batch. Arrays are by instant."""
+    """What the dense units, or the experts, add to a step. Arrays are by instant."""
 
     storage: Storage
     gathered: np.ndarray
     of_root: np.ndarray
     """The root unit's part in `gathered`."""
     gradients: np.ndarray
-    sent: dict[str, float]
+    each_time: list[Traffic]
+    """For each micro-batch."""
+    once: list[Traffic]
     copying: float
-    sending: float
+    """Seconds, for each micro-batch."""
 
 
 def unit_costs(
-    storage: Storage, replay: Replay, layout: Layout, hardware: Hardware, micro_batches: int, is_experts: bool
+    storage: Storage, replay: Replay, layout: Layout, hardware: Hardware, is_experts: bool
 ) -> UnitCosts:
     sizes = np.array([storage.buffers.get(kind, np.zeros(len(Buffer))) for kind in replay.kinds])
     gradients = replay.held[:, :, Buffer.GRADIENT] @ sizes[:, Buffer.GRADIENT]
@@ -75,58 +77,57 @@ def unit_costs(
     root = replay.kinds.index(ROOT)
     of_root = replay.held[:, root, : Buffer.GRADIENT] @ sizes[root, : Buffer.GRADIENT]
     shard_axis, replica_axis = ("ep_fsdp", "ep_replica") if is_experts else ("fsdp", "replica")
-    sent, copied, sending = dict.fromkeys((shard_axis, replica_axis), 0.0), 0.0, 0.0
-    sums = 2 / (micro_batches if layout.defers_replicas else 1)  # an all-reduce sends everything twice
+    each_time, once, copying = list[Traffic](), list[Traffic](), 0.0
+    summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
     for kind, buffers in storage.buffers.items():
-        grid, reductions = storage.grids[kind], replay.reductions[kind]
+        grid, gathers, reductions = storage.grids[kind], replay.gathers[kind], replay.reductions[kind]
         stays_unsharded = kind in layout.units and not layout.units[kind].reshard_after_forward
-        gathers = replay.gathers[kind] / (micro_batches if stays_unsharded else 1)
         gathers_bytes = gathers * (buffers[Buffer.RECEIVED] or buffers[Buffer.UNSHARDED])
         reduced = reductions * buffers[Buffer.REDUCE_INPUT]
-        copied += 2 * (gathers_bytes + reduced)
-        summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
+        copying += 2 * (gathers_bytes + reduced) / hardware.memory_bandwidth
+        copying += (gathers + 2 * reductions) * storage.offloaded.get(kind, 0) / hardware.host_bandwidth
+        shards = functools.partial(_traffic, shard_axis, grid.shards, grid.degree, hardware)
+        (once if stays_unsharded else each_time).append(shards(gathers_bytes, gathers))
+        each_time.append(shards(reduced, reductions))
         widening = summed.itemsize / sent_dtype(layout, grid, hardware.device_type).itemsize
-        for axis, size, stride, volume, calls in (
-            (shard_axis, grid.shards, grid.degree, gathers_bytes + reduced, gathers + reductions),
-            (
-                replica_axis,
-                grid.replicas,
-                grid.degree * grid.shards,
-                sums * reduced * widening / grid.shards,
-                sums * reductions,
-            ),
-        ):
-            if volume:
-                own, seconds = _collectives(volume, calls, size, hardware.bandwidth(size, stride), hardware)
-                sent[axis], sending = sent[axis] + own, sending + seconds
+        volume = 2 * reduced * widening / grid.shards  # an all-reduce sends everything twice
+        (once if layout.defers_replicas else each_time).append(
+            _traffic(replica_axis, grid.replicas, grid.degree * grid.shards, hardware, volume, 2 * reductions)
+        )
     return UnitCosts(
-        storage, gathered, of_root, gradients, sent, float(copied) / hardware.memory_bandwidth, sending
+        storage, gathered, of_root, gradients, _by_axis(each_time), _by_axis(once), float(copying)
     )
+
+
+def traffic_of(
+    volumes: Sequence[float], calls: Sequence[float], choice: Choice, hardware: Hardware
+) -> list[Traffic]:
+    """Of a micro-batch's own passes, on each of `AXES` but the host."""
+    groups = ((choice.tp_size, 1), (choice.cp_size, choice.tp_size), (choice.ep_size, 1))
+    return [
+        _traffic(
+            axis, *group, hardware, volume, count, axis == "ep" or (axis, choice.cp_type) == ("cp", "ulysses")
+        )
+        for axis, group, volume, count in zip(AXES, groups, volumes, calls, strict=False)
+        if volume
+    ]
 
 
 class Step:
     """One trace. `cost` completes it with any sharding."""
 
     def __init__(
-        self, trace: Trace, replay: Replay, sizes: Sizes, hardware: Hardware, micro_batches: int
+        self, trace: Trace, replay: Replay, choice: Choice, hardware: Hardware, micro_batches: int
     ) -> None:
-        self._hardware, self._micro_batches, self._computing = hardware, micro_batches, float(trace.seconds)
+        self.replay, self.micro_batches = replay, micro_batches
+        self._hardware, self._computing = hardware, trace.seconds
         between = replay.is_between_events[:, None]
         self._uses = np.where(between, trace.peaks[replay.event_of], trace.starts[replay.event_of])
         self._traced, self._most = self._uses.sum(1), self._uses.max(0).tolist()
-        ep = sizes.experts.degree if sizes.experts else 1
-        links = {
-            "tp": (sizes.tp, hardware.bandwidth(sizes.tp, 1)),
-            "cp": (sizes.cp, hardware.bandwidth(sizes.cp, sizes.tp)),
-            "ep": (ep, hardware.all_to_all_bandwidth(ep)),
-        }
-        self._sent, self._sending = dict[str, float](), 0.0
-        for axis, volume, calls in zip(AXES, trace.volumes.tolist(), trace.calls.tolist(), strict=True):
-            self._sent[axis], seconds = _collectives(volume, calls, *links[axis], hardware)
-            self._sending += seconds
+        self._traffic = traffic_of(trace.volumes.tolist(), trace.calls.tolist(), choice, hardware)
+        self._offloaded = float(trace.volumes[AXES.index("host")])
 
     def cost(self, parts: Sequence[UnitCosts]) -> Cost:
-        hardware, count = self._hardware, self._micro_batches
         weights = sum(part.storage.weights for part in parts)
         gradients = sum(part.storage.gradients for part in parts)
         state = sum(part.storage.optimizer for part in parts)
@@ -136,30 +137,47 @@ class Step:
         activations, loss, _ = self._uses[instant].tolist()
         at_peak = _memory(
             weights,
-            gradients if count > 1 else sum(part.gradients[instant] for part in parts),
+            gradients if self.micro_batches > 1 else sum(part.gradients[instant] for part in parts),
             state,
             gathered[instant],
             activations,
             loss,
         )
         scratches = [part.storage.optimizer_scratch for part in parts]
-        scratch = sum(scratches) if hardware.is_accelerator else max(scratches)
+        scratch = sum(scratches) if self._hardware.is_accelerator else max(scratches)
         in_update = _memory(weights, gradients, state + scratch, 0, 0, 0)
-
-        sharding = sum(part.sending for part in parts)
-        waiting = count * (self._sending + sharding - hardware.overlap * min(sharding, self._computing))
-        working = count * (self._computing + sum(part.copying for part in parts))
-        updating = _OPTIMIZER_PASSES * gradients / hardware.memory_bandwidth
-        sent = {
-            axis: size for own in (*(part.sent for part in parts), self._sent) for axis, size in own.items()
-        }
+        sent, working, waiting = self._passes(parts)
         return Cost(
             _memory(weights, gradients, state, gathered.max(), *self._most[:2]),
             max(at_peak, in_update, key=sum),
-            {axis: round(count * size) for axis, size in sent.items() if size},
-            working + waiting + updating,
+            round(self._offloaded + sum(part.storage.on_host for part in parts)),
+            sent,
+            working + waiting + sum(part.storage.update_seconds for part in parts),
             waiting,
         )
+
+    def _passes(self, parts: Sequence[UnitCosts]) -> tuple[dict[str, int], float, float]:
+        """The bytes that are sent, and the seconds of work and of waiting, in all micro-batches."""
+        hardware, count, sent = self._hardware, self.micro_batches, defaultdict[str, float](float)
+
+        def seconds(traffic: Sequence[Traffic], times: int) -> float:
+            for own in traffic:
+                sent[own.axis] += times * own.bytes
+            return times * sum(own.seconds for own in traffic)
+
+        def exposed(copying: float, computing: float) -> float:
+            return copying - hardware.overlap * min(copying, computing)
+
+        # What is sent once can hide behind one micro-batch only.
+        each_time = sum(seconds(part.each_time, count) for part in parts) / count
+        once = sum(seconds(part.once, 1) for part in parts)
+        waiting = (count - 1) * exposed(each_time, self._computing) + exposed(
+            each_time + once, self._computing
+        )
+        waiting += seconds(self._traffic, count)
+        waiting += count * exposed(2 * self._offloaded / hardware.host_bandwidth, self._computing)
+        working = count * (self._computing + sum(part.copying for part in parts))
+        return {axis: round(size) for axis, size in sent.items() if size}, working, waiting
 
 
 class PipelinedStep(Step):
@@ -169,71 +187,91 @@ class PipelinedStep(Step):
         self,
         trace: Trace,
         replay: Replay,
-        sizes: Sizes,
+        choice: Choice,
         hardware: Hardware,
         micro_batches: int,
-        pipeline: PipelineLayout,
-        shares: Shares,
+        staging: Staging,
         hidden_bytes: float,
+        world: int,
     ) -> None:
-        super().__init__(trace, replay, sizes, hardware, micro_batches)
-        self._staged, self._shares = StagedTrace(trace, pipeline, micro_batches, hidden_bytes), shares
-        stage_of = self._staged.stage_of_event[replay.event_of]
-        self._uses[:, Use.ACTIVATIONS] = (
-            self._uses[:, Use.ACTIVATIONS] - self._staged.before[stage_of]
-        ).clip(min=0)
-        self._rank_of, self._ranks = stage_of % pipeline.ranks, pipeline.ranks
-        self._crossing = 2 * micro_batches * pipeline.count // pipeline.ranks * hidden_bytes
+        super().__init__(trace, replay, choice, hardware, micro_batches)
+        self._staging, ranks, count = staging, staging.ranks, staging.count
+        activations = trace.starts[:, Use.ACTIVATIONS]
+        before = activations[staging.first_events]  # what the earlier stages keep of a micro-batch
+        kept = np.diff(before, append=trace.kept) + _COPIES * hidden_bytes
+        self._in_flight = staging.in_flight(micro_batches)
+        waiting = (self._in_flight - 1) * kept.reshape(-1, ranks).mean(0)
+        own = self._uses[:, Use.ACTIVATIONS] - before[staging.stage_of_instant]
+        self._uses[:, Use.ACTIVATIONS] = own.clip(min=0) + waiting[staging.rank_of_instant]
+        times = np.bincount(staging.stage_of_event, trace.times, count) / (trace.seconds or 1)
+        self._length = schedule_length(times.reshape(-1, ranks).sum(0).max(), ranks, count, micro_batches)
+        self._crossing = 2 * micro_batches * count // ranks * hidden_bytes
         # Sends overlap with work, but for those while the pipeline fills and drains.
-        bandwidth = hardware.bandwidth(pipeline.ranks, sizes.world)
-        self._latency = 2 * (pipeline.count - 1) * (hidden_bytes / bandwidth + hardware.latency)
+        bandwidth = hardware.bandwidth(ranks, world // ranks)
+        self._latency = 2 * (count - 1) * (hidden_bytes / bandwidth + hardware.latency)
 
     def cost(self, parts: Sequence[UnitCosts]) -> Cost:
-        whole, staged = super().cost(parts), self._staged
-        at_peaks, memories = zip(*(self._memory_of(rank, parts) for rank in range(self._ranks)), strict=True)
-        busiest = max(range(self._ranks), key=lambda rank: sum(at_peaks[rank]))
-        updating = _OPTIMIZER_PASSES / self._hardware.memory_bandwidth
-        in_passes = (whole.seconds - updating * whole.memory.gradients) * staged.length / self._micro_batches
-        seconds = in_passes + self._latency + updating * max(own.gradients for own in memories)
-        sent = {axis: size // self._ranks for axis, size in whole.sent.items()} | {
-            "pp": round(self._crossing)
-        }
-        waiting = whole.waiting / self._ranks + in_passes * staged.idle_share + self._latency
-        peaks = tuple(map(sum, at_peaks))
-        return Cost(memories[busiest], at_peaks[busiest], sent, seconds, waiting, peaks, staged.idle_share)
+        staging, ranks = self._staging, self._staging.ranks
 
-    def _memory_of(self, rank: int, parts: Sequence[UnitCosts]) -> tuple[Memory, Memory]:
-        """At its peak, and the most of each kind."""
-        pairs = zip(parts, self._shares, strict=False)
-        held = [(part.storage, share[0, rank], share[1, rank]) for part, share in pairs]
-        weights = sum(own.weights * of_all for own, of_all, _ in held)
-        gradients, state = (
-            sum(getattr(own, n) * share for own, _, share in held) for n in ("gradients", "optimizer")
+        def held(name: str, trains: bool) -> list[np.ndarray]:
+            pairs = zip(parts, staging.shares, strict=False)
+            return [getattr(part.storage, name) * share[int(trains)] for part, share in pairs]
+
+        state = np.array(
+            [sum(held(name, name != "weights")) for name in ("weights", "gradients", "optimizer")]
         )
-        scratch = max(
-            own.optimizer_scratch * (share if self._hardware.is_accelerator else 1) for own, _, share in held
+        scratch = np.max(held("optimizer_scratch", True), 0)
+        if not self._hardware.is_accelerator:
+            scratch = np.full(ranks, max(part.storage.optimizer_scratch for part in parts))
+        uses = self._uses[:, [Use.UNSHARDED_GRADIENTS, Use.ACTIVATIONS, Use.LOSS]]
+        uses[:, 0] += sum(part.gathered - staging.root_elsewhere * part.of_root for part in parts)
+        in_passes = np.maximum.reduceat(uses.sum(1)[staging.by_rank], staging.starts_of_ranks)
+        peaks = state.sum(0) + np.maximum(in_passes, scratch)
+        busiest = int(peaks.argmax())
+        own, (weights, gradients, moments) = uses[staging.rank_of_instant == busiest], state[:, busiest]
+        at_peak = max(
+            _memory(weights, gradients, moments, *own[own.sum(1).argmax()]),
+            _memory(weights, gradients, moments + scratch[busiest], 0, 0, 0),
+            key=sum,
         )
-        is_own, elsewhere = self._rank_of == rank, 1 - self._shares.root[0, rank]
-        gathered = sum(
-            (part.gathered - elsewhere * part.of_root for part in parts),
-            self._uses[:, Use.UNSHARDED_GRADIENTS],
+
+        sent, working, waiting = self._passes(parts)
+        passes = (working + waiting) * self._length / self.micro_batches
+        idle_share = 1 - self.micro_batches / (ranks * self._length)
+        offloaded = self._offloaded * self._in_flight / staging.count
+        return Cost(
+            _memory(weights, gradients, moments, *own.max(0)),
+            at_peak,
+            round(np.max(offloaded + sum(held("on_host", False)))),
+            {axis: size // ranks for axis, size in sent.items()} | {"pp": round(self._crossing)},
+            float(passes + self._latency + np.max(sum(held("update_seconds", True)))),
+            float(waiting / ranks + passes * idle_share + self._latency),
+            tuple(map(round, peaks.tolist())),
+            float(idle_share),
         )
-        uses = np.stack(
-            [gathered, self._uses[:, Use.ACTIVATIONS] + self._staged.waiting[rank], self._uses[:, Use.LOSS]]
-        )
-        uses = uses * is_own
-        in_passes = _memory(weights, gradients, state, *uses[:, uses.sum(0).argmax()])
-        at_peak = max(in_passes, _memory(weights, gradients, state + scratch, 0, 0, 0), key=sum)
-        return at_peak, _memory(weights, gradients, state, *uses.max(1))
 
 
 def _memory(*sizes: float) -> Memory:
     return Memory(*map(round, sizes))
 
 
-def _collectives(
-    volume: float, calls: float, size: int, bandwidth: float, hardware: Hardware
-) -> tuple[float, float]:
-    """The bytes that a rank sends, and the seconds that it takes."""
+def _traffic(
+    axis: str,
+    size: int,
+    stride: int,
+    hardware: Hardware,
+    volume: float,
+    calls: float,
+    is_direct: bool = False,
+) -> Traffic:
+    """Of collectives among `size` ranks, `stride` apart. They pass data round a ring, unless `is_direct`."""
     sent = float(volume) * (size - 1) / size
-    return sent, sent / bandwidth + calls * hops(size) * hardware.latency
+    bandwidth = hardware.all_to_all_bandwidth(size, stride) if is_direct else hardware.bandwidth(size, stride)
+    return Traffic(axis, sent, sent / bandwidth + calls * hops(size) * hardware.latency if sent else 0.0)
+
+
+def _by_axis(traffic: Sequence[Traffic]) -> list[Traffic]:
+    return [
+        Traffic(axis, *np.sum([own[1:] for own in traffic if own.axis == axis], 0).tolist())
+        for axis in dict.fromkeys(own.axis for own in traffic)
+    ]

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
-from fsdp_factory.config.arguments import ParallelArguments
+from fsdp_factory.config.arguments import AutoArguments, ParallelArguments
 from fsdp_factory.config.patterns import ModulePattern
 from fsdp_factory.engine.display import Place, place_of
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.selection import as_patterns, select
+from .choice import Choice
 from .costs import Memory
 from .hardware import Hardware
-from .study import Choice
 
 
 class PatternMatch(NamedTuple):
@@ -71,7 +71,12 @@ def _matches(
 class Estimate:
     """One layout. Bytes are those of the busiest rank, in a steady step."""
 
+    micro_batch: int
+    """The rows of one, on each data rank."""
+    micro_batches: int
     peak_bytes: int
+    host_bytes: int
+    """What offloading keeps there."""
     fits: bool
     memory: Memory
     """The most that each kind ever takes."""
@@ -85,26 +90,33 @@ class Estimate:
     tokens_per_second: float
     """Of the whole cluster."""
     is_traced: bool
-    """False if the activations were interpolated between those of other sizes."""
+    """False if the activations were estimated from those of another layout."""
     stage_peaks: tuple[int, ...]
     """Under PP, the peak of a rank at each of its indices."""
     idle_share: float
     """Under PP, the bubble: the share of the schedule in which the average rank has no work."""
     choice: Choice = field(repr=False)
     given: Mapping[str, Any] = field(repr=False)
+    step: AutoArguments = field(repr=False)
 
     @property
     def parallel(self) -> ParallelArguments:
         return ParallelArguments(**self.settings())
 
     def settings(self) -> dict[str, Any]:
-        chosen = {name: value for name, value in self.choice._asdict().items() if value is not None}
-        return chosen | dict(self.given)
+        """For a `batch_size`, they leave nothing open to `auto`, which says how a step is dealt."""
+        if not (self.step.batch_size and self.step.seq_len):
+            return self.choice.settings() | dict(self.given)
+        step = self.step.model_dump(exclude_defaults=True) | {"micro_batch": self.micro_batch}
+        return self.choice.settings(with_defaults=True) | dict(self.given) | {"auto": step}
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "parallel": self.settings(),
+            "micro_batch": self.micro_batch,
+            "micro_batches": self.micro_batches,
             "peak_bytes": self.peak_bytes,
+            "host_bytes": self.host_bytes,
             "fits": self.fits,
             "memory": self.memory._asdict(),
             "at_peak": self.at_peak._asdict(),
@@ -129,7 +141,7 @@ class Findings:
     work: str
     """The batches and the dtype, in words."""
     layouts: tuple[Estimate, ...] = field(repr=False)
-    """Those that fit, fastest first. Then the others, smallest first."""
+    """Those that fit, best first. Then the others, smallest first."""
     reason: str
     """Why the first layout is first."""
     smallest_cluster: int | None

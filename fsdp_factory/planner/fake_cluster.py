@@ -1,23 +1,15 @@
-"""Rank 0 of a cluster that is not there: fake process groups, and its accelerator's fused kernels."""
+"""Rank 0 of a cluster that is not there."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_factory._base.scoped import overridden
 from fsdp_factory.config.sizes import Grid, Sizes
-from fsdp_factory.features.fusion import attention as fused_attention
-from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
-from fsdp_factory.features.fusion.rebinding import Call
 from fsdp_factory.parallel.collectives import Group
 from fsdp_factory.parallel.mesh import Mesh
-from .fake_tensor import ATTENTION_BACKWARD, FakeTensor, attention_flops
-from .hardware import Hardware
 from .tracker import Tracker
 
 
@@ -88,73 +80,3 @@ class FakeMesh(Mesh):
 
     def sum_over_data_ranks(self, tensor: Tensor) -> Tensor:
         return tensor.detach() * self.dp_size
-
-
-@contextmanager
-def ordinary_attention() -> Iterator[None]:
-    """`use_flash_attn` reads values to learn a formula and a mask. Fake ones count as the usual."""
-    read = fused_attention.schedule_of
-
-    def schedule_of(call: Call, reader: MaskReader) -> Schedule | None:
-        if not isinstance(call.mask, FakeTensor):
-            return read(call, reader)
-        rows, _, queries, _ = call.query.shape
-        keys = call.key.shape[2]
-        is_causal = queries == keys and getattr(call.module, "is_causal", True)
-        return unmasked(rows, queries, keys, is_causal, call.key.device)
-
-    with (
-        overridden(fused_attention, "is_softmax_attention", lambda _: True),
-        overridden(fused_attention, "schedule_of", schedule_of),
-    ):
-        yield
-
-
-@contextmanager
-def accelerator_kernels(tracker: Tracker, hardware: Hardware) -> Iterator[None]:
-    """The CPU holds all attention scores under dropout or with unequal heads, and a wider dropout mask."""
-
-    def attention(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **_: Any,
-    ) -> Tensor:
-        seconds = hardware.seconds(attention_flops(query, value, is_causal), 0, query.dtype)
-        bias = None if attn_mask is None else attn_mask.to(query.dtype)
-        return _FusedAttention.apply(query, key, value, bias, lambda times: tracker.work(times * seconds))
-
-    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return torch.native_dropout(input, p, True)[0] if training and p else input
-
-    with overridden(F, "scaled_dot_product_attention", attention), overridden(F, "dropout", dropout):
-        yield
-
-
-class _FusedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, work: Any
-    ) -> Tensor:
-        output = query.new_empty(*query.transpose(-2, -3).shape[:-1], value.shape[-1]).transpose(-2, -3)
-        ctx.save_for_backward(
-            query, key, value, bias, output, query.new_empty(query.shape[:-1], dtype=torch.float32)
-        )
-        ctx.work = work
-        work(1)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, _, _ = ctx.saved_tensors
-        ctx.work(ATTENTION_BACKWARD)
-        workspace = torch.empty_like(inputs[0], dtype=torch.float32)  # the query's gradient is summed in it
-        grads = [
-            torch.empty_like(t) if needed else None
-            for t, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
-        del workspace
-        return *grads, None

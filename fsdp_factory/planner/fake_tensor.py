@@ -25,7 +25,6 @@ from fsdp_factory._base.compat.torch_dispatch import (
     without_dispatch,
 )
 from fsdp_factory._base.compat.torch_internals import map_leaves, map_tensors, tensors_in
-from .hardware import Hardware
 from .tracker import Allocation, Tracker
 
 _aten = torch.ops.aten
@@ -138,7 +137,7 @@ def _flops(operator: Operator, args: Any, kwargs: dict[str, Any], output: Any) -
     return flop_registry[packet](*args, **kwargs, out_val=output) if packet in flop_registry else 0
 
 
-_MOST_REAL_FLOATS = 64
+_MOST_REAL_FLOATS, _MOST_DRAWN = 64, 2**15
 _CHOICES = {_aten.topk, _aten.argmax, _aten.argmin, _aten.max, _aten.min, _aten.sort}
 _FILLERS = {
     *(_aten.zeros_like, _aten.ones_like, _aten.full_like),
@@ -176,12 +175,13 @@ class FakeTensor(StridedWrapper):
 class FakeMode(DispatchMode):
     """Inside it, every large result is fake."""
 
-    def __init__(self, tracker: Tracker, hardware: Hardware, most_real_integers: int) -> None:
+    def __init__(self, tracker: Tracker, most_real_integers: int) -> None:
         super().__init__()
-        self._tracker, self._hardware, self._most_real_integers = tracker, hardware, most_real_integers
+        self._tracker, self._most_real_integers = tracker, most_real_integers
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tensors = kwargs or {}, list[Tensor]()
+        self._tracker.operators += 1
         if FakeTensor in types:
             if operator is item:
                 return 1.0 if args[0].is_floating_point() else 0
@@ -196,7 +196,9 @@ class FakeMode(DispatchMode):
         else:
             outcome = found
         if outcome.moved:
-            self._tracker.work(self._hardware.seconds(outcome.flops, outcome.moved, _dtype(tensors)))
+            self._tracker.work(
+                outcome.flops, outcome.moved, _kind(operator, tensors) if outcome.flops else "fp32"
+            )
         if all(result.views is not None or self._is_small(result) for result in outcome.results):
             if FakeTensor not in types:
                 return self._really(operator, args, kwargs)
@@ -247,8 +249,12 @@ class FakeMode(DispatchMode):
         return make(returned) if isinstance(returned, OpResult) else map_leaves(make, returned)
 
 
-def _dtype(tensors: list[Tensor]) -> torch.dtype:
-    return tensors[0].dtype if tensors else torch.float32
+def _kind(operator: Operator, tensors: list[Tensor]) -> str:
+    if tensors[0].dtype.itemsize > 2:
+        return "fp32"
+    if operator.overloadpacket in (torch_attention.cpu_flash, torch_attention.cpu_flash_backward):
+        return "attention"
+    return "grouped" if is_grouped_mm(operator) else "bf16"
 
 
 def _outcome_if_known(
@@ -272,12 +278,15 @@ def _made_up(operator: Operator, args: Any, result: OpResult) -> Tensor:
     if dtype == torch.long and operator.overloadpacket in _CHOICES:
         position = 2 if operator.overloadpacket is _aten.topk else 1
         dim = args[position] if len(args) > position and isinstance(args[position], int) else -1
-        count = args[0].shape[dim]
-        # In each round, every one is chosen once. The order is random, as it is which ranks a token needs.
-        rounds, generator = -(-math.prod(shape) // count), torch.Generator().manual_seed(0)
-        places = torch.rand(rounds, count, generator=generator).argsort(1)
-        return tensor.copy_(places.flatten()[: math.prod(shape)].view(shape))
+        return tensor.copy_(_choices(args[0].shape[dim], result.numel).view(shape))
     return tensor.fill_(dtype.is_floating_point)
+
+
+def _choices(count: int, total: int) -> Tensor:
+    """In each round, every one is chosen once. The order is random, as it is which ranks a token needs."""
+    rounds, generator = -(-min(total, _MOST_DRAWN) // count), torch.Generator().manual_seed(0)
+    drawn = torch.rand(rounds, count, generator=generator).argsort(1).flatten()
+    return drawn.repeat(-(-total // max(len(drawn), 1)))[:total]
 
 
 def _without_masks(operator: Operator, args: Any) -> tuple[Operator, Any]:

@@ -2,7 +2,8 @@
 
 import functools
 import tomllib
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 
 import torch
@@ -12,6 +13,8 @@ from fsdp_factory.cluster.report import ClusterReport, Figures
 
 _USABLE = 0.9
 """Of a device's memory. The rest is for the allocator's waste and the communication library."""
+_HOST_MEMORY = 96 * 2**30
+"""For each rank of a named device: most of a host with 1 TB for eight."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,16 @@ class Hardware:
     """Seconds that the smallest operator takes."""
     overlap: float
     """How much of FSDP's traffic can hide behind computing."""
+    compiled: float
+    """The share of the time outside matmuls that is left once the compiler has fused it."""
+    efficiency: dict[str, float] = field(default_factory=dict)
+    """The rates of `attention`, `grouped` GEMMs and `fp8`, over that of a plain matmul in bf16."""
+    fp8_kernels: Sequence[str] = ()
+    """`float8` and `mx`, if it has those. Other recipes are emulated."""
+    host_memory: int = 0
+    """Bytes that a rank may offload."""
+    host_bandwidth: float = 2e10
+    """Of a copy to the host, and of a rank's update there."""
     driver_name: str = ""
     """A part of what the driver calls it, where that is not `name`."""
     is_measured: bool = False
@@ -40,9 +53,9 @@ class Hardware:
     def is_accelerator(self) -> bool:
         return self.device_type != "cpu"
 
-    def seconds(self, flops: float, moved: float, dtype: torch.dtype) -> float:
-        rate = self.matmul_flops["fp32" if dtype.itemsize > 2 else "bf16"]
-        return max(flops / rate, moved / self.memory_bandwidth, self.launch)
+    def rate(self, kind: str) -> float:
+        """FLOP/s, for a dtype's name or a kind of `efficiency`."""
+        return self.matmul_flops.get(kind) or self.matmul_flops["bf16"] * self.efficiency.get(kind, 1)
 
     def bandwidth(self, size: int, stride: int) -> float:
         """At which one of `size` ranks, `stride` ranks apart, sends in a ring."""
@@ -53,11 +66,11 @@ class Hardware:
         members = max(1, min(size, self.devices_per_node // stride))
         return min(self.intra_node_bandwidth, self.inter_node_bandwidth * members)
 
-    def all_to_all_bandwidth(self, size: int) -> float:
-        """The same among `size` adjacent ranks, when each sends straight to all the others."""
-        if size <= self.devices_per_node:
-            return self.bandwidth(size, 1)
-        leaving = (size - self.devices_per_node) / (size - 1)
+    def all_to_all_bandwidth(self, size: int, stride: int) -> float:
+        """The same when each sends straight to all the others."""
+        if size <= (members := max(self.devices_per_node // stride, 1)):
+            return self.bandwidth(size, stride)
+        leaving = (size - members) / (size - 1)
         return min(self.intra_node_bandwidth, self.inter_node_bandwidth / leaving)
 
 
@@ -112,6 +125,10 @@ def _measured(hardware: Hardware, figures: Figures, world: int) -> Hardware:
     )
 
 
+def with_own_host(hardware: Hardware, host_memory: int) -> Hardware:
+    return replace(hardware, host_memory=int(host_memory * _USABLE / hardware.devices_per_node))
+
+
 def hops(size: int) -> int:
     return (size - 1).bit_length()
 
@@ -122,5 +139,6 @@ def _known() -> dict[str, Hardware]:
     known = {}
     for name, entry in table.items():
         gibibytes = entry.pop("memory_gib", None)
-        known[name] = Hardware(name=name, memory=gibibytes and int(gibibytes * 2**30 * _USABLE), **entry)
+        memory = gibibytes and int(gibibytes * 2**30 * _USABLE)
+        known[name] = Hardware(name=name, memory=memory, host_memory=_HOST_MEMORY, **entry)
     return known

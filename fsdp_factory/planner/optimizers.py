@@ -1,4 +1,4 @@
-"""What each optimizer keeps for a rank's shards, and holds while it updates them."""
+"""What each optimizer keeps for a rank's shards, and the memory and time that an update takes."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,11 @@ from typing import NamedTuple
 from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.training.optim import adamw_8bit, owners
 from fsdp_factory.training.optim.roles import ParameterRole
+from .hardware import Hardware
+
+_PASSES = {None: 18, "adamw": 7, "adamw_8bit": 40, "adafactor": 12, "muon": 10}
+"""How often an update reads or writes something of a gradient's size. A fused one does so least."""
+_NEWTON_SCHULZ_STEPS = 5
 
 
 class Trained(NamedTuple):
@@ -50,3 +55,14 @@ def scratch_bytes(optimizer: str | None, trained: Sequence[Trained], is_accelera
         largest = max((math.prod(own.placement.shape[-2:]) for own in matrices), default=0)
         return round(2 * 5 * max(min(share, owners.BUCKET), largest))
     return max(shards) * {"adamw": 0, "adamw_8bit": 5, "adafactor": 2}[optimizer]
+
+
+def update_seconds(optimizer: str | None, trained: Sequence[Trained], hardware: Hardware) -> float:
+    def flops(own: Trained) -> float:
+        *stack, short, long = (*own.placement.shape[:-2], *sorted(own.placement.shape[-2:]))
+        each = _NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+        return each * math.prod(stack) * own.copies / own.placement.grid.world
+
+    moved = _PASSES[optimizer] * 4 * sum(own.shard * own.copies for own in trained)
+    matrices = [own for own in trained if optimizer == "muon" and own.role.is_matrix]
+    return moved / hardware.memory_bandwidth + sum(map(flops, matrices)) / hardware.rate("bf16")

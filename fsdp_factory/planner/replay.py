@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from fsdp_factory._base.boxes import shape_of
 from fsdp_factory.config.sizes import Grid
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.models.structure import enclosing
+from fsdp_factory.ops.fp8.matmul import weight_scalings
 from fsdp_factory.parallel.fsdp.apply import sent_dtype
 from fsdp_factory.parallel.fsdp.units import ROOT, first_in_backward, plan_prefetch
 from fsdp_factory.parallel.layout import Layout
@@ -27,7 +28,7 @@ from fsdp_factory.parallel.placement import Placement
 from fsdp_factory.runtime.device import DTYPES
 from fsdp_factory.training.optim.roles import ParameterRole
 from .hardware import Hardware
-from .optimizers import Trained, scratch_bytes, state_bytes
+from .optimizers import Trained, scratch_bytes, state_bytes, update_seconds
 from .tracker import Event, Moment
 
 REPLICATED = "<replicated>"
@@ -70,6 +71,11 @@ class Storage:
     gradients: int
     optimizer: int
     optimizer_scratch: int
+    update_seconds: float
+    on_host: int
+    """The weights, gradients and optimizer state that `cpu_offload` keeps there."""
+    offloaded: dict[str, int]
+    """By unit, the bytes of the shards that it copies to the device for each gather."""
 
 
 def storage_of(
@@ -81,7 +87,12 @@ def storage_of(
     held: Held,
 ) -> Storage:
     copies = Counter(reduced.prototypes.values())
-    buffers, grids, weights, gradients, trained = {}, {}, 0, 0, []
+    buffers, grids, offloaded = {}, {}, Counter[str]()
+    weights, gradients, trained = (
+        [0, 0],
+        [0, 0],
+        (list[Trained](), list[Trained]()),
+    )  # on the device, and the host
     for unit in units:
         is_sharded = unit != REPLICATED
         grids[unit] = layout.units[unit].grid if is_sharded else Grid(layout.sizes.world, 1)
@@ -100,18 +111,46 @@ def storage_of(
             )
             if name in layout.quantized:
                 own = _quantized_buffers(layout.placements[name], elements, layout)
+            elif name in layout.fp8.gathered:
+                own = _fp8_buffers(own, name, layout, elements)
             for buffer, size in own:
                 buffers[unit][buffer] += size * (1 if is_repeated else count)
-            if is_sharded and _is_offloaded(layout, hardware):
-                continue
-            weights += count * elements * dtype.itemsize
+            if is_on_host := is_sharded and _is_offloaded(layout, hardware):
+                offloaded[unit] += elements * dtype.itemsize * (1 if is_repeated else count)
+            weights[is_on_host] += count * elements * dtype.itemsize
             if held.has_reference:  # as a frozen copy in the compute dtype
-                weights += count * elements * min(dtype.itemsize, layout.compute_dtype.itemsize)
+                weights[is_on_host] += count * elements * min(dtype.itemsize, layout.compute_dtype.itemsize)
             if parameter.requires_grad:
-                gradients += count * elements * dtype.itemsize
-                trained.append(Trained(placement, held.roles[name], elements, count))
-    scratch = scratch_bytes(held.optimizer, trained, hardware.is_accelerator)
-    return Storage(buffers, grids, weights, gradients, state_bytes(held.optimizer, trained), scratch)
+                gradients[is_on_host] += count * elements * dtype.itemsize
+                trained[is_on_host].append(Trained(placement, held.roles[name], elements, count))
+    host = replace(hardware, memory_bandwidth=hardware.host_bandwidth)
+    return Storage(
+        buffers,
+        grids,
+        weights[0],
+        gradients[0],
+        state_bytes(held.optimizer, trained[0]),
+        scratch_bytes(held.optimizer, trained[0], hardware.is_accelerator),
+        update_seconds(held.optimizer, trained[0], hardware)
+        + update_seconds(held.optimizer, trained[1], host),
+        weights[1] + gradients[1] + state_bytes(held.optimizer, trained[1]),
+        offloaded,
+    )
+
+
+def _fp8_buffers(
+    usual: Iterable[tuple[Buffer, int]], name: str, layout: Layout, elements: int
+) -> Iterator[tuple[Buffer, int]]:
+    """A byte for each entry of each copy that a pass needs. The two passes may scale otherwise."""
+    assert layout.fp8.scheme is not None
+    takes_both = layout.fp8.plan.fsdp_low_precision_all_gather_mode == "all" or enclosing(
+        name, layout.recomputed
+    )
+    copies = len({*weight_scalings(layout.fp8.scheme.weights, -1)}) if takes_both else 1
+    for buffer, size in usual:
+        if buffer in (Buffer.UNSHARDED, Buffer.RECEIVED, Buffer.REARRANGED):
+            size = size * copies // layout.compute_dtype.itemsize
+        yield buffer, size + elements * copies * (buffer is Buffer.CAST)
 
 
 def _quantized_buffers(placement: Placement, stored: int, layout: Layout) -> Iterator[tuple[Buffer, int]]:

@@ -16,16 +16,27 @@ from fsdp_factory.config.files import save_arguments
 from fsdp_factory.config.sizes import Grid, Sizes
 from fsdp_factory.engine.display import bars, legend, meshes, placement_pictures, placement_table, size
 from . import wording
+from .choice import Choice
 from .costs import Memory
 from .estimates import Details, Estimate, Findings
-from .study import Choice
+from .search import LEADERS
 
-_ROWS, _WIDTH = 10, 110
-_FIGURES = {"peak", "step", "tokens/s", "at the peak", "at most", "sent per rank and step", "count"}
+_WIDTH = 110
+_FIGURES = {
+    "batches",
+    "peak",
+    "step",
+    "tokens/s",
+    "at the peak",
+    "at most",
+    "sent per rank and step",
+    "count",
+}
 
 
 def describe(findings: Findings, details: Details) -> str:
-    first, more = findings.layouts[0], len(findings.layouts) - _ROWS
+    first, shown = findings.layouts[0], wording.distinct(findings.layouts)[:LEADERS]
+    more = len(findings.layouts) - len(shown)
     tables = (
         wording.memory_table(first),
         wording.stage_table(first),
@@ -35,10 +46,10 @@ def describe(findings: Findings, details: Details) -> str:
     )
     sections = [
         "\n".join(map(printable, [findings.model, *wording.setting(findings)])),
-        _aligned(wording.layout_table(findings.layouts[:_ROWS]))
+        _aligned(wording.layout_table(shown))
         + (f"\nand {more:,} more, which the JSON lists" if more > 0 else ""),
         _wrapped(findings.reason),
-        f"== {wording.label(first.choice)} ==",
+        f"== {first.choice} ==",
         *(_aligned(table) for table in tables if len(table) > 1),
         "\n".join(_wrapped(f"Note: {note}") for note in findings.notes),
     ]
@@ -65,7 +76,7 @@ _PAGE_ROWS = 25
 
 
 def content(findings: Findings, details: Details) -> Iterator[Element]:
-    first, shown = findings.layouts[0], findings.layouts[:_PAGE_ROWS]
+    first, shown = findings.layouts[0], wording.distinct(findings.layouts)[:_PAGE_ROWS]
     peaks = bars([layout.at_peak._asdict() for layout in shown], findings.memory)
     yield tag("h1", findings.model)
     yield from (tag("p", line, kind="faint") for line in wording.setting(findings))
@@ -73,7 +84,7 @@ def content(findings: Findings, details: Details) -> Iterator[Element]:
     yield tag("h2", f"Layouts: {len(shown)} of {len(findings.layouts):,}")
     yield legend(Memory._fields, f"The line is at {size(findings.memory)}.")
     yield table(wording.layout_table(shown), heading="memory at the peak", pictures=peaks)
-    yield tag("h2", f"Mesh of {wording.label(first.choice)}")
+    yield tag("h2", f"Mesh of {first.choice}")
     yield from meshes(_sizes(first.choice, findings.world_size), findings.hardware.devices_per_node)
     yield tag("h2", "Memory and traffic")
     yield tag("div", table(wording.memory_table(first)), table(wording.traffic_table(first)), kind="pair")
@@ -111,7 +122,7 @@ class Plan(Findings):
 
     @property
     def best(self) -> ParallelArguments:
-        """The fastest layout that fits, for `ModelFactory.create`. Raises `PlanError` if none does."""
+        """The first layout, for `ModelFactory.create`. Raises `PlanError` if none does."""
         if not self.layouts[0].fits:
             raise PlanError(self.reason)
         return self.layouts[0].parallel

@@ -1,200 +1,210 @@
-"""Every layout that the arguments leave open, best first, and the smallest cluster on which one fits."""
+"""The best candidates, and the smallest cluster on which one fits.
 
-import functools
+There are too many to trace. So each waits in a queue under the best score that it might have, and the first
+is looked at more closely each time: a bound from a guessed trace, then its cost with each sharding, then a
+trace of its own. The limits count work and not seconds, so that a search can be repeated.
+"""
+
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.config.plans import ParallelEngineConfig
-from fsdp_factory.config.sizes import Sizes, divisors, resolve_sizes
-from fsdp_factory.models.custom_experts import count_experts, find_custom_experts
-from .costs import Cost, PipelinedStep, Step, UnitCosts
-from .study import Choice, Study, Untraceable
-from .trace import Trace
+from .candidates import Candidate, Candidates
+from .choice import Choice
+from .costs import Cost, traffic_of
+from .stages import schedule_length
+from .study import Study, Untraceable
 
-_MOST_TP, _MOST_CP, _MOST_PP = 16, 64, 16
-"""Larger sizes are planned only when they are given."""
-_MOST_TRACES = 24
-"""Beyond this many, the traces of middle sizes are interpolated."""
-_TRACED_LEADERS = 10
-_SPLITS = ("tp_size", "cp_size", "ep_size")
+LEADERS = 10
+"""Layouts of different outlines that are traced, as far as the limit allows."""
+_MOST_OPERATORS = 150_000
+"""In all traces. The search for the first layout may take twice as many, and more while none fits."""
+_MOST_LISTED = 1500
+"""Candidates that are costed, unless the first layout takes more."""
+_DOUBT = 0.1
+"""By how much a guess may overstate the peak."""
+
+Score = tuple[bool, float]
+"""Whether it does not fit; and then its peak, or else its weighted seconds for a row."""
 
 
 class Found(NamedTuple):
     choice: Choice
+    micro_batches: int
+    rows: int
+    """In a step, over all ranks."""
     cost: Cost
-    peak: int
-    batches: int
-    """How many different ones the ranks work on."""
+    fits: bool
+    handicap: float
     is_traced: bool
 
+    @property
+    def peak(self) -> int:
+        return sum(self.cost.at_peak)
 
-def search(
-    study: Study, world: int, given: Mapping[str, Any], memory: int, only_leanest: bool = False
-) -> tuple[list[Found], dict[str, PlanError]]:
-    """Also returns why sizes were left out. More stages than micro-batches are planned only if given."""
-    most = min(_MOST_PP, study.micro_batches)
-    sizes = [given["pp_size"]] if "pp_size" in given else [n for n in divisors(world) if n <= most]
-    others = {field: value for field, value in given.items() if field != "pp_size"}
-    found, refusals, failures = list[Found](), dict[str, PlanError](), list[PlanError]()
-    for size in sizes:
-        try:
-            resolve_sizes(world, ParallelEngineConfig(pipeline_parallel_size=size))
-            found += (own := _Search(study, world // size, size, others, memory)).run(only_leanest)
-            refusals = own.refusals | refusals
-        except Untraceable:
-            raise
-        except PlanError as refusal:
-            failures.append(refusals.setdefault(f"pp_size={size}", refusal))
-    if not found:
-        raise failures[0]
-    return sorted(found, key=functools.partial(_rank, memory)), refusals
+    @property
+    def score(self) -> Score:
+        return (False, self.handicap * self.cost.seconds / self.rows) if self.fits else (True, self.peak)
 
 
-def _rank(memory: int, found: Found) -> tuple[float, ...]:
-    if found.peak > memory:
-        return 1, found.peak, found.cost.seconds / found.batches
-    return 0, found.cost.seconds / found.batches, found.peak
+class _Entry(NamedTuple):
+    score: Score
+    number: int
+    is_costed: bool
+    traces: int
+    """How many there were when it was scored. A later one may give a better guess."""
 
 
-class _Search:
-    """For one `pp_size`. Its `world` is the ranks of a stage."""
+class _Queue:
+    """Has each candidate once, under its latest score."""
 
-    def __init__(self, study: Study, world: int, pp_size: int, given: Mapping[str, Any], memory: int) -> None:
-        self._study, self._world, self._pp_size, self._given = study, world, pp_size, given
-        self._rank, self.refusals = functools.partial(_rank, memory), dict[str, PlanError]()
-        if pp_size > 1:
-            study.staged(pp_size, bool(given.get("recompute")))
-        self._options = self._accepted_options()
-        self._choices = dict.fromkeys(self._computed_choices())
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._latest, self._heap = {entry.number: entry for entry in entries}, entries
+        heapq.heapify(self._heap)
 
-    def run(self, only_leanest: bool = False) -> list[Found]:
-        """`only_leanest` leaves out replicas, which save no memory but that of padding."""
-        is_exact = len(self._choices) <= _MOST_TRACES
-        found = {choice: self._shardings(choice, is_exact, only_leanest) for choice in self._choices}
-        while layouts := [layout for own in found.values() for layout in own]:
-            leaders = heapq.nsmallest(1 if only_leanest else _TRACED_LEADERS, layouts, key=self._rank)
-            if not (guessed := [layout.choice.as_computed() for layout in leaders if not layout.is_traced]):
-                return layouts
-            found[guessed[0]] = self._shardings(guessed[0], True, only_leanest)
-        raise self.refusals.get(_described(next(iter(found)))) or next(reversed(self.refusals.values()))
+    def put(self, entry: _Entry) -> None:
+        self._latest[entry.number] = entry
+        heapq.heappush(self._heap, entry)
 
-    def _values(self, field: str, open_values: list[Any]) -> list[Any]:
-        return [self._given[field]] if field in self._given else open_values
+    def __iter__(self) -> Iterator[_Entry]:
+        while self._heap:
+            if self._latest[(entry := heapq.heappop(self._heap)).number] is entry:
+                yield entry
 
-    def _accepted_options(self) -> dict[str, list[Any]]:
-        """Tries each value beside the first accepted ones of the other fields."""
-        study, sizes = self._study, divisors(self._world)
-        experts = list(count_experts(study.reduced.model, find_custom_experts(study.reduced.model)).values())
-        most_cp = min(_MOST_CP, study.tokens)
-        candidates: dict[str, list[Any]] = {
-            "tp_size": [n for n in sizes if n <= max(_MOST_TP, study.hardware.devices_per_node)],
-            "cp_size": [n for n in sizes if n <= most_cp],
-            "ep_size": divisors(math.gcd(self._world, *experts)) if experts else [1],
-            "recompute": [False, True],
-        }
-        base, options = Choice(**self._given), dict[str, list[Any]]()
-        for field, values in candidates.items():
-            values = self._values(field, values)
-            if field == "ep_size" and "ep_size" not in self._given and (base.ep_fsdp_size or 1) > 1:
-                values = values[1:] or values
-            accepted = [v for v in values if self._accepts(base._replace(**{field: v}), f"{field}={v}")]
-            if not accepted:
-                raise self.refusals[f"{field}={values[0]}"]
-            options[field], base = accepted, base._replace(**{field: accepted[0]})
-        return options
 
-    def _accepts(self, choice: Choice, what: str) -> bool:
-        try:
-            self._study.layout(choice, self._world)
-        except PlanError as refusal:
-            self.refusals.setdefault(what, refusal)
-            return False
-        return True
+class Search:
+    def __init__(self, study: Study, world: int, given: Mapping[str, Any], memory: int) -> None:
+        self._study, self._world, self._memory, self._traces = study, world, memory, study.traces
+        self._may_offload = study.hardware.is_accelerator and "cpu_offload" not in given
+        self.candidates = Candidates(study, world, given)
 
-    def _computed_choices(self) -> Iterator[Choice]:
-        for values in itertools.product(*self._options.values()):
-            choice = Choice(**dict(zip(self._options, values, strict=True)))
-            if self._sizes(choice):
-                yield choice
-
-    def _sizes(self, choice: Choice) -> Sizes | None:
-        try:
-            return resolve_sizes(self._world, self._study.config(choice))
-        except PlanError:
-            return None
-
-    def _shardings(self, choice: Choice, is_exact: bool, only_leanest: bool) -> list[Found]:
-        """The layouts that compute as `choice` does."""
-        study, world = self._study, self._world
-        # Dense parameters are stored alike for any ep_size above 1, and experts for any tp_size.
-        dense = Choice(tp_size=choice.tp_size, ep_size=self._alike("ep_size", choice)[0].ep_size)
-        experts = Choice(tp_size=self._options["tp_size"][0], ep_size=choice.ep_size)
-        try:
-            trace = (
-                study.trace(choice, world) if is_exact or study.has_traced(choice) else self._between(choice)
+    def run(self) -> list[Found]:
+        """Best first. Those that do not fit follow, smallest first. The very first is traced."""
+        found = self._best(candidates := self.candidates.all(), LEADERS)
+        if self._may_offload and not found[0].fits:  # it is slower than anything that fits without it
+            offloaded = self._best(
+                [own._replace(choice=own.choice._replace(cpu_offload=True)) for own in candidates]
             )
-            replay = study.replay(trace, study.layout(dense, world))
-        except PlanError as refusal:
-            # Where the least split layout fails, so would the others, if on another rank than the one traced.
-            is_first = choice == next(iter(self._choices))
-            if isinstance(refusal, Untraceable) and (is_first or study.reduced.prototypes):
-                raise
-            self.refusals.setdefault(_described(choice), refusal)
-            return []
-
-        def parts(
-            base: Choice, field: str, degree: int
-        ) -> Iterator[tuple[int | None, tuple[UnitCosts, ...]]]:
-            for size in self._values(field, divisors(world // degree)[-1 if only_leanest else 0 :]):
-                if self._accepts(sharded := base._replace(**{field: size}), _described(sharded)):
-                    yield size, (study.part(sharded, world, replay, field == "ep_fsdp_size"),)
-
-        sizes = resolve_sizes(world, study.config(choice))
-        step = Step(trace, replay, sizes, study.hardware, study.micro_batches)
-        if self._pp_size > 1:
-            staged, layout = study.staged(self._pp_size, choice.recompute), study.layout(choice, world)
-            pipeline = (staged.layout, study.shares(staged, layout), study.hidden_bytes(layout))
-            step = PipelinedStep(trace, replay, sizes, study.hardware, study.micro_batches, *pipeline)
-        found = []
-        for (fsdp, own), (ep_fsdp, distributed) in itertools.product(
-            parts(dense, "fsdp_size", choice.tp_size),
-            parts(experts, "ep_fsdp_size", choice.ep_size) if choice.ep_size > 1 else [(None, ())],
-        ):
-            cost = step.cost((*own, *distributed))
-            full = choice._replace(fsdp_size=fsdp, ep_fsdp_size=ep_fsdp, pp_size=self._pp_size)
-            found.append(Found(full, cost, sum(cost.at_peak), sizes.dp, study.has_traced(choice)))
+            return offloaded + found if offloaded and offloaded[0].fits else found
         return found
 
-    def _alike(self, field: str, choice: Choice) -> list[Choice]:
-        """With each size of one field that runs the same code: a size of 1 runs other code than the rest."""
-        sizes = (size for size in self._options[field] if (size > 1) == (getattr(choice, field) > 1))
-        return [other for size in sizes if (other := choice._replace(**{field: size})) in self._choices]
+    def fitting(self) -> Choice | None:
+        found = self._best(self.candidates.all())
+        return found[0].choice if found and found[0].fits else None
 
-    def _between(self, choice: Choice) -> Trace:
-        """What a rank holds and computes is about linear in 1 / size, for each of the sizes."""
-        for field in _SPLITS:
-            alike = self._alike(field, choice)
-            if choice in alike[1:-1]:
-                low, high = self._between(alike[0]), self._between(alike[-1])
-                least, own, largest = (1 / getattr(c, field) for c in (alike[0], choice, alike[-1]))
-                if low.events == high.events:
-                    return low.towards(high, (least - own) / (least - largest))
-        return self._study.trace(choice, self._world)
+    def _best(self, candidates: Sequence[Candidate], leaders: int = 0) -> list[Found]:
+        """With no `leaders` it ends at the first traced layout that fits, or once none can."""
+        traces, found, outlines, has_fit = self._traces, dict[int, list[Found]](), set[object](), False
+        self._trace_its_units(candidates[0].choice)  # where the least split layout fails, so would the others
+        begun, alike = traces.operators, defaultdict[object, list[int]](list)
+        for index, (choice, _) in enumerate(candidates):
+            alike[_family(choice)].append(index)
+
+        def bounded(index: int) -> _Entry:
+            return _Entry(self._bound(candidates[index]), index, False, len(traces))
+
+        for (is_over, _), index, is_costed, known in (
+            queue := _Queue(list(map(bounded, range(len(candidates)))))
+        ):
+            choice, spent = candidates[index].choice, (traces.operators - begun) / _MOST_OPERATORS
+            is_full = len(found) >= _MOST_LISTED
+            if outlines and is_full if leaders else has_fit or is_over:
+                break
+            try:
+                if not is_costed and known < len(traces):
+                    queue.put(bounded(index))
+                elif is_costed and known == len(traces):
+                    is_rival = not is_over and choice.outline not in outlines and len(outlines) < leaders
+                    if choice not in traces and (
+                        is_rival and spent < 1 if outlines else spent < 2 or not has_fit
+                    ):
+                        self._study.trace(choice, self._world)
+                        for other in alike[_family(choice)]:  # their guesses may have been too gloomy
+                            queue.put(bounded(other))
+                    elif choice in traces or has_fit:
+                        outlines.add(choice.outline)
+                elif is_costed or not (is_over and is_full):
+                    self._trace_its_units(choice)
+                    found[index] = own = self._costed(candidates[index])
+                    has_fit = has_fit or any(each.fits and each.is_traced for each in own)
+                    # A guess gets less benefit of the doubt as the traces run out.
+                    score = min(self._hoped(each, _DOUBT * max(1 - spent, -1)) for each in own)
+                    queue.put(_Entry(score, index, True, len(traces)))
+            except PlanError as refusal:
+                if isinstance(refusal, Untraceable) and self._study.reduced.prototypes:
+                    raise
+                self.candidates.refusals.setdefault(str(choice), refusal)
+                found.pop(index, None)
+        ranked = sorted(itertools.chain.from_iterable(found.values()), key=lambda own: own.score)
+        if first := next((own for own in ranked if own.is_traced), None):
+            return [first, *(own for own in ranked if own is not first)]
+        if leaders:
+            raise next(reversed(self.candidates.refusals.values()))
+        return []
+
+    def _trace_its_units(self, choice: Choice) -> None:
+        if not self._traces.has_units_of(choice):
+            (rows, _), *_ = self.candidates.work.splits(self._world // choice.ranks_per_batch)
+            self._study.trace(choice._replace(micro_batch=rows), self._world)
+
+    def _bound(self, candidate: Candidate) -> Score:
+        (choice, count), study, guess = candidate, self._study, self._traces.guess(candidate.choice)
+        state, unit = study.least_bytes
+        peak = unit / max(choice.tp_size, choice.ep_size) + guess.kept * min(count / choice.pp_size, 1)
+        peak += 0 if choice.cpu_offload else state / self._world
+        if peak > (1 + _DOUBT) * self._memory or (
+            choice.cpu_offload and state / self._world > study.hardware.host_memory
+        ):
+            return True, peak
+        seconds = guess.seconds + sum(
+            own.seconds for own in traffic_of(guess.volumes, guess.calls, choice, study.hardware)
+        )
+        ranks = choice.pp_size
+        length = schedule_length(1 / ranks, ranks, ranks * (1 + (choice.pp_schedule == "interleaved")), count)
+        return False, self._handicap(choice, count) * seconds * length / self._rows(candidate)
+
+    def _costed(self, candidate: Candidate) -> list[Found]:
+        (choice, count), study, world = candidate, self._study, self._world
+        step, found = study.step(choice, world, self._traces.guess(choice).trace(), count), []
+        for own in self.candidates.shardings(choice):
+            cost = step.cost(
+                [study.part(own, world, step, kind) for kind in (False, True)[: 1 + (own.ep_size > 1)]]
+            )
+            fits, is_traced = self._fits(cost, self._memory), choice in self._traces
+            found.append(
+                Found(own, count, self._rows(candidate), cost, fits, self._handicap(own, count), is_traced)
+            )
+        return found
+
+    def _hoped(self, found: Found, doubt: float) -> Score:
+        may_fit = self._fits(found.cost, (1 + doubt) * self._memory)
+        return (found if found.is_traced else found._replace(fits=may_fit)).score
+
+    def _fits(self, cost: Cost, memory: float) -> bool:
+        return sum(cost.at_peak) <= memory and cost.on_host <= self._study.hardware.host_memory
+
+    def _handicap(self, choice: Choice, micro_batches: int) -> float:
+        return choice.handicap(self._world, self._study.hardware.devices_per_node, micro_batches)
+
+    def _rows(self, candidate: Candidate) -> int:
+        return (
+            candidate.choice.micro_batch
+            * candidate.micro_batches
+            * self._world
+            // candidate.choice.ranks_per_batch
+        )
 
 
-def _described(choice: Choice) -> str:
-    return (
-        ", ".join(f"{f}={v}" for f, v in choice._asdict().items() if v != Choice._field_defaults[f])
-        or "FSDP alone"
-    )
+def _family(choice: Choice) -> object:
+    return choice.tp_size, choice.cp_size, choice.ep_size, choice.recompute, choice.recompute_policy
 
 
 MOST_RANKS = 16384
-_MOST_STEPS = 16
+_MOST_STEPS = 8
 """Up to this many sizes are tried in turn. More are bisected, which can miss a size that divides well."""
 
 
@@ -204,11 +214,11 @@ def smallest_cluster(
     """Larger than `world`, on which none fits, and of whole nodes unless one node is enough."""
 
     def fitting(ranks: int) -> Choice | None:
+        study.report(f"trying {ranks:,} ranks")
         try:
-            best = search(study, ranks, given, memory, only_leanest=True)[0][0]
+            return Search(study, ranks, given, memory).fitting()
         except PlanError:
             return None
-        return best.choice if best.peak <= memory else None
 
     low, high = world, 2 * world
     while not (best := fitting(high)):

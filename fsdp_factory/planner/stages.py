@@ -1,71 +1,132 @@
 """Each PP rank's share of the weights, activations and time of a step that was traced on the whole model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedModel
 
-from fsdp_factory.parallel.pipeline.schedule import Work, most_in_flight, timeline
+from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.models.adapters.wrappers import adapted_names
+from fsdp_factory.models.reduced_depth import ReducedDepth
+from fsdp_factory.models.structure import enclosing
+from fsdp_factory.parallel.dry_run.run import DryRun, Memo
+from fsdp_factory.parallel.fsdp.units import ROOT
+from fsdp_factory.parallel.layout import Layout
+from fsdp_factory.parallel.pipeline.resolve import cut, holders_of, naming_the_plan
+from fsdp_factory.parallel.pipeline.schedule import most_in_flight
 from fsdp_factory.parallel.pipeline.stage import PipelineLayout
-from .trace import Trace
-from .tracker import Moment, Use
-
-_COPIES = 3
-"""Of a hidden state at a cut, until its backward: as it came, as the model got it, and as it left."""
+from fsdp_factory.parallel.pipeline.trace import INNER, NodeGraph, trace_nodes
+from .replay import Replay
+from .tracker import Event, Moment
 
 
 @dataclass(frozen=True)
 class StagedModel:
     """The model at its full depth, cut into stages."""
 
-    model: PreTrainedModel
     layout: PipelineLayout
-    holders: Mapping[str, tuple[int, ...]]
+    held: Mapping[str, np.ndarray]
+    """By kept parameter, the entries of all that are like it: [all or those that train, PP rank]."""
+    total: Mapping[str, np.ndarray]
 
-    def shares(self, counts: Callable[[str], bool]) -> np.ndarray:
-        """Of the entries of the parameters that count: [all or those that train, PP rank]."""
-        held, total = np.zeros((2, self.layout.ranks)), np.zeros((2, 1))
-        for name, parameter in self.model.named_parameters():
-            if counts(name):
-                total += (entries := np.array([[1], [parameter.requires_grad]]) * parameter.numel())
-                held[:, list(self.holders[name])] += entries
-        return held / total.clip(min=1)
+    @classmethod
+    def of(
+        cls,
+        model: PreTrainedModel,
+        reduced: ReducedDepth,
+        dry_run: DryRun,
+        config: ParallelEngineConfig,
+        memo: Memo,
+    ) -> "StagedModel":
+        with naming_the_plan(config, model):
+            layout = cut(config, memo.recall("nodes", lambda: _nodes(model, reduced, dry_run)), dry_run)
+        held, total = dict[str, np.ndarray](), dict[str, np.ndarray]()
+        holders = holders_of(model, layout, adapted_names(model))
+        for name, parameter in model.named_parameters():
+            kept, entries = (
+                reduced.kept_name(name),
+                np.array([[1], [parameter.requires_grad]]) * parameter.numel(),
+            )
+            held.setdefault(kept, np.zeros((2, layout.ranks)))[:, list(holders[name])] += entries
+            total[kept] = total.get(kept, 0) + entries
+        return cls(layout, held, total)
+
+    def share(self, names: Sequence[str]) -> np.ndarray:
+        held = sum((self.held[name] for name in names), np.zeros((2, self.layout.ranks)))
+        return held / sum((self.total[name] for name in names), np.zeros((2, 1))).clip(min=1)
 
 
-class StagedTrace:
-    """Arrays are by stage, unless they say otherwise."""
+def _nodes(model: PreTrainedModel, reduced: ReducedDepth, dry_run: DryRun) -> NodeGraph:
+    """Of the whole model. Where blocks share state, only it can show which."""
+    graph = dry_run.recall("nodes", lambda: trace_nodes(dry_run))
+    readers = (node for (_, place), own in graph.readers.items() if place == INNER for node in own)
+    if reduced.prototypes and any(name in graph.blocks for name, _ in readers):
+        return trace_nodes(DryRun(model))
 
-    def __init__(self, trace: Trace, layout: PipelineLayout, micro_batches: int, hidden_bytes: float) -> None:
-        ranks, count = layout.ranks, layout.count
-        self.stage_of_event = stages = np.array(list(_stages(trace, layout)))
-        activations = trace.starts[:, Use.ACTIVATIONS]
+    def expanded(names: Sequence[str]) -> list[str]:
+        return [own for name in names for own in (name, *reduced.followers.get(name, ()))]
+
+    order = [(own, call) for name, call in graph.order for own in expanded([name])]
+    costs = {(name, call): graph.costs[reduced.kept_name(name), call] for name, call in order}
+    return replace(
+        graph, blocks=expanded(graph.blocks), modules=expanded(graph.modules), order=order, costs=costs
+    )
+
+
+class Staging:
+    """Which stage each event of a trace and each instant of its replay belong to."""
+
+    def __init__(
+        self,
+        staged: StagedModel,
+        events: Sequence[Event],
+        replay: Replay,
+        reduced: ReducedDepth,
+        layout: Layout,
+    ) -> None:
+        self.ranks, self.count = staged.layout.ranks, staged.layout.count
+        self.stage_of_event = stages = np.array(list(_stages(events, staged.layout)))
         turn = int((stages == stages.max()).argmax()) + 1
-        self.before = np.array([activations[int((stages[:turn] >= own).argmax())] for own in range(count)])
-        """What the earlier stages keep of a micro-batch."""
-        kept = np.diff(self.before, append=activations.max()) + _COPIES * hidden_bytes
-        self.waiting = np.array(
-            [
-                (most_in_flight(own, ranks, count, micro_batches) - 1) * kept[own::ranks].mean()
-                for own in range(ranks)
-            ]
+        self.first_events = np.array([int((stages[:turn] >= own).argmax()) for own in range(self.count)])
+        self.stage_of_instant = stages[replay.event_of]
+        self.rank_of_instant = self.stage_of_instant % self.ranks
+        self.by_rank = self.rank_of_instant.argsort(kind="stable")
+        starts = self.rank_of_instant[self.by_rank].searchsorted(np.arange(self.ranks))
+        self.starts_of_ranks = starts.clip(max=len(self.by_rank) - 1)
+        experts = [name for name in staged.held if enclosing(name, layout.experts.grids)]
+        self.shares = (
+            staged.share([name for name in staged.held if name not in experts]),
+            staged.share(experts),
         )
-        """By PP rank, what it keeps of the micro-batches that wait for their backward."""
-        times = np.bincount(stages, trace.times, count) / (trace.seconds or 1)
+        """Of the dense parameters and of the experts under EP."""
+        self.root_elsewhere = 1 - staged.share(layout.units[ROOT].parameters)[0, self.rank_of_instant]
 
-        def duration(work: Work) -> float:
-            return float(times[work.stage]) * (1 + work.is_backward) / 3
-
-        self.length = max(end for _, end in timeline(ranks, count, micro_batches, duration).values())
-        """Of the schedule, in units of one micro-batch on the whole model."""
-        self.idle_share = 1 - micro_batches / (ranks * self.length) if self.length else 0.0
+    def in_flight(self, micro_batches: int) -> np.ndarray:
+        """By PP rank, the forward passes that wait for their backward at one time."""
+        return _in_flight(self.ranks, self.count, micro_batches)
 
 
-def _stages(trace: Trace, layout: PipelineLayout) -> Iterator[int]:
+@functools.cache
+def _in_flight(ranks: int, stages: int, micro_batches: int) -> np.ndarray:
+    like = (
+        micro_batches if micro_batches < 4 * ranks else 4 * ranks + micro_batches % ranks
+    )  # once it is steady
+    return np.array([most_in_flight(rank, ranks, stages, like) for rank in range(ranks)])
+
+
+def schedule_length(busiest: float, ranks: int, stages: int, micro_batches: int) -> float:
+    """In units of one micro-batch on the whole model, of which the busiest rank has that share."""
+    turns = stages // ranks
+    return max(micro_batches * busiest + (1 - busiest) / turns, 1 + (micro_batches - 1) * busiest / turns)
+
+
+def _stages(events: Sequence[Event], layout: PipelineLayout) -> Iterator[int]:
     """Of each event. What follows the last block's forward, up to its backward, is the last stage's."""
-    last_block = next(name for moment, name in reversed(trace.events) if moment is Moment.BLOCK)
+    last_block = next(name for moment, name in reversed(events) if moment is Moment.BLOCK)
     stage = 0
-    for moment, name in trace.events:
+    for moment, name in events:
         if moment in (Moment.BLOCK, Moment.BLOCK_BACKWARD):
             stage = min(layout.stages_of(name), default=stage)
         elif moment is Moment.FORWARD_ENDS and name == last_block:

@@ -1,41 +1,24 @@
-"""One model and batch on one kind of hardware: the layouts, traces and storage that a search asks for."""
+"""One model and step on one kind of hardware: the layouts, traces and storage that a search asks for."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cached_property
 
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory.config.plans import ParallelEngineConfig
-from fsdp_factory.models.adapters.wrappers import adapted_names
 from fsdp_factory.models.reduced_depth import ReducedDepth
-from fsdp_factory.models.structure import enclosing
 from fsdp_factory.parallel.dry_run.run import DryRun, Memo
-from fsdp_factory.parallel.fsdp.units import ROOT
 from fsdp_factory.parallel.layout import Layout, resolve_layout
-from fsdp_factory.parallel.pipeline.resolve import holders_of, resolve_pipeline_layout
 from fsdp_factory.training.optim.roles import roles_of
-from .costs import Shares, UnitCosts, unit_costs
+from .choice import Choice
+from .costs import PipelinedStep, Step, UnitCosts, unit_costs
+from .extrapolation import Traces
 from .hardware import Hardware
-from .replay import REPLICATED, Held, Replay, storage_of
-from .stages import StagedModel
-from .trace import Trace, runnable_copy, tokens_in, trace_step
-
-
-class Choice(NamedTuple):
-    """The fields of `ParallelArguments` that a search fills in. None shards over all ranks that are left."""
-
-    fsdp_size: int | None = None
-    tp_size: int = 1
-    cp_size: int = 1
-    ep_size: int = 1
-    ep_fsdp_size: int | None = None
-    recompute: bool = False
-    pp_size: int = 1
-
-    def as_computed(self) -> "Choice":
-        """Without what only changes where weights are stored."""
-        return self._replace(fsdp_size=None, ep_fsdp_size=None, pp_size=1)
+from .replay import REPLICATED, Buffer, Held, Replay, storage_of
+from .stages import StagedModel, Staging
+from .trace import Trace, runnable_copy, trace_step
+from .workload import Workload
 
 
 class Untraceable(PlanError):
@@ -47,116 +30,145 @@ class Study:
         self,
         model: PreTrainedModel,
         reduced: ReducedDepth,
+        dry_run: DryRun,
         plan: ParallelEngineConfig,
         hardware: Hardware,
-        batch: Mapping[str, Any],
-        micro_batches: int,
-        optimizer: str | None = None,
-        has_reference: bool = False,
+        work: Workload,
+        report: Callable[[str], None],
     ) -> None:
-        self._held = Held(optimizer, has_reference, roles_of(reduced.model))
-        self.reduced, self.hardware, self.batch, self.micro_batches = reduced, hardware, batch, micro_batches
-        self.tokens = tokens_in(batch)
-        self._plan, self._dry_run, self._memo = plan, DryRun(reduced.model), Memo()
-        self._model, self._traced = model, set[Choice]()
+        """`report` is told of each piece of work that may take seconds."""
+        self.model, self.reduced, self.dry_run, self.plan = model, reduced, dry_run, plan
+        self.hardware, self.work, self.report = hardware, work, report
+        self.traces = Traces(work, plan.chunk_loss_size)
+        self._held = Held(work.step.optimizer, work.step.reference, roles_of(reduced.model))
+        self._memo = Memo()
+
+    @cached_property
+    def least_bytes(self) -> tuple[float, float]:
+        """The weights, gradients and optimizer state of the whole model, and its largest unit's buffers."""
+        layout = self.layout(Choice(), 1)
+        own = storage_of([*layout.units, REPLICATED], self.reduced, layout, self.hardware, False, self._held)
+        largest = max(sizes[Buffer.UNSHARDED] + sizes[Buffer.REDUCE_INPUT] for sizes in own.buffers.values())
+        return own.weights + own.optimizer + own.gradients, float(largest)
 
     def config(self, choice: Choice) -> ParallelEngineConfig:
-        """That of the whole model on the ranks of one stage."""
-        return self._plan.model_copy(
+        plan = self.plan
+        return plan.model_copy(
             update={
                 "fully_shard_parallel_size": choice.fsdp_size,
+                "fsdp_plan": plan.fsdp_plan.model_copy(update={"cpu_offload": choice.cpu_offload}),
                 "tensor_parallel_size": choice.tp_size,
+                "tp_plan": plan.tp_plan.model_copy(update={"sequence_parallel": choice.sequence_parallel}),
                 "context_parallel_size": choice.cp_size,
+                "cp_plan": plan.cp_plan.model_copy(update={"context_parallel_type": choice.cp_type}),
                 "expert_parallel_size": choice.ep_size,
                 "expert_fully_shard_parallel_size": choice.ep_fsdp_size,
+                "pipeline_parallel_size": choice.pp_size,
+                "pp_plan": plan.pp_plan.model_copy(update={"schedule": choice.pp_schedule}),
                 "recompute": choice.recompute,
-                "pipeline_parallel_size": 1,
+                "recompute_policy": choice.recompute_policy,
+                "activation_offload": choice.activation_offload,
             }
         )
 
     def layout(self, choice: Choice, world: int) -> Layout:
-        model, device_type = self.reduced.model, self.hardware.device_type
-        return self._memo.recall(
-            ("layout", choice, world),
-            lambda: resolve_layout(
-                self.config(choice), model, world // choice.pp_size, device_type, self._dry_run
-            ),
-        )
+        """That of the whole model on the ranks of one stage."""
+        ranks, choice = world // choice.pp_size, choice._replace(pp_size=1, pp_schedule="1f1b", micro_batch=1)
+        return self._memo.recall(("layout", choice, ranks), lambda: self._resolve(self.config(choice), ranks))
 
-    def staged(self, pp_size: int, recompute: bool) -> StagedModel:
+    def staged(self, choice: Choice) -> StagedModel:
         def cut() -> StagedModel:
-            model, plan = (
-                self._model,
-                self._plan.model_copy(update={"pipeline_parallel_size": pp_size, "recompute": recompute}),
-            )
-            layout = resolve_pipeline_layout(plan, self._memo.recall("full depth", lambda: DryRun(model)))
-            assert layout is not None
-            return StagedModel(model, layout, holders_of(model, layout, adapted_names(model)))
+            return StagedModel.of(self.model, self.reduced, self.dry_run, self.config(choice), self._memo)
 
-        return self._memo.recall(("staged", pp_size, recompute), cut)
-
-    def shares(self, staged: StagedModel, layout: Layout) -> Shares:
-        def find() -> Shares:
-            kept, root = self.reduced.kept_name, set(layout.units[ROOT].parameters)
-            of_experts = {name for name in staged.holders if enclosing(kept(name), layout.experts.grids)}
-            kinds = (
-                lambda own: own not in of_experts,
-                of_experts.__contains__,
-                lambda own: kept(own) in root,
-            )
-            return Shares(*map(staged.shares, kinds))
-
-        return self._memo.recall(("shares", id(staged), tuple(layout.experts.grids)), find)
-
-    def hidden_bytes(self, layout: Layout) -> float:
-        """Of a rank's hidden state between two blocks."""
-        width = getattr(self._model.config.get_text_config(), "hidden_size", 0)
-        shards = layout.sizes.cp * (layout.sizes.tp if layout.tensor.spans else 1)
-        return self.tokens * width * layout.compute_dtype.itemsize / shards
-
-    def has_traced(self, choice: Choice) -> bool:
-        return choice.as_computed() in self._traced
+        # Two stages of the reduced model show whether any can be cut.
+        two = Choice(pp_size=2, recompute=choice.recompute)
+        plain = self.config(two).model_copy(update={"pp_plan": type(self.plan.pp_plan)()})
+        self._memo.recall(("layout", two), lambda: self._resolve(plain, 2))
+        return self._memo.recall(("staged", choice.pp_size, choice.pp_schedule, choice.recompute), cut)
 
     def trace(self, choice: Choice, world: int) -> Trace:
         """Any `world` on which the choice is valid gives the same."""
-        choice = choice.as_computed()
-        trace = self._memo.recall(("trace", choice), lambda: self._trace(choice, world))
-        self._traced.add(choice)
-        return trace
+        own = choice.as_computed()._replace(
+            activation_offload=choice.recompute and self.hardware.is_accelerator
+        )
 
-    def replay(self, trace: Trace, layout: Layout) -> Replay:
-        return self._memo.recall(("replay", trace.events), lambda: Replay(trace.events, self.reduced, layout))
+        def both() -> tuple[Trace, Trace]:
+            self.traces.add(own, traces := self._trace(own, world // choice.pp_size))
+            return traces
 
-    def part(self, choice: Choice, world: int, replay: Replay, is_experts: bool) -> UnitCosts:
+        return self._memo.recall(("trace", own), both)[choice.activation_offload]
+
+    def step(self, choice: Choice, world: int, trace: Trace, micro_batches: int) -> Step:
+        layout = self.layout(
+            Choice(ep_size=choice.ep_size), choice.ep_size
+        )  # for its units, whatever their sizes
+        replay = self._memo.recall(("replay", trace.key), lambda: Replay(trace.events, self.reduced, layout))
+        if choice.pp_size == 1:
+            return Step(trace, replay, choice, self.hardware, micro_batches)
+        staged = self.staged(choice)
+        staging = self._memo.recall(
+            ("staging", trace.key, id(staged)),
+            lambda: Staging(staged, trace.events, replay, self.reduced, layout),
+        )
+        width = getattr(self.model.config.get_text_config(), "hidden_size", 0)
+        shards = choice.cp_size * (choice.tp_size if choice.sequence_parallel else 1)
+        hidden_bytes = self.work.tokens(choice.micro_batch) * width * layout.compute_dtype.itemsize / shards
+        return PipelinedStep(
+            trace, replay, choice, self.hardware, micro_batches, staging, hidden_bytes, world
+        )
+
+    def part(self, choice: Choice, world: int, step: Step, is_experts: bool) -> UnitCosts:
         """What the experts that are sharded by EP add to a step, or what all other parameters do."""
+        ranks, accumulates = world // choice.pp_size, step.micro_batches > 1
+        # Only FP8 gathers otherwise under recomputation.
+        recompute = choice.recompute and self.plan.quantization_plan.recipe_name is not None
+        alike = (
+            (choice.ep_size, choice.ep_fsdp_size)
+            if is_experts
+            else (choice.fsdp_size, choice.tp_size, choice.ep_size > 1)
+        )
+
+        def stored() -> Layout:
+            own = choice._replace(
+                cp_size=1, recompute=recompute, recompute_policy="full", activation_offload=False
+            )
+            return self.layout(own, world)
 
         def find() -> UnitCosts:
-            layout = self.layout(choice, world)
+            layout = self._memo.recall(("stored", *question), stored)
             units = [u for u in (*layout.units, REPLICATED) if (u in layout.experts.grids) == is_experts]
-            storage = storage_of(
-                units, self.reduced, layout, self.hardware, self.micro_batches > 1, self._held
+            storage = self._memo.recall(
+                ("storage", *question, accumulates),
+                lambda: storage_of(units, self.reduced, layout, self.hardware, accumulates, self._held),
             )
-            return unit_costs(storage, replay, layout, self.hardware, self.micro_batches, is_experts)
+            return unit_costs(storage, step.replay, layout, self.hardware, is_experts)
 
-        return self._memo.recall(("part", choice, world, replay, is_experts), find)
+        question = (*alike, ranks, recompute, choice.cpu_offload)
+        return self._memo.recall(("part", *question, accumulates, step.replay), find)
 
-    def _trace(self, choice: Choice, world: int) -> Trace:
-        layout = self.layout(choice, world)
+    def _resolve(self, config: ParallelEngineConfig, world: int) -> Layout:
+        return resolve_layout(config, self.reduced.model, world, self.hardware.device_type, self.dry_run)
+
+    def _trace(self, choice: Choice, world: int) -> tuple[Trace, Trace]:
+        self.report(f"tracing {choice._replace(activation_offload=False)}")
+        layout, batch = self.layout(choice, world), self.work.batch(choice.micro_batch)
         try:
             runnable = self._memo.recall("runnable", lambda: runnable_copy(self.reduced.model))
-            return trace_step(runnable, self.reduced, layout, self.batch, self.hardware)
+            return trace_step(
+                runnable, self.reduced, layout, batch, self.hardware, self.work.step.full_logits
+            )
         except PlanError:
             raise
         except Exception as error:
             model = self.reduced.model
             positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-            length = self.batch["input_ids"].shape[-1] if "input_ids" in self.batch else 0
+            length = batch["input_ids"].shape[-1] if "input_ids" in batch else 0
             fix = (
                 f"Its config has {positions} positions, and a row has {length} tokens. Use shorter rows."
                 if positions and 0 < positions < length
                 else "It needs a batch that it can train on; fsdp_factory.plan takes your own as `batch`."
             )
             raise Untraceable(
-                f"{type(model).__name__} could not be traced on a batch of {', '.join(self.batch)} "
+                f"{type(model).__name__} could not be traced on a batch of {', '.join(batch)} "
                 f"({type(error).__name__}: {error}). {fix}"
             ) from error

@@ -1,10 +1,10 @@
 """One micro-batch on rank 0, through the engine's own passes, on fake tensors."""
 
-import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,11 @@ from fsdp_factory.parallel.fsdp.apply import all_reduce_over_tp
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.training.loss.targets import loss_of
-from .fake_cluster import FakeMesh, accelerator_kernels, ordinary_attention
+from .fake_cluster import FakeMesh
+from .fake_kernels import accelerator_kernels, gather_in_fp8, usual_values
 from .fake_tensor import FakeMode, FakeTensor
 from .hardware import Hardware
-from .tracker import Event, Hooks, Moment, Segment, Tracker
+from .tracker import AXES, KEPT, Event, Hooks, Moment, Segment, Tracker, Use
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,23 @@ class Trace:
     """The same where their sum is largest, before the next event."""
     times: np.ndarray
     """Seconds of work, up to the next event."""
+    launching: float
+    """The part of those that would not grow with the batch."""
     volumes: np.ndarray
     calls: np.ndarray
+    key: int
+    """Traces that share it have the same events."""
+    operators: int
+    """How many it took to make it."""
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         return float(self.times.sum())
 
-    def towards(self, other: "Trace", share: float) -> "Trace":
-        """A mixture of two traces with the same events."""
-        names = [field.name for field in dataclasses.fields(self) if field.name != "events"]
-        return Trace(
-            self.events, *((1 - share) * getattr(self, n) + share * getattr(other, n) for n in names)
-        )
+    @cached_property
+    def kept(self) -> float:
+        """The most activations between two events."""
+        return float(self.starts[:, Use.ACTIVATIONS].max())
 
 
 def trace_step(
@@ -62,32 +67,38 @@ def trace_step(
     layout: Layout,
     batch: Mapping[str, Any],
     hardware: Hardware,
-) -> Trace:
-    model, tracker = copy_model(runnable), Tracker()
+    full_logits: bool,
+) -> tuple[Trace, Trace]:
+    """Without `activation_offload`, and with it if the layout has it."""
+    model, tracker = copy_model(runnable), Tracker(hardware, bool(layout.compiled))
     mesh = FakeMesh(layout.sizes, tracker)
-    made = run_passes((each for each in PASSES if each.is_planned), model, layout, mesh)
-    _fake_parameters(model, layout)
-    for name in layout.units:
-        all_reduce_over_tp(model, name, layout, mesh)
-    hooks = Hooks(model, layout, tracker)
-    # Routing holds some integers for each token and chosen expert.
-    most_integers = max(2**22, 64 * tokens_in(batch))
-    kernels = accelerator_kernels(tracker, hardware) if hardware.is_accelerator else nullcontext()
-    with kernels, ordinary_attention(), _without_collections(), FakeMode(tracker, hardware, most_integers):
-        inputs = dict(made["cp"].admit(made["loss"].admit(map_tensors(torch.clone, dict(batch)))))
-        with made["loss"].lean(TokenNormalizer(mesh), 1.0):
-            if (loss := loss_of(model(**without_cache(model, inputs)))) is None:
-                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
-            loss.backward()
-        hooks.finish()
-        return _summed(list(_at_full_depth(tracker.segments, reduced)))
+    with accelerator_kernels(tracker) if hardware.is_accelerator else nullcontext():
+        made = run_passes((each for each in PASSES if each.is_planned), model, layout, mesh)
+        _fake_parameters(model, layout)
+        if made["fp8"]:
+            gather_in_fp8(made["fp8"], list(map(model.get_parameter, layout.fp8.gathered)))
+        for name in layout.units:
+            all_reduce_over_tp(model, name, layout, mesh)
+        hooks = Hooks(model, layout, tracker)
+        # Routing holds some integers for each token and chosen expert.
+        most_integers = max(2**22, 64 * batch["input_ids"].numel() if "input_ids" in batch else 0)
+        with usual_values(model), _without_collections(), FakeMode(tracker, most_integers):
+            inputs = dict(made["cp"].admit(made["loss"].admit(map_tensors(_on_device, dict(batch)))))
+            with nullcontext() if full_logits else made["loss"].lean(TokenNormalizer(mesh), 1.0):
+                output = model(**without_cache(model, inputs))
+                if (loss := loss_of(output)) is None:
+                    raise PlanError(
+                        f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
+                    )
+                output = output if full_logits else None
+                if loss.requires_grad:
+                    loss.backward()
+            hooks.finish()
+            return _summed(list(_at_full_depth(tracker.segments, reduced)), tracker)
 
 
-def tokens_in(batch: Mapping[str, Any]) -> int:
-    """Or its rows, if it has no text."""
-    if (tokens := batch.get("input_ids")) is not None:
-        return tokens.numel()
-    return len(next(value for value in batch.values() if isinstance(value, Tensor) and value.ndim))
+def _on_device(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def runnable_copy(skeleton: PreTrainedModel) -> PreTrainedModel:
@@ -152,15 +163,30 @@ def _at_full_depth(segments: list[Segment], reduced: ReducedDepth) -> Iterator[t
                 yield from repeated(moment, follower)
 
 
-def _summed(named: list[tuple[Event, Segment]]) -> Trace:
+def _summed(named: list[tuple[Event, Segment]], tracker: Tracker) -> tuple[Trace, Trace]:
     events, segments = zip(*named, strict=True)
     changes = np.array([segment.change for segment in segments], dtype=float)
     starts = changes.cumsum(0) - changes
-    return Trace(
-        events,
-        starts,
-        starts + np.array([segment.peak for segment in segments]),
-        np.array([segment.seconds for segment in segments]),
-        np.sum([segment.volumes for segment in segments], 0),
-        np.sum([segment.calls for segment in segments], 0),
-    )
+    peaks = starts + np.array([segment.peak for segment in segments])
+
+    def trace(most_kept: float, offloads: bool) -> Trace:
+        def merged(held: np.ndarray) -> np.ndarray:
+            own = held[:, :KEPT].copy()
+            own[:, Use.ACTIVATIONS] += held[:, KEPT].clip(max=most_kept)
+            return own
+
+        return Trace(
+            events,
+            merged(starts),
+            merged(peaks),
+            np.array([segment.seconds for segment in segments]),
+            sum(segment.launching for segment in segments),
+            np.sum([segment.volumes for segment in segments], 0)
+            * [offloads or axis != "host" for axis in AXES],
+            np.sum([segment.calls for segment in segments], 0),
+            hash(events),
+            tracker.operators,
+        )
+
+    # A call's tensors come back while the one after it runs its backward.
+    return trace(np.inf, False), trace(2 * max(tracker.offloadable, default=0), True)

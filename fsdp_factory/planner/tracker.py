@@ -15,9 +15,10 @@ from fsdp_factory._base.kept import is_first_call_only
 from fsdp_factory.models.structure import find_blocks
 from fsdp_factory.parallel.fsdp.apply import casts_inputs, without_views
 from fsdp_factory.parallel.layout import Layout
+from .hardware import Hardware
 
-AXES = ("tp", "cp", "ep")
-"""Those on which the model's own passes send. What FSDP sends is worked out apart."""
+AXES = ("tp", "cp", "ep", "host")
+"""Where the model's own passes send. What FSDP sends is worked out apart."""
 
 
 class Use(IntEnum):
@@ -25,6 +26,10 @@ class Use(IntEnum):
     LOSS = 1
     UNSHARDED_GRADIENTS = 2
     """Of a unit, until FSDP has reduced them."""
+
+
+KEPT = len(Use)
+"""While tracing, the activations that `activation_offload` would take are counted apart."""
 
 
 class Moment(Enum):
@@ -49,32 +54,43 @@ class Segment:
     """From one event to the next. Bytes are by `Use`, and counted from the segment's start."""
 
     event: Event
-    change: list[int] = field(default_factory=lambda: [0] * len(Use))
-    peak: list[int] = field(default_factory=lambda: [0] * len(Use))
+    change: list[int] = field(default_factory=lambda: [0] * (KEPT + 1))
+    peak: list[int] = field(default_factory=lambda: [0] * (KEPT + 1))
     seconds: float = 0.0
+    launching: float = 0.0
+    """The part of `seconds` in operators that are too small to keep the device busy."""
     volumes: list[float] = field(default_factory=lambda: [0.0] * len(AXES))
     """By axis. Of its volume, each of n ranks sends (n - 1) / n."""
     calls: list[int] = field(default_factory=lambda: [0] * len(AXES))
 
 
 class Tracker:
-    def __init__(self) -> None:
+    def __init__(self, hardware: Hardware, is_compiled: bool) -> None:
+        self.hardware, self._is_compiled, self.operators = hardware, is_compiled, 0
         self.segments = [Segment(Event(Moment.START, ""))]
+        self.offloadable: list[int] = []
+        """The bytes of each recomputed call."""
         self.use = Use.ACTIVATIONS
         """What new tensors count as."""
 
     def mark(self, moment: Moment, module: str) -> None:
         self.segments.append(Segment(Event(moment, module)))
 
-    def add(self, use: Use, size: int) -> None:
+    def add(self, use: int, size: int) -> None:
         segment = self.segments[-1]
         segment.change[use] += size
         if size > 0 and sum(segment.change) > sum(segment.peak):
             segment.peak = segment.change.copy()
 
-    def work(self, seconds: float) -> None:
-        if not is_first_call_only.get():
-            self.segments[-1].seconds += seconds
+    def work(self, flops: float, moved: float, kind: str) -> None:
+        """`kind` names the rate of its arithmetic."""
+        if is_first_call_only.get():
+            return
+        hardware, segment = self.hardware, self.segments[-1]
+        share = hardware.compiled if self._is_compiled and not flops and self.use != Use.LOSS else 1
+        seconds = max(flops / hardware.rate(kind), moved / hardware.memory_bandwidth)
+        segment.seconds += share * max(seconds, hardware.launch)
+        segment.launching += share * hardware.launch * (seconds < hardware.launch)
 
     def send(self, axis: str, volume: float) -> None:
         segment, index = self.segments[-1], AXES.index(axis)
@@ -90,10 +106,10 @@ class Allocation:
     def __init__(self, tracker: Tracker | None, size: int) -> None:
         self._tracker, self.size = tracker, size
         if tracker:
-            self._use = tracker.use
+            self._use: int = tracker.use
             tracker.add(self._use, size)
 
-    def move(self, use: Use) -> None:
+    def move(self, use: int) -> None:
         if self._tracker:
             self._tracker.add(self._use, -self.size)
             self._tracker.add(use, self.size)

@@ -1,80 +1,14 @@
-"""The words, notes and table cells that the terminal and the page share."""
+"""The words and table cells that the terminal and the page share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from transformers import PreTrainedModel
-
-from fsdp_factory._base.compat.hf_models import attention_of
-from fsdp_factory._base.errors import PlanError, abridge
+from fsdp_factory._base.errors import abridge
 from fsdp_factory._base.markup import Table
-from fsdp_factory.config.arguments import Arguments
-from fsdp_factory.config.patterns import generalize
 from fsdp_factory.engine.display import size
-from fsdp_factory.models.structure import enclosing
-from fsdp_factory.parallel.layout import Layout
+from .choice import SEARCHED, Choice
 from .estimates import Details, Estimate, Findings
-from .hardware import Hardware
 from .search import MOST_RANKS
-from .study import Choice
-
-_LARGE_SHARE = 0.1
-"""Of a model's parameters."""
-
-
-def notes_on(
-    model: PreTrainedModel,
-    args: Arguments,
-    layout: Layout,
-    hardware: Hardware,
-    refusals: Mapping[str, PlanError],
-) -> Iterator[str]:
-    yield from layout.warnings
-    yield from _advice(model, args, layout)
-    yield from _caveats(args, layout, hardware)
-    by_field: dict[str, list[str]] = {}
-    for what in refusals:
-        by_field.setdefault(what.partition("=")[0], []).append(what)
-    for names in by_field.values():
-        yield f"Left out: {abridge(names)}. {refusals[names[0]].problems[0]}"
-
-
-def _advice(model: PreTrainedModel, args: Arguments, layout: Layout) -> Iterator[str]:
-    has_heads = hasattr(config := model.config.get_text_config(), "num_attention_heads")
-    if has_heads and attention_of(config) == "eager" and not args.optimization.use_flash_attn:
-        yield "This model's attention is eager, which holds all scores. Try use_flash_attn=True."
-    sizes = {
-        f"{path}.{name}": parameter.numel()
-        for path, module in model.named_modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim > 1 and len(parameter) < layout.sizes.world // layout.sizes.tp
-        if not enclosing(f"{path}.{name}", layout.experts.grids)
-    }
-    if sum(sizes.values()) > _LARGE_SHARE * model.num_parameters() and not args.parallel.shard_placement_fn:
-        yield (
-            f"The first dimension of {abridge(generalize(sizes), limit=2)} is below the number of ranks, "
-            "so more shards only add padding. Try shard_placement_fn='shard_by_dim_1'."
-        )
-
-
-def _caveats(args: Arguments, layout: Layout, hardware: Hardware) -> Iterator[str]:
-    if layout.fp8.scheme:
-        yield "The figures are those without the FP8 recipe, which is only checked."
-    if layout.compiled:
-        yield "The figures are those without compile, which mostly needs less."
-    if layout.experts.customs:
-        yield "These experts pick rows by value, so the figures leave out some of their work and traffic."
-    if hardware.is_accelerator and layout.config.features:
-        yield "The kernel switches are traced with the CPU's kernels. The device's own may need less."
-    if hardware.is_accelerator and args.parallel.cpu_offload:
-        yield "The figures leave out what cpu_offload keeps on the host, and the time of copying it."
-    if hardware.is_measured:
-        needed = {
-            "in a node": hardware.devices_per_node > 1,
-            "between nodes": layout.sizes.world > hardware.devices_per_node,
-        }
-        for link in hardware.unmeasured_links:
-            if needed[link] and layout.sizes.world > 1:
-                yield f"The report has no speed for links {link}, so a nominal one is used."
+from .study import Study
 
 
 def duration(seconds: float) -> str:
@@ -85,59 +19,83 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def label(choice: Choice) -> str:
-    sizes = {name.removesuffix("_size"): n for name, n in choice._asdict().items() if name != "recompute"}
-    words = [f"{name}={n}" for name, n in sizes.items() if n and (n > 1 or "fsdp" in name)]
-    return " ".join([*words, "recompute"] if choice.recompute else words)
+def distinct(layouts: Iterable[Estimate]) -> list[Estimate]:
+    """The best of each outline, so that a table is not one layout with several shardings."""
+    firsts: dict[object, Estimate] = {}
+    for layout in layouts:
+        firsts.setdefault(layout.choice.outline, layout)
+    return list(firsts.values())
+
+
+def batching(layout: Estimate) -> str:
+    return f"{layout.micro_batches} x {layout.micro_batch}"
 
 
 def why_first(layouts: Sequence[Estimate], memory: int) -> str:
     """For layouts of which the first fits."""
-    best, fitting = layouts[0], sum(layout.fits for layout in layouts)
-    needs = f"{size(best.peak_bytes)} of {size(memory)}"
+    best, needs = layouts[0], f"{size(layouts[0].peak_bytes)} of {size(memory)}"
     if len(layouts) == 1:
         return f"The layout fits: it needs {needs}."
-    if fitting == 1:
-        reason = f"Of {len(layouts):,} layouts, only {label(best.choice)} fits: it needs {needs}."
-    else:
-        reason = (
-            f"Of {len(layouts):,} layouts, {fitting:,} fit, and {label(best.choice)} is the fastest of them. "
-            f"It needs {needs}. {_against(best, layouts[1])}"
-        )
-    fastest = max(layouts, key=lambda layout: layout.tokens_per_second)
-    if (gain := fastest.tokens_per_second / best.tokens_per_second - 1) >= 0.01:
+    fitting = [layout for layout in layouts if layout.fits]
+    rivals = [layout for layout in fitting if layout.is_traced]
+    fastest = max(rivals, key=lambda layout: layout.tokens_per_second)
+    reason = f"Of {len(layouts):,} layouts weighed, {len(fitting):,} fit. {best.choice} needs {needs}"
+    if (gain := fastest.tokens_per_second / best.tokens_per_second - 1) >= 0.005:
         reason += (
-            f" With {size(fastest.peak_bytes)} a rank, {label(fastest.choice)} would be {gain:.0%} faster."
+            f". {fastest.choice} may be {gain:.0%} faster, which is within the planner's error for it, so "
+            "the simpler one is first."
         )
+    else:
+        others = [layout for layout in distinct(fitting) if layout is not best]
+        reason += ", and is the fastest that was traced." + "".join(
+            f" {_against(best, second)}" for second in others[:1]
+        )
+    if best.choice.cpu_offload:
+        reason += f" It keeps {size(best.host_bytes)} a rank on the host."
+    larger = max(
+        (own for own in layouts if not own.fits), key=lambda own: own.tokens_per_second, default=best
+    )
+    if (gain := larger.tokens_per_second / fastest.tokens_per_second - 1) >= 0.1:
+        reason += f" With about {size(larger.peak_bytes)} a rank, {larger.choice} would be {gain:.0%} faster."
     return reason
 
 
 def _against(best: Estimate, second: Estimate) -> str:
     loss = best.tokens_per_second / second.tokens_per_second - 1
     if loss < 0.01:
-        return f"The next, {label(second.choice)}, is within 1% and needs {size(second.peak_bytes)}."
+        return f"The next, {second.choice}, is about as fast and needs {size(second.peak_bytes)}."
     waits = [layout.waiting_seconds / layout.step_seconds for layout in (second, best)]
     if waits[0] - waits[1] >= loss / (1 + loss) / 2:
         cause = f"it waits for other ranks {waits[0]:.0%} of the time, against {waits[1]:.0%}"
     elif second.choice.recompute and not best.choice.recompute:
-        cause = "it computes each block twice"
-    elif second.choice.as_computed() == best.choice.as_computed():
-        cause = "each rank updates and copies more of the weights"
+        cause = "it computes part of each block twice"
     else:
-        cause = "its ranks repeat more of each other's work"
-    return f"The next, {label(second.choice)}, takes {loss:.0%} longer per token: {cause}."
+        cause = "its ranks copy more, or repeat more of each other's work"
+    return f"The next, {second.choice}, takes {loss:.0%} longer per token: {cause}."
 
 
-def why_none(leanest: Estimate, memory: int, smallest: tuple[int, Choice] | None) -> str:
-    needs = f"the leanest, {label(leanest.choice)}, needs {size(leanest.peak_bytes)}"
-    reason = f"No layout fits in {size(memory)}: {needs}."
+def why_none(leanest: Estimate, memory: int, smallest: tuple[int, Choice] | None, study: Study) -> str:
+    held, host = leanest.at_peak, study.hardware.host_memory
+    reason = (
+        f"No layout fits in {size(memory)}: the leanest, {leanest.choice}, needs {size(leanest.peak_bytes)}"
+    )
+    reason += (
+        f", and {size(leanest.host_bytes)} of the host's {size(host)}." if leanest.host_bytes > host else "."
+    )
     if smallest:
-        ranks, choice = smallest
-        return f"{reason} The smallest cluster that would do has {ranks:,} ranks, with {label(choice)}."
-    fixes = ["Leave more of the parallel arguments open, and see the notes."]
-    if leanest.at_peak.activations + leanest.at_peak.loss > leanest.peak_bytes / 10:
-        fixes.append("Shorter or fewer rows in a micro-batch would help too.")
-    return f"{reason} No cluster of up to {MOST_RANKS:,} ranks would do. {' '.join(fixes)}"
+        reason += f" The smallest cluster that would do has {smallest[0]:,} ranks, with {smallest[1]}."
+    else:
+        reason += f" No cluster of up to {MOST_RANKS:,} ranks would do."
+    lacking, fixes = leanest.peak_bytes - memory, []
+    if any(name in leanest.given for name in SEARCHED):
+        fixes.append("leaving more of the parallel arguments open")
+    if held.activations + held.loss > lacking:
+        fixes.append("shorter rows" + ", or fewer in a micro-batch" * (leanest.micro_batch > 1))
+    if leanest.step.optimizer in (None, "adamw") and 0.75 * held.optimizer > lacking:
+        fixes.append("optimizer='adamw_8bit'")
+    if held.optimizer + held.gradients + held.weights / 2 > lacking and held.gradients > held.weights / 2:
+        fixes.append("LoRA")
+    return reason + f" On these ranks, try {'; or '.join(fixes)}." * bool(fixes)
 
 
 def setting(findings: Findings) -> list[str]:
@@ -150,13 +108,14 @@ def setting(findings: Findings) -> list[str]:
 
 
 def layout_table(layouts: Iterable[Estimate]) -> Table:
-    rows: Table = [("layout", "peak", "fits", "step", "tokens/s")]
+    rows: Table = [("layout", "batches", "peak", "fits", "step", "tokens/s")]
     for layout in layouts:
         peak = ("" if layout.is_traced else "~") + size(layout.peak_bytes)
         fits = "yes" if layout.fits else "no"
         rows.append(
             (
-                label(layout.choice),
+                str(layout.choice),
+                batching(layout),
                 peak,
                 fits,
                 duration(layout.step_seconds),

@@ -83,6 +83,10 @@ class ProxyModel:
         for module, custom in customs.items():
             mix = functools.partial(_mix_in_place_of_custom, custom.output_width)
             stand_ins[module] = custom.answering(module, mix)
+        for module in modules.values():
+            sizes = (own.numel() for own in module.parameters(recurse=False))
+            if module not in stand_ins and max(sizes, default=0) > _LARGEST_RANDOM_WEIGHT:
+                chain(module).wrap("dry_run.constant", _with_constant_weights)
         for module, forward in stand_ins.items():
             before = chain(module).implemented_by  # someone else's must still be known as such
             chain(module).replace(FOREIGN if before == FOREIGN else "dry_run", forward, supersedes=[before])
@@ -163,6 +167,26 @@ class DirectReads(TorchFunctionMode):
                     if id(own) in self._names:
                         self.names.add(self._names[id(own)])
         return func(*args, **kwargs or {})
+
+
+class _ConstantWeights(TorchFunctionMode):
+    """A matmul with a weight that is one number is a sum."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.bmm, torch.matmul) and len(args) == 2 and not kwargs:
+            left, right = args
+            if (
+                min(left.ndim, right.ndim) > 1
+                and left.shape[-1] == right.shape[-2]
+                and not any(right.stride())
+            ):
+                return left.sum(-1, keepdim=True) * right[..., :1, :]
+        return func(*args, **kwargs or {})
+
+
+def _with_constant_weights(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with _ConstantWeights():
+        return forward(*args, **kwargs)
 
 
 def alike(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:

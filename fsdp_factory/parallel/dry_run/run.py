@@ -19,7 +19,7 @@ from fsdp_factory._base.kept import first_call_only
 from fsdp_factory.config.patterns import generalize
 from fsdp_factory.models.adapters.wrappers import bare
 from fsdp_factory.models.copies import weightless_copy
-from fsdp_factory.models.inputs import MEDIA, media_for
+from fsdp_factory.models.inputs import MEDIA, Media, media_for
 from fsdp_factory.models.structure import find_blocks
 from ..rng import seeded
 from .proxy import ProxyModel
@@ -50,8 +50,10 @@ class Memo:
 class DryRun(Memo):
     """Of a model as it is now, without its adapters. A check leaves the proxy as it found it."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, is_sampled: bool = False) -> None:
+        """`is_sampled` lets one rank's check stand for all, which is enough to plan."""
         super().__init__()
+        self.is_sampled = is_sampled
         self._failure: Exception | None = None
         with bare(model):
             try:
@@ -86,9 +88,13 @@ class DryRun(Memo):
             self.proxy.run(self.proxy.linear)
         return frozenset(idle)
 
-    @cached_property
+    @property
     def media(self) -> dict[str, dict[str, Tensor]]:
         """A batch for each of the `modalities` for which one can be made."""
+        return {name: batch for name, (_, batch) in self.conventions.items()}
+
+    @cached_property
+    def conventions(self) -> dict[str, tuple[Media, dict[str, Tensor]]]:
         proxy, batches, outputs = self.proxy, {}, dict[Hashable, Any]()
 
         def once(kind: type, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +108,7 @@ class DryRun(Memo):
         proxy.on_linear = proxy.linear
         for name in filter(MEDIA.__contains__, self.modalities):
             with suppress(Exception), seeded(0, torch.device("cpu")):
-                _, batches[name] = media_for(proxy.model, name, proxy.tokens()[0])
+                batches[name] = media_for(proxy.model, name, proxy.tokens()[0])
         return batches
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
@@ -27,13 +27,22 @@ def resolve_pipeline_layout(config: ParallelEngineConfig, dry_run: DryRun) -> Pi
         return None
     require_names("pipeline")
     question = ("stages", ranks, config.pp_plan, config.recompute)
-    try:
+    with naming_the_plan(config, dry_run.model):
         graph = dry_run.recall("nodes", lambda: trace_nodes(dry_run))
-        return dry_run.recall(question, lambda: _checked(_layout(config, graph, dry_run), dry_run))
+        return dry_run.recall(question, lambda: _checked(cut(config, graph, dry_run), dry_run))
+
+
+@contextmanager
+def naming_the_plan(config: ParallelEngineConfig, model: nn.Module) -> Iterator[None]:
+    """Makes a sentence of a refusal that is a clause."""
+    try:
+        yield
     except PlanError as error:
-        subject = f"pp_size={ranks}" + " with these pp_cuts" * (config.pp_plan.cuts is not None)
+        subject = f"pp_size={config.pipeline_parallel_size}" + " with these pp_cuts" * bool(
+            config.pp_plan.cuts
+        )
         cause = str(error) + "." * (not str(error).endswith("?"))
-        raise PlanError(f"{subject} cannot be used with {type(dry_run.model).__name__}: {cause}") from error
+        raise PlanError(f"{subject} cannot be used with {type(model).__name__}: {cause}") from error
 
 
 def holders_of(
@@ -61,7 +70,8 @@ def name_of_cut(node: Node) -> str:
     return f"{node[0]}@{node[1]}" if node[1] else node[0]
 
 
-def _layout(config: ParallelEngineConfig, graph: NodeGraph, dry_run: DryRun) -> PipelineLayout:
+def cut(config: ParallelEngineConfig, graph: NodeGraph, dry_run: DryRun) -> PipelineLayout:
+    """Not yet checked. Raises a `PlanError` that is a clause."""
     plan, ranks, order, blocks = config.pp_plan, config.pipeline_parallel_size, graph.order, set(graph.blocks)
     if read := [name for name, own in graph.weight_readers.items() if END in own and enclosing(name, blocks)]:
         raise PlanError(f"it reads {abridge(read, 2)} outside its block. Use pp_size=1")

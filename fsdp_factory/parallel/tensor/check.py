@@ -100,10 +100,12 @@ class _LayerMismatch(Exception):
     pass
 
 
-def find_fault(proxy: ProxyModel, trace: ProxyTrace, regions: Sequence[Region]) -> Region | None:
+def find_fault(dry_run: DryRun, trace: ProxyTrace, regions: Sequence[Region]) -> Region | None:
     """The first region that a rank would compute wrongly. The gradients follow, by the rule in `mesh.py`."""
-    faults = (_check_rank(proxy, trace, regions, tp_rank) for tp_rank in range(trace.degree))
-    return next(filter(None, faults), None) if regions else None
+    ranks = range(trace.degree - 1 if dry_run.is_sampled else 0, trace.degree)
+    faults = (_check_rank(dry_run.proxy, trace, regions, tp_rank) for tp_rank in ranks)
+    question = ("regions", trace.degree, *(tuple(region.layers) for region in regions))
+    return dry_run.recall(question, lambda: next(filter(None, faults), None)) if regions else None
 
 
 def _check_rank(

@@ -71,7 +71,7 @@ def resolve_tensor_layout(
             f"without weights ({type(error).__name__}: {error}). Use tp_size=1."
         ) from error
     resolver = _Resolver(plan, dry_run, trace, reserved)
-    return dry_run.recall(("tensor", degree, frozenset(reserved)), lambda: resolver.resolve(world))
+    return dry_run.recall(("tensor", degree, plan, frozenset(reserved)), lambda: resolver.resolve(world))
 
 
 class _Resolver:
@@ -79,7 +79,7 @@ class _Resolver:
         self, plan: TPPlanConfig, dry_run: DryRun, trace: ProxyTrace, reserved: Collection[str]
     ) -> None:
         self._plan, self._model, self._proxy, self._trace = plan, dry_run.model, dry_run.proxy, trace
-        self._degree, self._modalities = trace.degree, dry_run.modalities
+        self._dry_run, self._degree, self._modalities = dry_run, trace.degree, dry_run.modalities
         self._aliases = parameter_aliases(self._model)
         self._reserved, self._unsplittable = set(reserved), {*reserved, *trace.read_directly}
         self._found = [
@@ -214,7 +214,7 @@ class _Resolver:
         # A layer whose outputs all ranks need, as a lone KV head's are, stays whole.
         regions = [replace(r, colwise={n: split for n, split in r.colwise.items() if split}) for r in wanted]
         regions = [region for region in regions if region.colwise and not self._wrapped(region)]
-        while fault := find_fault(self._proxy, self._trace, regions):
+        while fault := find_fault(self._dry_run, self._trace, regions):
             regions = [region for region in regions if self._kind(region) != self._kind(fault)]
         passed = {region.rowwise for region in regions}
         return regions, [region for region in wanted if region.rowwise not in passed]

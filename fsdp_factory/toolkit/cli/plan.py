@@ -12,16 +12,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.epilog = (
         "Any argument of create can follow, as in --parallel.tp_size 2 or --model.attn_implementation eager. "
-        "Sizes and recompute are searched unless they are given."
+        "Sizes and switches are searched unless they are given."
     )
     parser.add_argument("model", help="a Hub id, or a folder with a config.json")
     parser.add_argument("--world-size", type=int, metavar="N", help="ranks (default: those that run this)")
     parser.add_argument(
         "--memory", help="for the tensors of one rank, as in 64GiB (default: 90%% of the device's)"
     )
-    parser.add_argument("--seq-len", type=int, required=True, metavar="S", help="tokens in a row")
-    parser.add_argument("--micro-batch", type=int, default=1, metavar="B", help="rows in one (default: 1)")
-    parser.add_argument("--micro-batches", type=int, default=1, metavar="M", help="in a step (default: 1)")
+    parser.add_argument("--seq-len", type=int, metavar="S", help="tokens in a row")
+    parser.add_argument(
+        "--batch-size", type=int, metavar="G", help="rows in a step (default: B for each rank)"
+    )
+    parser.add_argument(
+        "--micro-batch", type=int, metavar="B", help="rows in one (default: searched, with G; else 1)"
+    )
+    parser.add_argument("--micro-batches", type=int, metavar="M", help="in a step, on each data rank")
+    parser.add_argument("--images", type=int, metavar="I", help="in each row")
+    parser.add_argument(
+        "--image-size", type=int, metavar="P", help="pixels on a side, where any size is taken"
+    )
     parser.add_argument("--devices-per-node", type=int, metavar="K", help="(default: 8, or the report's)")
     parser.add_argument(
         "--device", metavar="NAME", help="a100, h100, h200, 910b or cpu (default: this machine's)"
@@ -29,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", type=Path, metavar="FILE", help="a report of doctor --out")
     parser.add_argument("--optimizer", metavar="NAME", help="of engine.optimizer (default: torch's AdamW)")
     parser.add_argument("--reference", action="store_true", help="count a frozen copy of the model too")
-    parser.add_argument("--json", action="store_true", help="print every layout as JSON")
+    parser.add_argument("--json", action="store_true", help="print all layouts as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the best layout, for from_file")
     parser.set_defaults(run=run, overrides=[])
@@ -52,6 +61,9 @@ def run(flags: argparse.Namespace) -> None:
         world_size=flags.world_size,
         memory=flags.memory,
         seq_len=flags.seq_len,
+        batch_size=flags.batch_size,
+        images=flags.images,
+        image_size=flags.image_size,
         micro_batch=flags.micro_batch,
         micro_batches=flags.micro_batches,
         devices_per_node=flags.devices_per_node,

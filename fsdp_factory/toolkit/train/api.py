@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from fsdp_factory.models.configuration import read_settings
 from fsdp_factory.models.hf_files.files import open_weights
 from fsdp_factory.models.hf_files.source import digests
 from fsdp_factory.models.hf_files.writer import ADAPTER
+from fsdp_factory.planner.auto import choose_layout
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.runtime.ranks import (
     downloading,
@@ -35,6 +37,7 @@ from fsdp_factory.runtime.ranks import (
 from .cache import digest
 from .data import RunData, data_settings, load_data
 from .folder import SAMPLES, WEIGHTS, RunFolder, Settings, write_state
+from .layout import for_the_planner, with_layout
 from .schedule import StepPlan
 from .setup import Setup, export_settings, set_up
 from .trainer import RunTrainer, trainer_arguments
@@ -63,8 +66,11 @@ def train(run: RunArguments, meeting_folder: str | None = None) -> None:
 
 def _train(run: RunArguments, folder: RunFolder, device: torch.device) -> None:
     (setup, data), is_first = _prepare(run, device), dist.get_rank() == 0
+    if run.parallel.auto:
+        chosen = choose_layout(for_the_planner(setup.arguments, data.longest), device).parallel
+        run, setup = with_layout(run, chosen), replace(setup, arguments=with_layout(setup.arguments, chosen))
     with together(device):
-        plan = StepPlan.of(run.training, run.dp_size(dist.get_world_size()), data.train)
+        plan = StepPlan.of(run.training, run.parallel.dp_size(dist.get_world_size()), data.train)
         settings = settings_of(setup, data, plan)
     require_agreement(settings, "settings and data", "Give each host the same files.")
     with together(device):
@@ -102,7 +108,7 @@ def _train(run: RunArguments, folder: RunFolder, device: torch.device) -> None:
 
 def check_beforehand(run: RunArguments, world_size: int) -> None:
     training = run.training
-    training.batching(run.dp_size(world_size))
+    run.check_batching(world_size)
     installed = [*get_available_reporting_integrations(), "none"]
     if missing := [name for name in training.report_to or [] if name not in installed]:
         raise PlanError(

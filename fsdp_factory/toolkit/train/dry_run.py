@@ -1,26 +1,31 @@
 """`--dry-run`: what a run would train on, and whether it would fit. It needs no device and no weights."""
 
 import datetime
+import functools
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import datasets
-import psutil
 
 from fsdp_factory._base import log
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.config.arguments import ParallelArguments
+from fsdp_factory.cluster.host import available_memory
 from fsdp_factory.config.run import RunArguments
 from fsdp_factory.models.inputs import IGNORE_INDEX
 from fsdp_factory.planner.api import plan as plan_layouts
-from fsdp_factory.planner.study import Choice, Untraceable
+from fsdp_factory.planner.auto import explained
+from fsdp_factory.planner.choice import SEARCHED
+from fsdp_factory.planner.result import Plan
+from fsdp_factory.planner.study import Untraceable
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.training.checkpoint.store import candidates
 from .api import check_beforehand, settings_of, weights_of
 from .data import RunData, load_data
 from .folder import RunFolder
+from .layout import for_the_planner, with_layout
 from .schedule import StepPlan
 from .setup import Setup, set_up
 
@@ -32,12 +37,24 @@ def dry_run(run: RunArguments, world_size: int, device: str | None, memory: str 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     data = load_data(setup := set_up(run, datetime.date.today()))
-    plan = StepPlan.of(run.training, run.dp_size(world_size), data.train)
+    if (
+        memory is None
+        and not (run.parallel.auto and run.parallel.auto.memory)
+        and (device or device_type()).lower() == "cpu"
+    ):
+        memory = str(available_memory() // world_size)
+    ask = functools.partial(plan_layouts, world_size=world_size, memory=memory, device=device)
+    if run.parallel.auto:
+        found = ask(*for_the_planner(setup.arguments, data.longest))
+        setup = replace(setup, arguments=with_layout(setup.arguments, found.best))
+        print(explained(found), end="\n\n")
+    plan = StepPlan.of(setup.arguments.training, setup.arguments.parallel.dp_size(world_size), data.train)
     print("The first row. What counts in the loss is marked with +.\n")
     print("\n".join(_first_row(setup, data)), end="\n\n")
     print("\n".join(log.printable(str(note)) for note in (*data.notes, plan)))
     sys.stdout.flush()
-    _verdict(setup, data, plan, world_size, device, memory)
+    if not run.parallel.auto:
+        _verdict(setup, data, plan, world_size, ask)
     start = RunFolder(run).start(settings_of(setup, data, plan) | weights_of(setup))
     begins = f"resume from {candidates(start)[0].folder}" if isinstance(start, Path) else "start anew"
     print(f"It would {begins}." if start else "This run is finished.")
@@ -65,32 +82,17 @@ def _abridged(text: str) -> str:
     return log.printable(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}")
 
 
-def _verdict(
-    setup: Setup, data: RunData, plan: StepPlan, world_size: int, device: str | None, memory: Any
-) -> None:
+def _verdict(setup: Setup, data: RunData, plan: StepPlan, world_size: int, ask: Callable[..., Plan]) -> None:
     """Of this very layout: the planner would search the sizes that are not given."""
-    run, batching = setup.arguments, plan.batching
-    is_dpo, parallel = run.training.stage == "dpo", run.parallel
-    fixed = {name: getattr(parallel, name) for name in {*Choice._fields, *parallel.model_fields_set}}
+    model, parallel, optimization = for_the_planner(setup.arguments, data.longest)
+    fixed = {name: getattr(parallel, name) for name in {*SEARCHED, *parallel.model_fields_set}}
     ranks = world_size // parallel.pp_size
     fixed["fsdp_size"] = parallel.fsdp_size or max(ranks // parallel.tp_size, 1)
     if parallel.ep_size > 1:
         fixed["ep_fsdp_size"] = parallel.ep_fsdp_size or max(ranks // parallel.ep_size, 1)
-    if memory is None and (device or device_type()).lower() == "cpu":
-        memory = psutil.virtual_memory().total // world_size
     try:
-        found = plan_layouts(
-            run.model,
-            ParallelArguments(**fixed),
-            run.optimization,
-            world_size=world_size,
-            memory=memory,
-            device=device,
-            seq_len=data.longest,
-            micro_batch=batching.micro_batch * (1 + is_dpo),
-            micro_batches=batching.accumulation,
-            optimizer=run.training.optimizer.removeprefix("fused_"),
-            reference=is_dpo and run.model.peft_config is None,
+        found = ask(
+            model, fixed, optimization, batch_size=plan.batching.rows, micro_batch=plan.batching.micro_batch
         )
     except Untraceable as error:
         print(f"The planner has no verdict: {error}")
@@ -101,5 +103,8 @@ def _verdict(
         f"{own.peak_bytes / 2**30:,.2f} of {found.memory / 2**30:,.2f} GiB"
     )
     if not own.fits:
-        raise PlanError(f"it does not fit. {peak}. `fsdp-factory plan` searches for a layout that does.")
+        raise PlanError(
+            f"it does not fit. {peak}. With --parallel.auto, the planner fills in the sizes that are not "
+            "given."
+        )
     print(f"The planner's verdict: it fits. {peak}.")

@@ -17,7 +17,7 @@ _GRACE_SECONDS = 3
 
 def launch(arguments: RunArguments, size: int) -> None:
     """The first rank to fail ends all. Its refusal is raised here, and so is said once."""
-    arguments.training.batching(arguments.dp_size(size))
+    arguments.check_batching(size)
     ranks = LocalRanks(size, __name__, captures=False)
 
     def pass_on(number: int, _: object) -> None:

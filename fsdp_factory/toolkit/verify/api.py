@@ -29,6 +29,7 @@ from fsdp_factory.models.loader import build_skeleton
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.parallel.pipeline.resolve import STAGES_A_RANK
 from fsdp_factory.parallel.selection import select
+from fsdp_factory.planner.auto import is_settled
 from fsdp_factory.runtime.backends import BACKENDS
 from fsdp_factory.runtime.workers.pool import WorkerPool
 from .batches import MakeBatch
@@ -39,7 +40,12 @@ from .trial import TOLERANCE, Trial
 
 def comparable(args: Arguments, notes: list[str]) -> Arguments:
     model: dict[str, Any] = {}
-    parallel: dict[str, Any] = {"param_dtype": "fp32", "reduce_dtype": "fp32"}
+    parallel: dict[str, Any] = {"param_dtype": "fp32", "reduce_dtype": "fp32", "auto": None}
+    if args.parallel.auto and not is_settled(args):
+        raise PlanError(
+            "verify checks one layout, and auto leaves it open. Verify the file that `fsdp-factory plan "
+            "--out` or engine.auto.save writes."
+        )
     if {args.parallel.param_dtype, args.parallel.reduce_dtype} - {None, "fp32"}:
         notes.append("In fp32: 16 bits round too coarsely to show a fault.")
     if args.model.quantize_frozen:
