@@ -17,69 +17,127 @@ from transformers import AutoConfig
 import fsdp_factory
 from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine
 
-_ROUNDS = 5
+_ROUNDS, _FINALISTS = 9, 4
+_WORTH_A_TRY = 1.25
+"""Of the cap. What is estimated above it is taken not to fit."""
 
 
 def model_args(case, folder):
     AutoConfig.for_model(case.model, **planner_cases.MODELS[case.model]).save_pretrained(folder)
-    return {"model_name_or_path": folder, "task": "causal-lm", "train_from_scratch": True} | (
-        case.model_args or {}
-    )
+    task = "image-text-to-text" if "images" in (case.step or {}) else "causal-lm"
+    return {"model_name_or_path": folder, "task": task, "train_from_scratch": True} | (case.model_args or {})
 
 
 def batches_for(case, model):
     generator = torch.Generator().manual_seed(ParallelEngine.of(model).dp_rank)
-    shape = (case.micro_batches, case.rows, case.length)
-    rows = torch.randint(3, model.config.vocab_size, shape, generator=generator)
-    return [{"input_ids": tokens, "labels": tokens} for tokens in rows]
+    rows = torch.randint(3, 8000, (case.micro_batches, case.rows, case.length), generator=generator)
+    return [
+        {"input_ids": tokens, "labels": tokens} | images_for(case, tokens, model.config) for tokens in rows
+    ]
 
 
-def planned(case, args, parallel, **cluster):
-    work = {"seq_len": case.length, "micro_batch": case.rows, "micro_batches": case.micro_batches}
-    return fsdp_factory.plan(args, parallel, memory="1TiB", **work, **cluster)
+def images_for(case, tokens, config):
+    """As Qwen2.5-VL's processor gives them. Their tokens are written into the rows."""
+    if not (count := (case.step or {}).get("images")):
+        return {}
+    side = case.step["image_size"] // config.vision_config.patch_size
+    for index in range(count):
+        tokens[:, 2 + index * (side**2 // 4 + 2) :][:, : side**2 // 4] = config.image_token_id
+    return {
+        "pixel_values": torch.randn(
+            len(tokens) * count * side**2, 3 * 2 * config.vision_config.patch_size**2
+        ),
+        "image_grid_thw": torch.tensor([[1, side, side]] * len(tokens) * count),
+        "mm_token_type_ids": (tokens == config.image_token_id).long(),
+    }
+
+
+def measured(model, batches, **options):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, steady_step(model, batches, **options))
+    return {name: max(own[name] for own in everyones) for name in everyones[0]}
 
 
 def memory(case, args):
     gc.collect()
-    model = ModelFactory.create(args, case.parallel)
-    engine = ParallelEngine.of(model)
-    everyones = [None] * case.ranks
-    dist.all_gather_object(everyones, steady_step(model, batches_for(case, model)))
+    model, step = ModelFactory.create(args, case.parallel), case.step or {}
+    engine, options = ParallelEngine.of(model), {name: step[name] for name in step if "image" not in name}
+    busiest = measured(model, batches_for(case, model), **options)
     if dist.get_rank():
         return None
     sizes = {
         "fsdp_size": engine.config.fully_shard_parallel_size,
         "ep_fsdp_size": engine.config.expert_fully_shard_parallel_size,
     }
-    whole = dict(ParallelArguments(**sizes | case.parallel))
-    (layout,) = planned(case, args, whole, world_size=case.ranks).layouts
+    whole = dict(ParallelArguments(**sizes | case.parallel, auto=step))
+    work = {"seq_len": case.length, "micro_batch": case.rows, "micro_batches": case.micro_batches}
+    (layout,) = fsdp_factory.plan(args, whole, memory="1TiB", world_size=case.ranks, **work).layouts
+    return {"measured": busiest, "predicted": layout.memory._asdict() | {"peak": layout.peak_bytes}}
+
+
+class Contender:
+    def __init__(self, case, args, parallel):
+        self.model = ModelFactory.create(args, parallel)
+        self.engine = ParallelEngine.of(self.model)
+        self.optimizer, auto = torch.optim.AdamW(self.model.parameters(), lr=1e-6), self.engine.auto
+        self.batches = batches_for(
+            case._replace(rows=auto.micro_batch, micro_batches=auto.micro_batches), self.model
+        )
+
+    def seconds(self):
+        """Rank 0's, so that all ranks decide alike."""
+        work = lambda: (self.engine.forward_backward(self.batches), self.optimizer.step())  # noqa: E731
+        taken = [timed(work, self.engine.device)[1]]
+        self.optimizer.zero_grad()
+        dist.broadcast_object_list(taken)
+        return taken[0]
+
+    def peak(self):
+        return measured(self.model, self.batches)["peak"]
+
+
+def auto(case, args):
+    """Every layout takes two steps. Then the fastest that really fit take turns with auto's."""
+    step = case.step | {"seq_len": case.length}
+    ours = Contender(case, args, {"auto": step})
+    listed = [
+        own
+        for own in fsdp_factory.plan(args, {"auto": step}).layouts
+        if own.peak_bytes <= _WORTH_A_TRY * step["memory"]
+    ]
+    tried, fitting = [], set()
+    for layout in sorted(
+        listed, key=lambda own: (own.choice.recompute, own.choice.recompute_policy == "full")
+    ):
+        # To recompute more than what fits already cannot be faster.
+        if (rest := layout.choice._replace(recompute=False, recompute_policy="full")) not in fitting:
+            own = Contender(case, args, layout.parallel)
+            tried.append((min(own.seconds(), own.seconds()), layout))
+            fitting |= {rest} if layout.peak_bytes * _WORTH_A_TRY <= step["memory"] else set()
+    finalists = {}
+    for _, layout in sorted(tried, key=lambda own: own[0]):
+        if (
+            len(finalists) < _FINALISTS
+            and (own := Contender(case, args, layout.parallel)).peak() <= step["memory"]
+        ):
+            finalists[_name(layout)] = own
+    _, *rounds = ([own.seconds() for own in (ours, *finalists.values())] for _ in range(1 + _ROUNDS))
+    chosen = next(own for own in listed if own.parallel == ours.engine.auto.parallel)
+    first, *others = (
+        {"name": name, "rounds": own}
+        for name, own in zip((_name(chosen), *finalists), zip(*rounds, strict=True), strict=True)
+    )
     return {
-        "measured": {name: max(own[name] for own in everyones) for name in everyones[0]},
-        "predicted": layout.memory._asdict() | {"peak": layout.peak_bytes},
+        "layouts": [
+            {"name": _name(own), "seconds": seconds, "predicted": own.step_seconds} for seconds, own in tried
+        ],
+        "finalists": [first, min(others, key=lambda own: statistics.median(own["rounds"]))],
+        "peak": ours.peak(),
     }
 
 
-def time(case, args):
-    """The layouts take turns, so that a noisy minute hits all alike."""
-    layouts = planned(case, args, case.parallel).layouts
-    models = [ModelFactory.create(args, layout.parallel) for layout in layouts]
-    optimizers = [torch.optim.AdamW(model.parameters(), lr=1e-6) for model in models]
-
-    def seconds(model, optimizer):
-        engine, batches = ParallelEngine.of(model), batches_for(case, model)
-        taken = timed(lambda: (engine.forward_backward(batches), optimizer.step()), engine.device)[1]
-        optimizer.zero_grad()
-        return taken
-
-    _, *rounds = (list(map(seconds, models, optimizers)) for _ in range(1 + _ROUNDS))
-    return [
-        {
-            "parallel": layout.settings(),
-            "predicted": layout.tokens_per_second,
-            "measured": layout.tokens_per_second * layout.step_seconds / statistics.median(own),
-        }
-        for layout, own in zip(layouts, zip(*rounds, strict=True), strict=True)
-    ]
+def _name(layout):
+    return f"{layout.choice}, {layout.micro_batches} x {layout.micro_batch}"
 
 
 if __name__ == "__main__":
@@ -88,6 +146,6 @@ if __name__ == "__main__":
     for index in indices:
         case = getattr(planner_cases, group)[int(index)]
         with tempfile.TemporaryDirectory() as folder:
-            results[index] = (time if group == "TIME" else memory)(case, model_args(case, folder))
+            results[index] = (auto if group == "AUTO" else memory)(case, model_args(case, folder))
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(results))

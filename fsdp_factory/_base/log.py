@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from .scoped import overridden
 
 logger = logging.getLogger("fsdp_factory")
+_QUIET_SECONDS = 3
 
 
 def info(message: str) -> None:
@@ -62,7 +63,7 @@ def activity(description: str) -> Iterator[Callable[[str], None]]:
     with tqdm(
         desc=description,
         bar_format=layout,
-        delay=3,
+        delay=_QUIET_SECONDS,
         leave=False,
         miniters=0,
         disable=not _shows(logging.INFO),

@@ -19,9 +19,6 @@ from .stages import Staging, schedule_length
 from .trace import Trace
 from .tracker import AXES, Use
 
-_COPIES = 3
-"""Of a hidden state at a cut, until its backward: as it came, as the model got it, and as it left."""
-
 
 class Memory(NamedTuple):
     """Bytes on the busiest rank."""
@@ -198,11 +195,14 @@ class PipelinedStep(Step):
         self._staging, ranks, count = staging, staging.ranks, staging.count
         activations = trace.starts[:, Use.ACTIVATIONS]
         before = activations[staging.first_events]  # what the earlier stages keep of a micro-batch
-        kept = np.diff(before, append=trace.kept) + _COPIES * hidden_bytes
-        self._in_flight = staging.in_flight(micro_batches)
-        waiting = (self._in_flight - 1) * kept.reshape(-1, ranks).mean(0)
+        # Until its backward, a stage also keeps the hidden state as it came, and as it left.
+        copies = hidden_bytes * np.array([1, *[2] * (count - 2), 1])
+        kept = np.diff(before, append=trace.kept) + copies
+        waiting = staging.waiting(kept, micro_batches) + copies + hidden_bytes  # the next one has arrived
+        on_host = np.full(count, self._offloaded / count)
+        self._on_host = (on_host + staging.waiting(on_host, micro_batches)).reshape(-1, ranks).max(0)
         own = self._uses[:, Use.ACTIVATIONS] - before[staging.stage_of_instant]
-        self._uses[:, Use.ACTIVATIONS] = own.clip(min=0) + waiting[staging.rank_of_instant]
+        self._uses[:, Use.ACTIVATIONS] = own.clip(min=0) + waiting[staging.stage_of_instant]
         times = np.bincount(staging.stage_of_event, trace.times, count) / (trace.seconds or 1)
         self._length = schedule_length(times.reshape(-1, ranks).sum(0).max(), ranks, count, micro_batches)
         self._crossing = 2 * micro_batches * count // ranks * hidden_bytes
@@ -238,11 +238,10 @@ class PipelinedStep(Step):
         sent, working, waiting = self._passes(parts)
         passes = (working + waiting) * self._length / self.micro_batches
         idle_share = 1 - self.micro_batches / (ranks * self._length)
-        offloaded = self._offloaded * self._in_flight / staging.count
         return Cost(
             _memory(weights, gradients, moments, *own.max(0)),
             at_peak,
-            round(np.max(offloaded + sum(held("on_host", False)))),
+            round(np.max(self._on_host + sum(held("on_host", False)))),
             {axis: size // ranks for axis, size in sent.items()} | {"pp": round(self._crossing)},
             float(passes + self._latency + np.max(sum(held("update_seconds", True)))),
             float(waiting / ranks + passes * idle_share + self._latency),

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,10 +18,13 @@ from fsdp_factory.features.fusion import attention as fused_attention
 from fsdp_factory.features.fusion.masks import MaskReader, Schedule, unmasked
 from fsdp_factory.features.fusion.rebinding import Call
 from fsdp_factory.models import custom_experts
+from fsdp_factory.ops import attention as block_attention
+from fsdp_factory.ops.attention.block import Block, Gradients
 from fsdp_factory.ops.fp8.formats import E4M3, HiFloat8
 from fsdp_factory.ops.fp8.recipes import Arithmetic, Scheme
 from fsdp_factory.ops.fp8.scaling import Quantized, Scaling
 from fsdp_factory.parallel import recompute
+from fsdp_factory.parallel.context import unpadding
 from fsdp_factory.parallel.fp8 import apply as fp8
 from fsdp_factory.training.loss import chunked
 from .fake_tensor import ATTENTION_BACKWARD, FakeTensor, attention_flops
@@ -54,9 +58,25 @@ def usual_values(model: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
+def accelerator_passes(tracker: Tracker) -> Iterator[None]:
+    """The passes choose as they would on the accelerator."""
+    choose = fp8.choose_arithmetic
+
+    def arithmetic(scheme: Scheme, device: torch.device) -> Arithmetic:
+        has_kernels = ("mx" if scheme.is_mx else "float8") in tracker.hardware.fp8_kernels
+        return _FP8Kernels(scheme, tracker) if has_kernels else choose(scheme, device)
+
+    with (
+        overridden(fp8, "choose_arithmetic", arithmetic),
+        overridden(recompute, "offloader_for", lambda _: _FakeOffloader(tracker)),
+        overridden(unpadding, "takes_bands", lambda _, dtype: dtype.itemsize == 2),
+    ):
+        yield
+
+
+@contextmanager
 def accelerator_kernels(tracker: Tracker) -> Iterator[None]:
     """The CPU holds all attention scores under dropout or with unequal heads, and a wider dropout mask."""
-    hardware, choose = tracker.hardware, fp8.choose_arithmetic
 
     def attention(
         query: Tensor,
@@ -76,26 +96,47 @@ def accelerator_kernels(tracker: Tracker) -> Iterator[None]:
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return torch.native_dropout(input, p, True)[0] if training and p else input
 
-    def arithmetic(scheme: Scheme, device: torch.device) -> Arithmetic:
-        has_kernels = ("mx" if scheme.is_mx else "float8") in hardware.fp8_kernels
-        return _FP8Kernels(scheme, tracker) if has_kernels else choose(scheme, device)
-
     def addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
         tracker.work(
             2 * left.numel() * right.shape[1], 2 * total.nbytes, "fp32" if left.itemsize > 2 else "bf16"
         )
 
-    replacements = [
-        (F, "scaled_dot_product_attention", attention),
-        (F, "dropout", dropout),
-        (fp8, "choose_arithmetic", arithmetic),
-        (recompute, "offloader_for", lambda _: _FakeOffloader(tracker)),
-        *[(chunked, "addmm_", addmm_)] * (hardware.device_type == "cuda"),
-    ]
-    with ExitStack() as stack:
-        for replacement in replacements:
-            stack.enter_context(overridden(*replacement))
+    with (
+        overridden(F, "scaled_dot_product_attention", attention),
+        overridden(F, "dropout", dropout),
+        overridden(block_attention, "FUSED", {"cpu": [_VarlenKernel(tracker)]}),
+        overridden(chunked, "addmm_", addmm_ if tracker.hardware.device_type == "cuda" else chunked.addmm_),
+    ):
         yield
+
+
+class _VarlenKernel:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def accepts(self, block: Block) -> bool:
+        return block.is_plain_softmax
+
+    def forward(self, block: Block) -> tuple[Tensor, Tensor]:
+        self._work(block, 1)
+        shape = block.query.shape[:-1]
+        return block.query.new_empty(*shape, block.value.shape[-1]), torch.empty(shape)
+
+    def backward(self, block: Block, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
+        self._work(block, ATTENTION_BACKWARD)
+        workspace = torch.empty_like(block.query, dtype=torch.float32)  # the query's gradient is summed in it
+        query, key, value = map(torch.empty_like, (block.query, block.key, block.value))
+        del workspace
+        return query, key, value
+
+    def _work(self, block: Block, times: float) -> None:
+        (queries, heads, width), band = block.query.shape, block.band
+        scores = queries * len(block.key) / (1 + block.is_causal)
+        if band:
+            lengths = (stop - start for start, stop in pairwise([0, *band.ends]))
+            scores = sum(own * min(own / (1 + block.is_causal), band.window or own) for own in lengths)
+        kind = "fp32" if block.query.itemsize > 2 else "attention"
+        self._tracker.work(times * 2 * scores * heads * (width + block.value.shape[-1]), 0, kind)
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -136,10 +177,13 @@ class _FP8Kernels(Arithmetic):
         return own.quantize(matrices)
 
     def multiply(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        output = torch.empty(len(left.data), len(right.data), dtype=dtype)
-        moved = left.data.numel() + right.data.numel() + output.nbytes
-        self._tracker.work(2 * left.data.numel() * len(right.data), moved, "fp8")
-        return output
+        def product() -> Tensor:
+            output = torch.empty(len(left.data), len(right.data), dtype=dtype)
+            moved = left.data.numel() + right.data.numel() + output.nbytes
+            self._tracker.work(2 * left.data.numel() * len(right.data), moved, "fp8")
+            return output
+
+        return kept_whole(product)
 
 
 def gather_in_fp8(arithmetic: Arithmetic, weights: Collection[Any]) -> None:

@@ -1,6 +1,7 @@
 """Each PP rank's share of the weights, activations and time of a step that was traced on the whole model."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from fsdp_factory.parallel.dry_run.run import DryRun, Memo
 from fsdp_factory.parallel.fsdp.units import ROOT
 from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.pipeline.resolve import cut, holders_of, naming_the_plan
-from fsdp_factory.parallel.pipeline.schedule import most_in_flight
+from fsdp_factory.parallel.pipeline.schedule import in_flight
 from fsdp_factory.parallel.pipeline.stage import PipelineLayout
 from fsdp_factory.parallel.pipeline.trace import INNER, NodeGraph, trace_nodes
 from .replay import Replay
@@ -103,17 +104,23 @@ class Staging:
         """Of the dense parameters and of the experts under EP."""
         self.root_elsewhere = 1 - staged.share(layout.units[ROOT].parameters)[0, self.rank_of_instant]
 
-    def in_flight(self, micro_batches: int) -> np.ndarray:
-        """By PP rank, the forward passes that wait for their backward at one time."""
-        return _in_flight(self.ranks, self.count, micro_batches)
+    def waiting(self, kept: np.ndarray, micro_batches: int) -> np.ndarray:
+        """By stage, the most that its rank keeps of other passes while it runs. `kept` is one pass's."""
+        return (_others(self.ranks, self.count, micro_batches) @ kept).max(1)
 
 
 @functools.cache
-def _in_flight(ranks: int, stages: int, micro_batches: int) -> np.ndarray:
-    like = (
-        micro_batches if micro_batches < 4 * ranks else 4 * ranks + micro_batches % ranks
-    )  # once it is steady
-    return np.array([most_in_flight(rank, ranks, stages, like) for rank in range(ranks)])
+def _others(ranks: int, stages: int, micro_batches: int) -> np.ndarray:
+    """[stage that runs, case, stage that waits]"""
+    steady = min(micro_batches, 4 * ranks + micro_batches % ranks)
+    cases = defaultdict[int, set[tuple[int, ...]]](set)
+    for rank in range(ranks):
+        for stage, kept in in_flight(rank, ranks, stages, steady):
+            cases[stage].add(kept)
+    counts = np.zeros((stages, max(map(len, cases.values())), stages))
+    for stage, own in cases.items():
+        counts[stage, : len(own), stage % ranks :: ranks] = list(own)
+    return counts
 
 
 def schedule_length(busiest: float, ranks: int, stages: int, micro_batches: int) -> float:

@@ -26,7 +26,7 @@ from fsdp_factory.parallel.layout import Layout
 from fsdp_factory.parallel.recompute import without_cache
 from fsdp_factory.training.loss.targets import loss_of
 from .fake_cluster import FakeMesh
-from .fake_kernels import accelerator_kernels, gather_in_fp8, usual_values
+from .fake_kernels import accelerator_kernels, accelerator_passes, gather_in_fp8, usual_values
 from .fake_tensor import FakeMode, FakeTensor
 from .hardware import Hardware
 from .tracker import AXES, KEPT, Event, Hooks, Moment, Segment, Tracker, Use
@@ -72,29 +72,28 @@ def trace_step(
     """Without `activation_offload`, and with it if the layout has it."""
     model, tracker = copy_model(runnable), Tracker(hardware, bool(layout.compiled))
     mesh = FakeMesh(layout.sizes, tracker)
-    with accelerator_kernels(tracker) if hardware.is_accelerator else nullcontext():
+    with accelerator_passes(tracker) if hardware.is_accelerator else nullcontext():
         made = run_passes((each for each in PASSES if each.is_planned), model, layout, mesh)
-        _fake_parameters(model, layout)
-        if made["fp8"]:
-            gather_in_fp8(made["fp8"], list(map(model.get_parameter, layout.fp8.gathered)))
-        for name in layout.units:
-            all_reduce_over_tp(model, name, layout, mesh)
-        hooks = Hooks(model, layout, tracker)
-        # Routing holds some integers for each token and chosen expert.
-        most_integers = max(2**22, 64 * batch["input_ids"].numel() if "input_ids" in batch else 0)
-        with usual_values(model), _without_collections(), FakeMode(tracker, most_integers):
-            inputs = dict(made["cp"].admit(made["loss"].admit(map_tensors(_on_device, dict(batch)))))
-            with nullcontext() if full_logits else made["loss"].lean(TokenNormalizer(mesh), 1.0):
-                output = model(**without_cache(model, inputs))
-                if (loss := loss_of(output)) is None:
-                    raise PlanError(
-                        f"the model gave no loss for a batch with {', '.join(batch)}. Add labels."
-                    )
-                output = output if full_logits else None
-                if loss.requires_grad:
-                    loss.backward()
-            hooks.finish()
-            return _summed(list(_at_full_depth(tracker.segments, reduced)), tracker)
+    _fake_parameters(model, layout)
+    if made["fp8"]:
+        gather_in_fp8(made["fp8"], list(map(model.get_parameter, layout.fp8.gathered)))
+    for name in layout.units:
+        all_reduce_over_tp(model, name, layout, mesh)
+    hooks = Hooks(model, layout, tracker)
+    # Routing holds some integers for each token and chosen expert.
+    most_integers = max(2**22, 64 * batch["input_ids"].numel() if "input_ids" in batch else 0)
+    kernels = accelerator_kernels(tracker) if hardware.is_accelerator else nullcontext()
+    with kernels, usual_values(model), _without_collections(), FakeMode(tracker, most_integers):
+        inputs = dict(made["cp"].admit(made["loss"].admit(map_tensors(_on_device, dict(batch)))))
+        with nullcontext() if full_logits else made["loss"].lean(TokenNormalizer(mesh), 1.0):
+            output = model(**without_cache(model, inputs))
+            if (loss := loss_of(output)) is None:
+                raise PlanError(f"the model gave no loss for a batch with {', '.join(batch)}. Add labels.")
+            output = output if full_logits else None
+            if loss.requires_grad:
+                loss.backward()
+        hooks.finish()
+        return _summed(list(_at_full_depth(tracker.segments, reduced)), tracker)
 
 
 def _on_device(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from benchmarks.tensor_peak import TensorPeak
 from fsdp_factory import ParallelEngine, PlanError, StepMeter
 from fsdp_factory.parallel.pipeline import executor
 from fsdp_factory.parallel.pipeline.messages import Links, Pickled
-from fsdp_factory.parallel.pipeline.schedule import actions_of, most_in_flight
+from fsdp_factory.parallel.pipeline.schedule import actions_of, in_flight
 from ..support import zoo
 from ..support.parity import (
     assert_identical,
@@ -61,7 +61,8 @@ def test_a_schedule_is_safe_and_idles_as_its_formula_says(each):
         if count >= ranks or each == 1:
             idle = 1 - 3 * each * count / makespan(ranks, ranks * each, count, sends_block=False)
             assert idle == pytest.approx((ranks - 1) / (each * count + ranks - 1), rel=0.1)
-        assert most_in_flight(0, ranks, ranks * each, count) <= (ranks if each == 1 else 2 * ranks * each)
+        most = 1 + max(sum(kept) for _, kept in in_flight(0, ranks, ranks * each, count))
+        assert most <= (ranks if each == 1 else 2 * ranks * each)
 
 
 def _peaks(path, parallel):

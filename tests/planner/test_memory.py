@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fsdp_factory
-from benchmarks.tensor_peak import steady_step
+from benchmarks.tensor_peak import TensorPeak, steady_step
 from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine
 
 DEEP = {"num_hidden_layers": 5}
@@ -52,6 +52,11 @@ CASES = {
     "sequence parallel": case("qwen3", DEEP, {"tp_size": 2, "sequence_parallel": True} | RECOMPUTE),
     "ulysses": case("llama", DEEP, {"cp_size": 2, "tp_size": 2}, length=128),
     "ring": case("llama", DEEP, {"cp_size": 4, "cp_type": "ring"} | RECOMPUTE, length=128),
+    "selective": case("qwen3_moe", DEEP, {"ep_size": 2, "recompute_policy": "selective"} | RECOMPUTE),
+    "fp8": case(
+        "llama", WIDE | {"intermediate_size": 256}, BF16, length=8, model={"quant_recipe_name": "float8"}
+    ),
+    "experts by value": case("llama4", DEEP, {"ep_size": 2}),
     "experts whole": case("mixtral", DEEP, {}),
     "ep": case("qwen3_moe", DEEP, {"ep_size": 4} | BF16),
     "eager ep beside cp": case("mixtral", DEEP, {"ep_size": 2, "cp_size": 2, "ep_dispatcher": "eager"}),
@@ -136,7 +141,33 @@ def test_each_stages_peak_is_near(ranks, checkpoint, changes, parallel, length):
     given = dict(ParallelArguments(**sizes[0] | parallel))
     (layout,) = fsdp_factory.plan(path, given, world_size=4, device="cpu", memory="1GiB", **work).layouts
     peaks = [own["peak"] for own in measured[:: 4 // parallel["pp_size"]]]
-    assert list(layout.stage_peaks) == pytest.approx(peaks, rel=0.15)
+    assert list(layout.stage_peaks) == pytest.approx(peaks, rel=0.1)
+
+
+def _saved_by_offloading(path, parallel):
+    def peak(offloads):
+        model = ModelFactory.create(path, parallel | {"activation_offload": offloads})
+        tokens = torch.full((2, 512), 3)
+        with TensorPeak("npu") as meter:
+            ParallelEngine.of(model).forward_backward([{"input_ids": tokens, "labels": tokens}])
+        return meter.peak
+
+    return peak(False) - peak(True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["full", "selective"])
+def test_offloading_saves_what_it_does_on_the_stand_in(ranks, checkpoint, policy):
+    path = str(checkpoint("llama", num_hidden_layers=24))
+    parallel = {"recompute_policy": policy, "param_dtype": "fp32"} | RECOMPUTE
+    options = {"world_size": 1, "device": "910b", "seq_len": 512, "micro_batch": 2}
+    kept, offloaded = (
+        fsdp_factory.plan(path, parallel | {"activation_offload": own}, **options).layouts[0].peak_bytes
+        for own in (False, True)
+    )
+    assert kept - offloaded == pytest.approx(
+        ranks(1, "npu").run(_saved_by_offloading, path, parallel)[0], rel=0.1
+    )
 
 
 def _held(model_args, parallel, name):

@@ -18,6 +18,8 @@ from ..support import zoo
 from ..support.pages import Page
 
 ONE = {"tp_size": 1, "cp_size": 1, "ep_size": 1, "fsdp_size": 2, "recompute": False}
+DEEP = {"num_hidden_layers": 12}
+WIDE = {"hidden_size": 4096, "intermediate_size": 16384}
 FLAGS = ["--world-size", "2", "--memory", "1GiB", "--seq-len", "16", "--device", "cpu"]
 plan = functools.partial(fsdp_factory.plan, world_size=2, device="cpu", memory="1GiB", seq_len=16)
 
@@ -45,8 +47,12 @@ def test_json_from_a_config_alone(config_only, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert printed["parameters"] == sum(p.numel() for p in zoo.build("llama").parameters())
     sizes = {"fsdp_size": 1, "tp_size": 2, "cp_size": 1, "ep_size": 1, "sequence_parallel": True}
-    assert [layout["parallel"] for layout in printed["layouts"]] == [
-        sizes | {"recompute": r, "pp_size": 1} for r in (False, True)
+    sizes |= {"pp_size": 1}
+    first, *others = (layout["parallel"] for layout in printed["layouts"])
+    assert first == sizes | {"recompute": False}
+    assert sorted(others, key=len) == [
+        sizes | {"recompute": True},
+        sizes | {"recompute": True, "recompute_policy": "selective"},
     ]
     assert all(
         layout["fits"] and sum(layout["at_peak"].values()) == layout["peak_bytes"]
@@ -144,21 +150,59 @@ def test_an_accelerator_computes_in_bf16_with_fused_attention(checkpoint):
     assert activations("cpu", 2048) > 3 * activations("cpu", 1024)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"quant_recipe_name": "float8"}, {"attn_implementation": "flash_attention_2"}]
-)
-def test_kernels_that_are_not_here_are_planned_as_plain_ones(checkpoint, changes):
-    model = {"model_name_or_path": str(checkpoint("llama", intermediate_size=64))}
-    assert plan(model | changes, ONE, device="h100").layouts == plan(model, ONE, device="h100").layouts
+def test_flash_attention_need_not_be_installed(checkpoint):
+    model = {"model_name_or_path": str(checkpoint("llama"))}
+    with_it = plan(model | {"attn_implementation": "flash_attention_2"}, ONE, device="h100")
+    assert with_it.layouts == plan(model, ONE, device="h100").layouts
+
+
+def test_fp8_halves_the_gathers_and_is_faster_only_with_kernels(checkpoint):
+    def layout(device, recipe):
+        model = {
+            "model_name_or_path": checkpoint("llama"),
+            "config_overrides": WIDE,
+            "quant_recipe_name": recipe,
+        }
+        compiled = {"compile": True} if device == "h100" else None
+        return plan(model, ONE, compiled, device=device, seq_len=8192).layouts[0]
+
+    assert layout("h100", "float8").step_seconds < layout("h100", None).step_seconds
+    emulated, plain = layout("a100", "float8"), layout("a100", None)
+    assert emulated.step_seconds > plain.step_seconds
+    weights = plain.memory.weights  # in fp32, and half of them are sent
+    gathers = [own.sent_bytes["fsdp"] - weights for own in (emulated, plain)]
+    assert gathers[0] == pytest.approx(gathers[1] / 2, rel=0.05)
+
+
+def test_a_fused_optimizer_takes_less_time_and_memory(checkpoint):
+    model = {"model_name_or_path": checkpoint("llama", **DEEP), "config_overrides": WIDE}
+    usual, fused = (plan(model, ONE, device="h100", optimizer=name).layouts[0] for name in (None, "adamw"))
+    assert fused.step_seconds < usual.step_seconds
+    assert usual.at_peak.optimizer == 1.5 * usual.memory.optimizer
+    assert fused.at_peak.optimizer == fused.memory.optimizer
 
 
 def test_notes_name_what_would_save_memory(checkpoint):
-    def notes(parallel, optimization):
-        return " ".join(plan(checkpoint("gpt_oss"), ONE | parallel, optimization, world_size=8).notes)
+    def notes(parallel=(), optimization=None, **step):
+        given = ONE | {"fsdp_size": 8} | dict(parallel)
+        return " ".join(plan(checkpoint("gpt_oss"), given, optimization, world_size=8, **step).notes)
 
-    assert "Try use_flash_attn=True" in notes({}, {})
-    assert "experts.gate_up_proj" in notes({}, {})
+    assert "Try use_flash_attn=True, which saves" in notes(seq_len=2048)
+    assert "use_flash_attn" not in notes(seq_len=4)
+    assert "use_flash_attn" not in notes(optimization={"compile": True}, seq_len=2048, device="h100")
+    assert "experts.gate_up_proj" in notes()
     assert "Try" not in notes({"shard_placement_fn": "shard_by_dim_1"}, {"use_flash_attn": True})
+
+
+def test_each_image_adds_its_towers_activations(checkpoint):
+    path = checkpoint("llava")
+    text, one, two = (plan(path, ONE, images=count).layouts[0].memory.activations for count in range(3))
+    assert two - one == pytest.approx(one - text, rel=0.2)
+    assert one > text
+    with pytest.raises(PlanError, match="seq_len=16 must include them"):
+        plan(path, ONE, images=16)
+    with pytest.raises(PlanError, match="count each tile"):
+        plan(path, ONE, images=1, image_size=64)
 
 
 def test_a_model_without_text_takes_a_batch(tmp_path):
@@ -200,6 +244,10 @@ def test_planning_leaves_the_caller_as_it_was(checkpoint):
             {"seq_len": None, "batch": {"input_ids": torch.ones(1, 4)}, "micro_batch": 2},
             "already has its rows",
         ),
+        ({"images": 1}, "takes no pixel_values"),
+        ({"seq_len": 2**30}, "past the planner's limit"),
+        ({"batch_size": 3, "parallel_args": ONE}, "cannot be dealt evenly.* Use a multiple of 2"),
+        ({"optimizer": "sgd"}, "'adamw', 'adamw_8bit', 'adafactor' or 'muon'"),
         ({"device": "h10"}, "Name the nearest of cpu, h100"),
         ({"world_size": None}, "needs a world size"),
         ({"cluster": "report.json"}, "Leave one of them out"),

@@ -10,6 +10,9 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fsdp_factory import PlanError
+from fsdp_factory.config.run import load_run
+from fsdp_factory.planner.auto import is_settled
 from .support import VOCAB, RunFile, alpaca, make_tokenizer, plain_training, texts, write_megatron, write_rows
 
 LAYOUTS = {
@@ -19,6 +22,7 @@ LAYOUTS = {
     "cp": (2, {"parallel__cp_size": 2, "parallel__recompute": True}),
     "pp": (2, {"parallel__pp_size": 2, "training__gradient_accumulation_steps": 2}),
     "ep": (2, {"parallel__ep_size": 2}),
+    "auto": (2, {"parallel__auto": True, "parallel__tp_size": 2}),
     "fsdp+cp": (4, {"parallel__cp_size": 2, "parallel__cp_type": "ring"}),
 }
 
@@ -308,3 +312,18 @@ def test_a_streamed_step_without_a_target_does_not_end_the_run(ranks, chat_model
     write_rows(tmp_path / "rows.jsonl", [*alpaca(1), {"prompt": "a", "response": ""}])
     first, empty, last = file.train(ranks(1))
     assert empty == 0 < last < first
+
+
+def test_auto_plans_for_the_data_and_its_layout_is_kept(ranks, chat_model, tmp_path):
+    file = file_for("sft", tmp_path, chat_model())
+    losses = file.train(ranks(2), parallel__auto=True)
+    assert losses == same(file.train(ranks(1), "plain"))
+    stored = load_run(tmp_path / "out/resolved.yaml")
+    assert is_settled(stored)
+    assert (stored.parallel.auto.batch_size, stored.parallel.auto.optimizer) == (4, "adamw")
+    assert stored.parallel.auto.micro_batch == stored.training.per_device_train_batch_size
+    assert "No layout fits" in file.refusal(ranks(2), "small", parallel__auto__memory="8KiB")
+    with pytest.raises(PlanError, match=r"global_batch_size=4, and parallel\.auto has batch_size=8"):
+        file.load(parallel__auto__batch_size=8)
+    with pytest.raises(PlanError, match="auto needs the rows of a step"):
+        file.load(parallel__auto=True, training__global_batch_size=None)

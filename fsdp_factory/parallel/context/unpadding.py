@@ -36,7 +36,7 @@ class Unpadding:
             layout.context.plan.is_varlen
             and not layout.chunks.blocks
             and layout.head.is_transformers_own
-            and _takes_bands(mesh.device, layout.compute_dtype)
+            and takes_bands(mesh.device, layout.compute_dtype)
             and self._has_plain_scores()
             and _can_pack(layout.context.dry_run)
         )
@@ -95,7 +95,7 @@ class Unpadding:
         return any(has_users_hooks(module) or has_foreign_forward(module) for module in inner)
 
 
-def _takes_bands(device: torch.device, dtype: torch.dtype) -> bool:
+def takes_bands(device: torch.device, dtype: torch.dtype) -> bool:
     heads = torch.empty(2, 1, 64, dtype=dtype, device=device)
     block = Block(heads, heads, heads, Scoring(1.0, on_ascend=True), True, band=Band([1, 2], None, device))
     return kernel_for(block) is not None

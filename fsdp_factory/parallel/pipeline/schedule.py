@@ -10,7 +10,7 @@ So all ranks make their transfers in one order, that of a timeline in which ever
 
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -93,9 +93,12 @@ def actions_of(rank: int, ranks: int, stages: int, micro_batches: int) -> tuple[
     return tuple(action for _, action in sorted(timed))
 
 
-def most_in_flight(rank: int, ranks: int, stages: int, micro_batches: int) -> int:
-    """The forward passes of a rank's stages that wait for their backward at one time."""
-    waiting = most = 0
+def in_flight(
+    rank: int, ranks: int, stages: int, micro_batches: int
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """For each pass, its stage, and how many other forward passes of each of the rank's stages are kept."""
+    kept = [0] * (stages // ranks)
     for work in order_of_work(rank, ranks, stages, micro_batches):
-        most = max(most, waiting := waiting + (-1 if work.is_backward else 1))
-    return most
+        kept[work.stage // ranks] -= work.is_backward
+        yield work.stage, tuple(kept)
+        kept[work.stage // ranks] += not work.is_backward
