@@ -171,6 +171,12 @@ class AutoArguments(StrictModel):
     """Each row stands for two sequences, as a chosen and a rejected answer do."""
 
 
+def step_with(step: AutoArguments | None, **known: object) -> AutoArguments:
+    """What is not None takes the place of what was given."""
+    given = step.model_dump(exclude_unset=True) if step else {}
+    return AutoArguments(**given | _without_nulls(known))
+
+
 class ParallelArguments(Section):
     """How the model is spread over the ranks."""
 

@@ -23,14 +23,19 @@ class TrainerOptimizers(TrainerPart):
         name, own = OUR_OPTIMIZERS.get(self.args.optim), self.args
         if name is None or self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             return super().create_optimizer(*args, **kwargs)
-        options = {"lr": own.learning_rate, "weight_decay": own.weight_decay}
-        if name == "adafactor":
-            options["relative_step"] = False
-        else:
-            options |= {"betas": (own.adam_beta1, own.adam_beta2), "eps": own.adam_epsilon}
+        betas = own.adam_beta1, own.adam_beta2
+        options = optimizer_options(name, own.learning_rate, own.weight_decay, betas, own.adam_epsilon)
         decay = set(self.get_decay_parameter_names(self.model)).__contains__
         self.optimizer = self._engine.optimizer(name, decay=decay, **options | _parsed(own.optim_args or ""))
         return self.optimizer
+
+
+def optimizer_options(
+    name: str, lr: float, weight_decay: float, betas: tuple[float, float], eps: float
+) -> dict[str, Any]:
+    """A trainer's settings, for `engine.optimizer`. Its Adafactor takes the rate as the step itself."""
+    own: dict[str, Any] = {"relative_step": False} if name == "adafactor" else {"betas": betas, "eps": eps}
+    return own | {"lr": lr, "weight_decay": weight_decay}
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -68,8 +68,7 @@ class Media:
         if draw:
             text[0, 2 : 2 + self.tokens] = self.token
             own = {self.name: draw(*self.shape), **self.companions}
-        types = (text == self.token) * (1 + list(MEDIA).index(self.name))
-        return batch | own | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
+        return batch | own | self._with_types(text)
 
     def at_size(self, pixels: int, vision: Any) -> "Media":
         """A square of about that many pixels on a side. Only a grid of patches comes in any size."""
@@ -90,8 +89,11 @@ class Media:
             text[:, start : start + self.tokens] = self.token
         own = {name: torch.cat([value] * total) for name, value in self.companions.items()}
         own[self.name] = torch.zeros(()).expand(total * self.shape[0], *self.shape[1:])
+        return batch | own | self._with_types(text)
+
+    def _with_types(self, text: Tensor) -> dict[str, Tensor]:
         types = (text == self.token) * (1 + list(MEDIA).index(self.name))
-        return batch | own | {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
+        return {"input_ids": text} | dict.fromkeys(_TOKEN_TYPES, types)
 
 
 @torch.no_grad()

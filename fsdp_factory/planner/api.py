@@ -14,7 +14,7 @@ from fsdp_factory._base.compat.names import require_names
 from fsdp_factory._base.errors import PlanError, Problems
 from fsdp_factory.cluster.probing import probe
 from fsdp_factory.cluster.report import ClusterReport
-from fsdp_factory.config.arguments import Arguments, AutoArguments, ModelArguments
+from fsdp_factory.config.arguments import Arguments, AutoArguments, ModelArguments, step_with
 from fsdp_factory.config.fields import parse_bytes
 from fsdp_factory.config.files import set_fields
 from fsdp_factory.engine.defaults import plan_for
@@ -77,8 +77,7 @@ def plan(
         "optimizer": optimizer,
         "reference": reference or None,
     }
-    given = args.parallel.auto.model_dump(exclude_unset=True) if args.parallel.auto else {}
-    step = AutoArguments(**given | {name: value for name, value in keywords.items() if value is not None})
+    step = step_with(args.parallel.auto, **keywords)
     if (step.seq_len is None) == (batch is None):
         raise PlanError(
             "give either seq_len, the tokens in a row, or `batch`, one of your own micro-batches."

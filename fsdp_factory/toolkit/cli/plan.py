@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fsdp_factory._base.errors import PlanError
 from fsdp_factory._base.writing import write_whole
+from .flags import add_device_flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("model", help="a Hub id, or a folder with a config.json")
     parser.add_argument("--world-size", type=int, metavar="N", help="ranks (default: those that run this)")
-    parser.add_argument(
-        "--memory", help="for the tensors of one rank, as in 64GiB (default: 90%% of the device's)"
-    )
+    add_device_flags(parser)
     parser.add_argument("--seq-len", type=int, metavar="S", help="tokens in a row")
     parser.add_argument(
         "--batch-size", type=int, metavar="G", help="rows in a step (default: B for each rank)"
@@ -32,9 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--image-size", type=int, metavar="P", help="pixels on a side, where any size is taken"
     )
     parser.add_argument("--devices-per-node", type=int, metavar="K", help="(default: 8, or the report's)")
-    parser.add_argument(
-        "--device", metavar="NAME", help="a100, h100, h200, 910b or cpu (default: this machine's)"
-    )
     parser.add_argument("--cluster", type=Path, metavar="FILE", help="a report of doctor --out")
     parser.add_argument("--optimizer", metavar="NAME", help="of engine.optimizer (default: torch's AdamW)")
     parser.add_argument("--reference", action="store_true", help="count a frozen copy of the model too")

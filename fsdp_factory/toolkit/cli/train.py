@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fsdp_factory._base.errors import PlanError
+from .flags import add_device_flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dry-run", action="store_true", help="show a sample with its loss mask, the counts, and what fits"
     )
     trial.add_argument("--world-size", type=int, metavar="N", help="ranks on all hosts (default: --nproc)")
-    trial.add_argument(
-        "--device", metavar="NAME", help="a100, h100, h200, 910b or cpu (default: this host's)"
-    )
-    trial.add_argument("--memory", help="for the tensors of one rank, as in 64GiB")
+    add_device_flags(trial)
     parser.set_defaults(run=run, overrides=[])
 
 

@@ -92,8 +92,6 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
         balance = {"output_router_logits": weight > 0} | ({"router_aux_loss_coef": weight} if weight else {})
         settled["config_overrides"] = run.model.config_overrides | balance
 
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else stops or []
     collator = RunCollator(
         tokenizer,
         data.cutoff_len,
@@ -102,7 +100,9 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
         mask_history=data.mask_history or run.training.stage == "dpo",
         default_system=data.default_system,
         enable_thinking=data.enable_thinking,
-        stop_tokens=[tokenizer.decode([own]) for own in stops if own in tokenizer.added_tokens_decoder],
+        stop_tokens=[
+            tokenizer.decode([own]) for own in _stops(model) if own in tokenizer.added_tokens_decoder
+        ],
         date=date,
     )
     tables = (own for own in model.modules() if isinstance(own, nn.Embedding))
@@ -111,6 +111,11 @@ def set_up(run: RunArguments, date: datetime.date) -> Setup:
     )
     arguments = run._replace(model=run.model.model_copy(update=settled), data=data)
     return Setup(arguments, source, collator, vocabulary, positions, has_table)
+
+
+def _stops(model: Any) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])
 
 
 def _unsupported(run: RunArguments, model: PreTrainedModel) -> list[str]:
@@ -219,7 +224,6 @@ def export_settings(setup: Setup, model: Any) -> None:
     if setup.arguments.training.stage == "pt":
         return
     tokenizer.chat_template = collator.template_to_save()
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or [])
+    stops = _stops(model)
     if (end := tokenizer.get_added_vocab().get(collator.end_token)) not in (None, *stops):
         model.generation_config.eos_token_id = [*stops, end]

@@ -13,6 +13,7 @@ from fsdp_factory.engine.build import parts_of
 from fsdp_factory.engine.engine import ParallelEngine
 from fsdp_factory.engine.meter import StepMeter
 from fsdp_factory.integrations import ParallelTrainerMixin
+from fsdp_factory.integrations.optimizers import optimizer_options
 from fsdp_factory.runtime.ranks import together
 from fsdp_factory.training.data.loader import ShardedDataLoader
 from fsdp_factory.training.loss.targets import count_candidates
@@ -51,12 +52,9 @@ class RunTrainerMixin(ParallelTrainerMixin):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         own = self._plan.training
-        options: dict[str, Any] = {"lr": own.lr, "weight_decay": own.weight_decay}
-        if own.optimizer == "adafactor":
-            options["relative_step"] = False
-        else:
-            options |= {"betas": (own.adam_beta1, own.adam_beta2), "eps": own.adam_epsilon}
-        self.optimizer = self._engine.optimizer(own.optimizer.removeprefix("fused_"), decay=bool, **options)
+        name, betas = own.optimizer.removeprefix("fused_"), (own.adam_beta1, own.adam_beta2)
+        options = optimizer_options(name, own.lr, own.weight_decay, betas, own.adam_epsilon)
+        self.optimizer = self._engine.optimizer(name, decay=bool, **options)
         return self.optimizer
 
     def get_train_dataloader(self) -> ShardedDataLoader:

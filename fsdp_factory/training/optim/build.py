@@ -34,16 +34,12 @@ _OF_MUONS_GROUPS = ("adamw_lr", "adamw_modules", "split")
 _RANGES = {"lr": math.inf, "adamw_lr": math.inf, "weight_decay": math.inf, "momentum": 1, "betas": 1}
 
 
-def known_optimizer(name: object) -> str:
-    if (own := str(name).lower()) not in OPTIMIZERS:
-        raise PlanError(f"the optimizer {name!r} is unknown. Use one of {', '.join(OPTIMIZERS)}.")
-    return own
-
-
 def build_optimizer(
     run: Run, name: str, decay: Callable[[str], bool] | None, options: dict[str, Any]
 ) -> Optimizer:
-    name, model = known_optimizer(name), inner_model(run.model)
+    if str(name).lower() not in OPTIMIZERS:
+        raise PlanError(f"the optimizer {name!r} is unknown. Use one of {', '.join(OPTIMIZERS)}.")
+    name, model = name.lower(), inner_model(run.model)
     cls = OPTIMIZERS[name]
     _check_options(name, options)
     if not (decay is None or callable(decay)):
