@@ -124,7 +124,7 @@ def scale():
             command += ["--world-size=512", "--seq-len=4096", "--batch-size=2048", *flags]
             seconds, peaks, found = zip(*(_run(command) for _ in range(2)), strict=True)
         first = found[0][0]
-        assert first == found[1][0], "a search must give the same each time"
+        assert first == found[-1][0], "a search must give the same each time"
         sizes = ", ".join(
             f"{n}={v}" for n, v in first["parallel"].items() if v is True or (type(v) is int and v > 1)
         )

@@ -26,7 +26,8 @@ class StandIn(nn.Module):
         self.like: list[nn.Module] = []  # in a list, so that it is no child
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        hidden, others = args[0] if args else kwargs["hidden_states"], self.side_outputs.others
+        hidden = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values())))
+        others = self.side_outputs.others
         if self.is_last:
             self.side_outputs.others = None
         return hidden if others is None else (hidden, *others)

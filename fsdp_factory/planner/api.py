@@ -33,7 +33,8 @@ from .estimates import Details, Estimate, details_of
 from .hardware import Hardware, installed, named, reported
 from .notes import notes_on
 from .result import Plan
-from .search import Found, Search, smallest_cluster
+from .scoring import Found
+from .search import Search, smallest_cluster
 from .study import Study, Untraceable
 from .workload import Workload
 
@@ -172,8 +173,13 @@ def _buildable_here(args: ModelArguments, hardware: Hardware) -> ModelArguments:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Traces neither depend on the caller's modes nor draw from its random numbers, and say nothing."""
-    with log.quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        yield
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy host, several would spend their time waiting for one another
+    try:
+        with log.quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _patterns(args: Arguments) -> list[str]:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fsdp_factory._base.errors import PlanError
@@ -21,6 +22,20 @@ class Candidate(NamedTuple):
     choice: Choice
     """Its sharding is still open."""
     micro_batches: int
+
+
+def leanest(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """For each set of sizes, the one that needs least memory."""
+
+    def thrift(candidate: Candidate) -> tuple[int, ...]:
+        own = candidate.choice
+        is_full = own.recompute and own.recompute_policy == "full"
+        return is_full, own.recompute, own.activation_offload, own.sequence_parallel, -own.micro_batch
+
+    by_sizes = defaultdict[object, list[Candidate]](list)
+    for candidate in candidates:
+        by_sizes[candidate.choice._replace(recompute=False).outline].append(candidate)
+    return [max(own, key=thrift) for own in by_sizes.values()]
 
 
 class Candidates:

@@ -162,17 +162,13 @@ class Step:
                 sent[own.axis] += times * own.bytes
             return times * sum(own.seconds for own in traffic)
 
-        def exposed(copying: float, computing: float) -> float:
-            return copying - hardware.overlap * min(copying, computing)
-
+        exposed = functools.partial(hardware.exposed, computing=self._computing)
         # What is sent once can hide behind one micro-batch only.
         each_time = sum(seconds(part.each_time, count) for part in parts) / count
         once = sum(seconds(part.once, 1) for part in parts)
-        waiting = (count - 1) * exposed(each_time, self._computing) + exposed(
-            each_time + once, self._computing
-        )
+        waiting = (count - 1) * exposed(each_time) + exposed(each_time + once)
         waiting += seconds(self._traffic, count)
-        waiting += count * exposed(2 * self._offloaded / hardware.host_bandwidth, self._computing)
+        waiting += count * exposed(2 * self._offloaded / hardware.host_bandwidth)
         working = count * (self._computing + sum(part.copying for part in parts))
         return {axis: round(size) for axis, size in sent.items() if size}, working, waiting
 

@@ -57,6 +57,10 @@ class Hardware:
         """FLOP/s, for a dtype's name or a kind of `efficiency`."""
         return self.matmul_flops.get(kind) or self.matmul_flops["bf16"] * self.efficiency.get(kind, 1)
 
+    def exposed(self, copying: float, computing: float) -> float:
+        """The seconds of a copy in the background for which the device still waits."""
+        return copying - self.overlap * min(copying, computing)
+
     def bandwidth(self, size: int, stride: int) -> float:
         """At which one of `size` ranks, `stride` ranks apart, sends in a ring."""
         span = size * stride

@@ -44,12 +44,14 @@ class Study:
         self._memo = Memo()
 
     @cached_property
-    def least_bytes(self) -> tuple[float, float]:
-        """The weights, gradients and optimizer state of the whole model, and its largest unit's buffers."""
+    def least_bytes(self) -> tuple[float, float, float]:
+        """The whole model's weights, gradients and optimizer state; its update's peak; its largest unit."""
         layout = self.layout(Choice(), 1)
         own = storage_of([*layout.units, REPLICATED], self.reduced, layout, self.hardware, False, self._held)
         largest = max(sizes[Buffer.UNSHARDED] + sizes[Buffer.REDUCE_INPUT] for sizes in own.buffers.values())
-        return own.weights + own.optimizer + own.gradients, float(largest)
+        state = own.weights + own.optimizer + own.gradients
+        scratch = own.optimizer_scratch if self._held.optimizer is None else 0  # the others' is not sharded
+        return state, state + scratch, float(largest)
 
     def config(self, choice: Choice) -> ParallelEngineConfig:
         plan = self.plan

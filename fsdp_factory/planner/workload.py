@@ -109,7 +109,7 @@ class Workload:
         text = f"{rows} {'pair' if step.pairs else 'row'}(s)"
         text += f" of {self.tokens(1) // (1 + step.pairs):,} tokens" * self._has_text
         if self.image:
-            text += f", each with {step.images} image(s) of {self.image.tokens:,} tokens,"
+            text += f" with {step.images} image(s) of {self.image.tokens:,} tokens"
         return f"{text} a step" + " on each data rank" * (not step.batch_size)
 
 

@@ -20,6 +20,7 @@ from fsdp_factory.parallel.dry_run.run import DryRun
 from fsdp_factory.parallel.layout import resolve_layout
 from fsdp_factory.planner import api, search
 from fsdp_factory.planner.choice import Choice
+from fsdp_factory.planner.scoring import Scorer
 
 DEEP = {"num_hidden_layers": 5}
 WIDE = {"hidden_size": 4096, "intermediate_size": 16384}
@@ -170,13 +171,13 @@ def test_the_first_is_the_best_of_all_when_each_is_traced(checkpoint, monkeypatc
     ask = functools.partial(plan, path, given, world_size=2, device="h100", seq_len=16384, batch_size=4)
     memory = int(share * ask(memory="1TiB").layouts[0].peak_bytes)
     monkeypatch.setattr(search, "LEADERS", 1)
-    first, costed = ask(memory=memory).layouts[0], search.Search._costed
+    first, costed = ask(memory=memory).layouts[0], Scorer.costed
 
-    def traced(self, candidate):
+    def traced(self, candidate, shardings):
         self._study.trace(candidate.choice, 2)
-        return costed(self, candidate)
+        return costed(self, candidate, shardings)
 
-    monkeypatch.setattr(search.Search, "_costed", traced)
+    monkeypatch.setattr(Scorer, "costed", traced)
     every = ask(memory=memory).layouts
     assert all(own.is_traced for own in every)
     assert (first.choice, first.fits) == (every[0].choice, every[0].fits)
