@@ -19,48 +19,12 @@ validation:
   anchors: warn
 
 nav:
-  - Start:
-      - index.md
-      - concepts.md
-      - from-mindspeed.md
-      - from-accelerate.md
+  - Start: [index.md, concepts.md, hardware.md, from-accelerate.md, from-mindspeed.md]
   - Train:
-      - run-files.md
-      - data.md
-      - training.md
-      - trainers.md
-      - loading.md
-      - adapters.md
-      - optimizers.md
-      - post-training.md
-      - checkpoints.md
-      - clusters.md
-      - notebooks.md
-  - Lay out:
-      - sizes.md
-      - planning.md
-      - verify.md
-      - sharding.md
-      - tensor-and-expert.md
-      - long-context.md
-      - pipeline.md
-  - Devices and speed:
-      - hardware.md
-      - doctor.md
-      - ascend.md
-      - kernels.md
-      - low-precision.md
-      - measuring.md
-      - performance.md
-  - Look up:
-      - api.md
-      - arguments.md
-      - files.md
-      - supported-models.md
-      - troubleshooting.md
-      - glossary.md
-  - Extend:
-      - extending.md
-      - architecture.md
-      - forward.md
-      - development.md
+      [run-files.md, data.md, training.md, trainers.md, loading.md, adapters.md, optimizers.md, post-training.md,
+       checkpoints.md, clusters.md, notebooks.md]
+  - Parallelism: [sizes.md, sharding.md, tensor.md, experts.md, long-context.md, pipeline.md]
+  - Speed: [kernels.md, low-precision.md, measuring.md, ascend.md, performance.md]
+  - Commands: [planning.md, verify.md, doctor.md]
+  - Reference: [api.md, arguments.md, files.md, supported-models.md, troubleshooting.md, glossary.md]
+  - Extend: [new-models.md, extending.md, architecture.md, forward.md, development.md]

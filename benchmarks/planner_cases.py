@@ -43,6 +43,7 @@ class Case(NamedTuple):
     model_args: dict | None = None
     step: dict | None = None
     """Further settings of `auto`."""
+    config: dict | None = None
 
 
 BF16, RECOMPUTE = {"param_dtype": "bf16"}, {"recompute": True}
@@ -92,9 +93,10 @@ ON_ONE_ACCELERATOR = [
     for model in MODELS
     for parallel in ({}, RECOMPUTE, {"param_dtype": "fp32"})
 ]
+_SMALL = {"vocab_size": 2003, "num_hidden_layers": 4}
 AUTO = [
-    Case("llama", 4, {}, length=512, step={"batch_size": 8, "memory": 100 * 2**20}),
-    Case("qwen3_moe", 4, {}, length=256, step={"batch_size": 4, "memory": 90 * 2**20}),
-    Case("qwen3_5_text", 4, {}, length=1024, step={"batch_size": 2, "memory": 100 * 2**20}),
+    Case("llama", 4, {}, length=512, step={"batch_size": 4, "memory": 45 * 2**20}, config=_SMALL),
+    Case("qwen3_moe", 4, {}, length=256, step={"batch_size": 4, "memory": 38 * 2**20}, config=_SMALL),
+    Case("qwen3_5_text", 4, {}, length=1024, step={"batch_size": 2, "memory": 70 * 2**20}, config=_SMALL),
 ]
 """Plain FSDP fits in none of these caps."""

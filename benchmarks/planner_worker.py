@@ -18,19 +18,23 @@ import fsdp_factory
 from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine
 
 _ROUNDS, _FINALISTS = 9, 4
-_WORTH_A_TRY = 1.25
-"""Of the cap. What is estimated above it is taken not to fit."""
+_WORTH_A_TRY, _SURELY = 1.15, 1.1
+"""Times the cap, and under it: estimates beyond these are taken not to fit, and to fit."""
+_HOPELESS = 2.5
+"""A first step that takes this many times the best so far gets no second."""
 
 
 def model_args(case, folder):
-    AutoConfig.for_model(case.model, **planner_cases.MODELS[case.model]).save_pretrained(folder)
+    AutoConfig.for_model(
+        case.model, **planner_cases.MODELS[case.model] | (case.config or {})
+    ).save_pretrained(folder)
     task = "image-text-to-text" if "images" in (case.step or {}) else "causal-lm"
     return {"model_name_or_path": folder, "task": task, "train_from_scratch": True} | (case.model_args or {})
 
 
 def batches_for(case, model):
     generator = torch.Generator().manual_seed(ParallelEngine.of(model).dp_rank)
-    rows = torch.randint(3, 8000, (case.micro_batches, case.rows, case.length), generator=generator)
+    rows = torch.randint(3, 2000, (case.micro_batches, case.rows, case.length), generator=generator)
     return [
         {"input_ids": tokens, "labels": tokens} | images_for(case, tokens, model.config) for tokens in rows
     ]
@@ -97,7 +101,7 @@ class Contender:
 
 
 def auto(case, args):
-    """Every layout takes two steps. Then the fastest that really fit take turns with auto's."""
+    """Each layout that could be fastest takes two steps. Then the best that fit take turns with auto's."""
     step = case.step | {"seq_len": case.length}
     ours = Contender(case, args, {"auto": step})
     listed = [
@@ -105,15 +109,16 @@ def auto(case, args):
         for own in fsdp_factory.plan(args, {"auto": step}).layouts
         if own.peak_bytes <= _WORTH_A_TRY * step["memory"]
     ]
-    tried, fitting = [], set()
-    for layout in sorted(
-        listed, key=lambda own: (own.choice.recompute, own.choice.recompute_policy == "full")
-    ):
-        # To recompute more than what fits already cannot be faster.
-        if (rest := layout.choice._replace(recompute=False, recompute_policy="full")) not in fitting:
-            own = Contender(case, args, layout.parallel)
-            tried.append((min(own.seconds(), own.seconds()), layout))
-            fitting |= {rest} if layout.peak_bytes * _WORTH_A_TRY <= step["memory"] else set()
+    tried, surely_fit = [], []
+    for layout in sorted(listed, key=lambda own: (_recomputed(own.choice), -own.micro_batch)):
+        if not any(_does_more(layout.choice, own) for own in surely_fit):
+            own, best = (
+                Contender(case, args, layout.parallel),
+                min((seconds for seconds, _ in tried), default=1e9),
+            )
+            first = own.seconds()
+            tried.append((first if first > _HOPELESS * best else min(first, own.seconds()), layout))
+            surely_fit += [layout.choice] * (layout.peak_bytes * _SURELY <= step["memory"])
     finalists = {}
     for _, layout in sorted(tried, key=lambda own: own[0]):
         if (
@@ -134,6 +139,18 @@ def auto(case, args):
         "finalists": [first, min(others, key=lambda own: statistics.median(own["rounds"]))],
         "peak": ours.peak(),
     }
+
+
+def _recomputed(choice):
+    return choice.recompute * (1 + (choice.recompute_policy == "full"))
+
+
+def _does_more(choice, other):
+    """It is the same but for recomputing more, or gathering the weights for more micro-batches."""
+    same = other._replace(recompute=choice.recompute, recompute_policy=choice.recompute_policy)
+    if choice.pp_size == 1 and choice.micro_batch < other.micro_batch:
+        same = same._replace(micro_batch=choice.micro_batch)
+    return choice == same and _recomputed(choice) >= _recomputed(other)
 
 
 def _name(layout):

@@ -35,12 +35,10 @@ for every type that has a causal language model and for some with other heads. E
 config, completed in `sweep/starters.py`, and is shrunk. CP runs with `recompute`. A checkpoint may switch on
 what its type's default does not, so verify the one that you train.
 
-"yes" is parity. "no" is a `PlanError` that says why. An empty cell was not tried. "KV cache" is
-[context parallelism through the cache](long-context.md#models-with-their-own-attention).
-"Packed CP" is a packed step under each `cp_type`. "Replay" is
-[router replay](post-training.md#router-replay): random experts
-are forced under EP, CP and recomputation, and then under TP and SP, as far as the type takes those.
-"Prefixes" is a tree of [shared prefixes](post-training.md#shared-prefixes), in padded and in packed rows.
+Each type is tried under FSDP, TP, CP and PP, on packed rows with each `cp_type`, and if it has experts under
+EP. Causal ones are also tried with [shared prefixes](post-training.md#shared-prefixes) and
+[router replay](post-training.md#router-replay). A refusal is a `PlanError` that says why.
+"KV cache" is [context parallelism through the cache](long-context.md#models-with-their-own-attention).
 """
 
 
@@ -67,8 +65,8 @@ def write_table(records, path):
         for name, record in records.items()
         if name not in ran
     ]
-    sections = [_HEAD, _totals(causal), "## Causal language models\n", _rows(causal)]
-    sections += ["## Other heads\n", _rows(others)]
+    sections = [_HEAD, _totals(causal), "## Causal language models\n", _listed(causal)]
+    sections += ["## Other heads\n", _listed(others)]
     sections += [
         "## Not run\n",
         "Plain transformers could not train these in the project's environment.\n",
@@ -77,10 +75,9 @@ def write_table(records, path):
     write_whole(path, "\n".join(sections) + "\n")
 
 
-def row(name, record):
+def remarks_on(record):
+    """What was refused, and why."""
     outcomes = record["modes"]
-    cells = [*(_cell(outcomes.get(mode)) for mode in MODES), _packing(outcomes["fsdp"]), _packed_cp(outcomes)]
-    cells += (_cell(outcomes.get(mode)) for mode in (REPLAY, PREFIXES))
     reasons = {}
     for mode, outcome in outcomes.items():
         if outcome["status"] == "refused":
@@ -93,8 +90,18 @@ def row(name, record):
     notes = " ".join(note for outcome in outcomes.values() for note in outcome.get("notes", ()))
     remarks += ["a layer runs whole documents"] * ("does not divide the work" in notes)
     remarks += ["without images"] * ("Text only" in notes) + ["in eval mode"] * ("In eval mode" in notes)
+    remarks += ["CP by KV cache"] * bool(outcomes["cp"].get("by_kv_cache"))
+    wrong = (
+        f"**{mode}: {own['status']}**"
+        for mode, own in outcomes.items()
+        if own["status"] not in ("parity", "refused")
+    )
+    return "; ".join([*remarks, *wrong]) or "none"
+
+
+def label(name):
     model_type, _, task = name.partition("+")
-    return f"| {' | '.join([f'`{model_type}` {task}'.strip(), *cells, '; '.join(remarks)])} |"
+    return f"`{model_type}` {task}".strip()
 
 
 def _totals(records):
@@ -142,12 +149,13 @@ def _totals(records):
     return "\n".join(lines) + "\n"
 
 
-def _rows(records):
-    head = [
-        "| Type | FSDP | TP | CP | EP | PP | Packing | Packed CP | Replay | Prefixes | Remarks |",
-        "|---" * 11 + "|",
-    ]
-    return "\n".join(head + [row(name, record) for name, record in records.items()]) + "\n"
+def _listed(records):
+    """Those with the same exceptions share a row."""
+    by_remarks = {"none": []}
+    for name, record in records.items():
+        by_remarks.setdefault(remarks_on(record), []).append(label(name))
+    rows = (f"| {remarks} | {', '.join(names)} |" for remarks, names in by_remarks.items())
+    return "\n".join(["| Refusals and remarks | Types |", "|---|---|", *rows]) + "\n"
 
 
 def _cell(outcome):

@@ -45,7 +45,11 @@ def test_the_table_holds(pool, name):
     record = try_type(pool, name)
     assert not table.faults({name: record})
     if Version(transformers.__version__) >= Version(re.search(r"transformers (\d\S+)", PAGE)[1]):
-        assert table.row(name, record) in PAGE.splitlines()  # an older release has other model code
+        # An older release has other model code.
+        rows = [line.strip("| ").split(" | ") for line in PAGE.splitlines() if line.startswith("| ")]
+        assert [own[0] for own in rows if table.label(name) in own[-1].split(", ")] == [
+            table.remarks_on(record)
+        ]
 
 
 def test_the_table_has_every_type_and_no_fault():
