@@ -31,9 +31,8 @@ def choose_layout(args: Arguments, device: torch.device) -> AutoLayout:
             try:
                 plan = plan_on(args, step, world, int(step.memory or hardware.memory or 0), hardware)
             except Untraceable as error:
-                raise PlanError(
-                    f"auto cannot choose a layout, so give the sizes yourself: {error}"
-                ) from error
+                fix = "If the model does train on such rows, give the sizes yourself."
+                raise PlanError(f"auto cannot plan this step. {error} {fix}") from error
             chosen = plan.best, explained(plan)
     parallel, reason = from_first_rank(chosen)
     log.info(reason)

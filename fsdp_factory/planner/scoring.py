@@ -25,6 +25,8 @@ class Found(NamedTuple):
     fits: bool
     handicap: float
     is_traced: bool
+    traces: int
+    """How many there were. A later one may give a better guess."""
 
     @property
     def peak(self) -> int:
@@ -70,12 +72,12 @@ class Scorer:
             study.step(choice, world, study.traces.guess(choice).trace(), count),
             choice in study.traces,
         )
-        found, gathering = [], []
+        found, gathering, rows = [], [], self._rows(candidate)
         for own in shardings:
             parts = [study.part(own, world, step, kind) for kind in (False, True)[: 1 + (own.ep_size > 1)]]
             fits = self._fits(cost := step.cost(parts), 0)
             found.append(
-                Found(own, count, self._rows(candidate), cost, fits, self._handicap(own, count), is_traced)
+                Found(own, count, rows, cost, fits, self._handicap(own, count), is_traced, len(study.traces))
             )
             if cost.memory.weights + cost.memory.gradients + cost.memory.optimizer <= self._memory:
                 gathering.append(sum(each.seconds for part in parts for each in part.each_time))

@@ -117,6 +117,10 @@ class Search:
                 self._leave_out(choice, refusal)
                 found.pop(number, None)
 
+        for number in [number for number, own in found.items() if own[0].traces < len(traces)]:
+            found[number] = scorer.costed(
+                candidates[number], self.candidates.shardings(candidates[number].choice)
+            )
         ranked = sorted(itertools.chain.from_iterable(found.values()), key=lambda own: own.score)
         first = next((own for own in ranked if own.is_traced), None)
         return [first, *(own for own in ranked if own is not first)] if first else []

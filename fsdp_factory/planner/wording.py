@@ -46,7 +46,7 @@ def why_first(layouts: Sequence[Estimate], memory: int) -> str:
             "the simpler one is first."
         )
     else:
-        others = [layout for layout in distinct(fitting) if layout is not best]
+        others = [layout for layout in distinct(rivals) if layout is not best]
         reason += ", and is the fastest that was traced." + "".join(
             f" {_against(best, second)}" for second in others[:1]
         )
@@ -56,7 +56,10 @@ def why_first(layouts: Sequence[Estimate], memory: int) -> str:
         (own for own in layouts if not own.fits), key=lambda own: own.tokens_per_second, default=best
     )
     if (gain := larger.tokens_per_second / fastest.tokens_per_second - 1) >= 0.1:
-        reason += f" With about {size(larger.peak_bytes)} a rank, {larger.choice} would be {gain:.0%} faster."
+        reason += (
+            f" With about {size(larger.peak_bytes)} a rank, {larger.choice} in batches of {batching(larger)} "
+            f"would be {gain:.0%} faster."
+        )
     return reason
 
 

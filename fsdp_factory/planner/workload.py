@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.compat.torch_internals import map_tensors
-from fsdp_factory._base.errors import PlanError
+from fsdp_factory._base.errors import PlanError, shorten
 from fsdp_factory.config.arguments import AutoArguments
 from fsdp_factory.config.sizes import divisors
-from fsdp_factory.models.inputs import Media
+from fsdp_factory.models.inputs import Media, media_for
 from fsdp_factory.parallel.dry_run.run import DryRun
 
 _IMAGE_SIZE = 896
@@ -127,9 +127,14 @@ def _image(step: AutoArguments, dry_run: DryRun) -> Media:
     name = type(dry_run.model).__name__
     if "pixel_values" not in dry_run.modalities:
         raise PlanError(f"images={step.images}, but {name} takes no pixel_values. Leave it out.")
-    if "pixel_values" not in dry_run.conventions:
-        raise PlanError(f"no image could be made from the config of {name}. {_OWN_BATCH}")
-    usual, _ = dry_run.conventions["pixel_values"]
+    try:
+        proxy, known = dry_run.proxy, dry_run.conventions.get("pixel_values")
+        usual, _ = known or media_for(proxy.model, "pixel_values", proxy.tokens()[0])  # again, for the cause
+    except Exception as error:
+        cause = shorten(f"{type(error).__name__}: {error}", 200)
+        raise PlanError(
+            f"no image could be made from the config of {name} ({cause}). {_OWN_BATCH}"
+        ) from error
     image = usual.at_size(step.image_size or _IMAGE_SIZE, dry_run.model.config.vision_config)
     if step.image_size and image is usual:
         raise PlanError(
