@@ -62,7 +62,8 @@ def group_by_flag(overrides: Iterable[object]) -> list[tuple[str, list[str]]]:
 def _assign(document: Document, keys: Keys, value: Any, flag: str) -> None:
     node = document.values
     for length, name in enumerate(keys[:-1], start=1):
-        if node.get(name) is None:
+        is_switched_on = keys[:length] == ("parallel", "auto") and node.get(name) is True
+        if node.get(name) is None or is_switched_on:
             node[name] = {}
             document.places.begun_by[keys[:length]] = flag
         node = node[name]

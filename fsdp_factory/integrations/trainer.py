@@ -136,9 +136,14 @@ class ParallelTrainerMixin(TRLTrainers, TrainerPipeline, TrainerOptimizers, Trai
             auto.micro_batch,
             auto.micro_batches,
         )
-        log.info(
+        rows, asked = (
+            auto.micro_batch * auto.micro_batches * self._engine.dp_size,
+            math.prod(before) * args.world_size,
+        )
+        (log.info if rows == asked else log.warning)(
             f"auto sets per_device_train_batch_size={auto.micro_batch} and gradient_accumulation_steps="
-            f"{auto.micro_batches}, in place of {before[0]} and {before[1]}."
+            f"{auto.micro_batches}. A step has its batch_size of {rows} rows"
+            + ("." if rows == asked else f", and not the {asked} of the training arguments.")
         )
         if getattr(args, "generation_batch_size", None):  # it stays as many optimizer steps
             args.steps_per_generation = auto.micro_batches * max(args.steps_per_generation // before[1], 1)

@@ -61,8 +61,8 @@ class ReducedDepth:
         return self.prototypes[block] + name.removeprefix(block) if block else name
 
 
-def reduce_depth(model: PreTrainedModel, patterns: Iterable[str]) -> ReducedDepth:
-    """Keeps two blocks of each kind and the last of each list. Blocks that `patterns` tell apart differ.
+def reduce_depth(model: PreTrainedModel, patterns: Iterable[str], last: int = 1) -> ReducedDepth:
+    """Keeps two blocks of each kind and the `last` of each list. Blocks that `patterns` tell apart differ.
 
     The second stands for the others, since a list's first and last blocks may be treated specially.
     """
@@ -70,12 +70,12 @@ def reduce_depth(model: PreTrainedModel, patterns: Iterable[str]) -> ReducedDept
     followers: dict[str, tuple[str, ...]] = {}
     kinds = _Kinds(model, patterns)
     for parent, members in groupby(find_blocks(model), key=lambda name: next(ancestors(name))):
-        *blocks, _ = members
+        blocks = list(members)
         if not isinstance(model.get_submodule(parent), nn.ModuleList):
             continue
         seen: dict[Hashable, list[str]] = {}
-        for block in blocks:
-            alike = seen.setdefault(kinds.of(block, len(blocks) + 1), [])
+        for block in blocks[:-last]:
+            alike = seen.setdefault(kinds.of(block, len(blocks)), [])
             if len(alike) < 2:
                 alike.append(kept := block)
             else:

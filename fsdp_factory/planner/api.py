@@ -35,7 +35,8 @@ from .notes import notes_on
 from .result import Plan
 from .scoring import Found
 from .search import Search, smallest_cluster
-from .study import Study, Untraceable
+from .study import Study
+from .trace import Untraceable
 from .workload import Workload
 
 Cluster = ClusterReport | str | os.PathLike[str]
@@ -111,7 +112,8 @@ def plan_on(
 
             return _plan(model, study, args, world, memory)
 
-        reduced = reduce_depth(model, _patterns(args))
+        # An image's features are often those of a tower's last block but one.
+        reduced = reduce_depth(model, _patterns(args), 2 if step.images else 1)
         try:
             return with_blocks(reduced)
         except Untraceable:

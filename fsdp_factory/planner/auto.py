@@ -15,7 +15,7 @@ from .api import plan_on
 from .choice import SEARCHED
 from .hardware import reported, with_own_host
 from .result import Plan
-from .study import Untraceable
+from .trace import Untraceable
 
 
 def choose_layout(args: Arguments, device: torch.device) -> AutoLayout:
@@ -50,20 +50,24 @@ def explained(plan: Plan) -> str:
 def is_settled(args: Arguments) -> bool:
     given = set_fields(args.parallel)
     needed = {*SEARCHED} - ({"ep_fsdp_size"} if args.parallel.ep_size == 1 else set())
-    return needed <= given.keys() and "micro_batch" in given.get("auto", ())
+    step = given.get("auto", ())
+    return needed <= given.keys() and "micro_batch" in step and "memory" not in step  # a cap is checked
 
 
 def settled(args: Arguments, world: int, reason: str = "Every size and switch was given.") -> AutoLayout:
     parallel, step = args.parallel, _checked(args.parallel.auto)
     assert step.batch_size is not None
     assert step.micro_batch is not None
+    other_ranks = "If this layout was made for other ranks, leave out its sizes and micro_batch."
+    dense = parallel.pp_size * parallel.tp_size
+    if world % (dense * (parallel.fsdp_size or 1)) or world % (dense * parallel.cp_size):
+        raise PlanError(f"the sizes beside auto do not divide the {world} rank(s). {other_ranks}")
     dp_size = parallel.dp_size(world)
     count, left = divmod(step.batch_size, dp_size * step.micro_batch)
     if left or step.micro_batches not in (None, count):
         raise PlanError(
-            f"auto's batch_size={step.batch_size} cannot be dealt to {dp_size} data rank(s) in "
-            f"micro-batches of {step.micro_batch}. If this layout was made for other ranks, leave out its "
-            "sizes and micro_batch."
+            f"auto's batch_size={step.batch_size} cannot be dealt to {dp_size} data rank(s) in micro-batches "
+            f"of {step.micro_batch}. {other_ranks}"
         )
     return AutoLayout(step.micro_batch, count, reason, args)
 

@@ -52,13 +52,12 @@ class Candidates:
         if found := list(self._combinations()):
             return found
         step = self.work.step
-        given = "".join(
-            f", with {n}={v}," for n in ("micro_batch", "micro_batches") if (v := getattr(step, n))
-        )
+        named = (f"{name}={own}" for name in ("micro_batch", "micro_batches") if (own := getattr(step, name)))
+        least = self._world * (step.micro_batch or 1) * (step.micro_batches or 1)
+        fix = f"batch_size={least}" if step.micro_batch and step.micro_batches else f"a multiple of {least}"
         raise PlanError(
-            f"batch_size={step.batch_size}{given} cannot be dealt evenly to the data ranks of any layout on "
-            f"{self._world} ranks. Use {'a multiple of ' * (not (step.micro_batch and step.micro_batches))}"
-            f"{self._world * (step.micro_batch or 1) * (step.micro_batches or 1)}."
+            f"{' with '.join([f'batch_size={step.batch_size}', *named])} cannot be dealt evenly to the data "
+            f"ranks of any layout on {self._world} ranks. Use {fix}."
         )
 
     def shardings(self, choice: Choice) -> Iterator[Choice]:

@@ -107,7 +107,9 @@ class Estimate:
         """For a `batch_size`, they leave nothing open to `auto`, which says how a step is dealt."""
         if not (self.step.batch_size and self.step.seq_len):
             return self.choice.settings() | dict(self.given)
-        step = self.step.model_dump(exclude_defaults=True) | {"micro_batch": self.micro_batch}
+        step = self.step.model_dump(exclude_defaults=True, exclude={"memory"}) | {
+            "micro_batch": self.micro_batch
+        }
         return self.choice.settings(with_defaults=True) | dict(self.given) | {"auto": step}
 
     def as_dict(self) -> dict[str, Any]:

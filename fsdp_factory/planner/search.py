@@ -16,7 +16,8 @@ from fsdp_factory._base.errors import PlanError
 from .candidates import Candidate, Candidates, leanest
 from .choice import Choice
 from .scoring import Found, Score, Scorer
-from .study import Study, Untraceable
+from .study import Study
+from .trace import Untraceable
 
 LEADERS = 10
 """Layouts of different outlines that are traced, as far as the limit allows."""

@@ -17,12 +17,8 @@ from .extrapolation import Traces
 from .hardware import Hardware
 from .replay import REPLICATED, Buffer, Held, Replay, storage_of
 from .stages import StagedModel, Staging
-from .trace import Trace, runnable_copy, trace_step
+from .trace import Trace, Untraceable, runnable_copy, trace_step
 from .workload import Workload
-
-
-class Untraceable(PlanError):
-    """The model failed on fake tensors, which says nothing against training it."""
 
 
 class Study:

@@ -32,6 +32,10 @@ from .hardware import Hardware
 from .tracker import AXES, KEPT, Event, Hooks, Moment, Segment, Tracker, Use
 
 
+class Untraceable(PlanError):
+    """The model failed without its weights, which says nothing against training it."""
+
+
 @dataclass(frozen=True)
 class Trace:
     events: tuple[Event, ...]

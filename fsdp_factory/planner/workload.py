@@ -15,6 +15,7 @@ from fsdp_factory.config.arguments import AutoArguments
 from fsdp_factory.config.sizes import divisors
 from fsdp_factory.models.inputs import Media, media_for
 from fsdp_factory.parallel.dry_run.run import DryRun
+from .trace import Untraceable
 
 _IMAGE_SIZE = 896
 _MOST_TOKENS = 2**24
@@ -132,7 +133,7 @@ def _image(step: AutoArguments, dry_run: DryRun) -> Media:
         usual, _ = known or media_for(proxy.model, "pixel_values", proxy.tokens()[0])  # again, for the cause
     except Exception as error:
         cause = shorten(f"{type(error).__name__}: {error}", 200)
-        raise PlanError(
+        raise Untraceable(
             f"no image could be made from the config of {name} ({cause}). {_OWN_BATCH}"
         ) from error
     image = usual.at_size(step.image_size or _IMAGE_SIZE, dry_run.model.config.vision_config)

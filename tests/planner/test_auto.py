@@ -16,6 +16,7 @@ from fsdp_factory import ModelFactory, ParallelArguments, ParallelEngine, PlanEr
 from fsdp_factory.config.arguments import Arguments
 from fsdp_factory.integrations import ParallelTrainer
 from fsdp_factory.planner import auto
+from fsdp_factory.planner.choice import Choice
 from fsdp_factory.toolkit.cli import main
 from ..support import trainers, zoo
 from ..support.parity import assert_parity, assert_tensors_close, create, finish_step, reference_step
@@ -93,6 +94,17 @@ def refusal(path, parallel):
 def test_all_ranks_hear_a_refusal(ranks, checkpoint, parallel, words):
     for heard in ranks(2, "cpu").refusals(PlanError, refusal, checkpoint("llama"), parallel):
         assert re.search(words, heard)
+
+
+def test_a_cap_is_checked_even_if_nothing_is_left_to_choose(ranks, checkpoint):
+    parallel = Choice(fsdp_size=2).settings(with_defaults=True)
+    parallel["auto"] = STEP | {"micro_batch": 4, "memory": "64KiB"}
+    assert "No layout fits" in ranks(2, "cpu").refusals(PlanError, refusal, checkpoint("llama"), parallel)[0]
+
+
+def test_an_override_reaches_into_a_bare_auto(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("model: {model_name_or_path: x}\nparallel: {auto: true}")
+    assert load_arguments(file, ["--parallel.auto.memory", "1GiB"]).parallel.auto.memory == 2**30
 
 
 def test_only_what_was_set_counts_as_given():

@@ -205,6 +205,13 @@ def test_each_image_adds_its_towers_activations(checkpoint):
         plan(path, ONE, images=1, image_size=64)
 
 
+@pytest.mark.parametrize("layer", [-2, 4])
+def test_an_image_may_be_read_from_inside_a_deep_tower(checkpoint, layer):
+    changes = {"vision_config": {"num_hidden_layers": 8}, "vision_feature_layer": layer}
+    model = {"model_name_or_path": checkpoint("llava"), "config_overrides": changes}
+    assert "1 image(s)" in plan(model, ONE, images=1).work
+
+
 def test_a_model_without_text_takes_a_batch(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 32}
     transformers.ViTConfig(architectures=["ViTForImageClassification"], **sizes).save_pretrained(tmp_path)

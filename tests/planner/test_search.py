@@ -133,7 +133,7 @@ def test_leaving_out_blocks_changes_nothing(checkpoint, monkeypatch, family, cha
         api, "reduce_depth", lambda *args: reductions.append(reduce_depth(*args)) or reductions[0]
     )
     cut = plan(path, parallel, world_size=2)
-    monkeypatch.setattr(api, "reduce_depth", lambda model, _: ReducedDepth(model))
+    monkeypatch.setattr(api, "reduce_depth", lambda model, *_: ReducedDepth(model))
     whole = plan(path, parallel, world_size=2)
     assert reductions[0].prototypes
     expected = {layout.choice: layout for layout in whole.layouts}

@@ -19,7 +19,7 @@ from fsdp_factory.planner.api import plan as plan_layouts
 from fsdp_factory.planner.auto import explained
 from fsdp_factory.planner.choice import SEARCHED
 from fsdp_factory.planner.result import Plan
-from fsdp_factory.planner.study import Untraceable
+from fsdp_factory.planner.trace import Untraceable
 from fsdp_factory.runtime.device import device_type
 from fsdp_factory.training.checkpoint.store import candidates
 from .api import check_beforehand, settings_of, weights_of
