@@ -43,7 +43,7 @@ class Cost(NamedTuple):
     idle_share: float = 0.0
 
 
-class Traffic(NamedTuple):
+class AxisTraffic(NamedTuple):
     axis: str
     bytes: float
     seconds: float
@@ -58,9 +58,9 @@ class UnitCosts:
     of_root: np.ndarray
     """The root unit's part in `gathered`."""
     gradients: np.ndarray
-    each_time: list[Traffic]
+    each_time: list[AxisTraffic]
     """For each micro-batch."""
-    once: list[Traffic]
+    once: list[AxisTraffic]
     copying: float
     """Seconds, for each micro-batch."""
 
@@ -74,7 +74,7 @@ def unit_costs(
     root = replay.kinds.index(ROOT)
     of_root = replay.held[:, root, : Buffer.GRADIENT] @ sizes[root, : Buffer.GRADIENT]
     shard_axis, replica_axis = ("ep_fsdp", "ep_replica") if is_experts else ("fsdp", "replica")
-    each_time, once, copying = list[Traffic](), list[Traffic](), 0.0
+    each_time, once, copying = list[AxisTraffic](), list[AxisTraffic](), 0.0
     summed = DTYPES[layout.config.fsdp_plan.reduce_dtype]  # replicas sum in it, whatever shards send
     for kind, buffers in storage.buffers.items():
         grid, gathers, reductions = storage.grids[kind], replay.gathers[kind], replay.reductions[kind]
@@ -98,7 +98,7 @@ def unit_costs(
 
 def traffic_of(
     volumes: Sequence[float], calls: Sequence[float], choice: Choice, hardware: Hardware
-) -> list[Traffic]:
+) -> list[AxisTraffic]:
     """Of a micro-batch's own passes, on each of `AXES` but the host."""
     groups = ((choice.tp_size, 1), (choice.cp_size, choice.tp_size), (choice.ep_size, 1))
     return [
@@ -157,7 +157,7 @@ class Step:
         """The bytes that are sent, and the seconds of work and of waiting, in all micro-batches."""
         hardware, count, sent = self._hardware, self.micro_batches, defaultdict[str, float](float)
 
-        def seconds(traffic: Sequence[Traffic], times: int) -> float:
+        def seconds(traffic: Sequence[AxisTraffic], times: int) -> float:
             for own in traffic:
                 sent[own.axis] += times * own.bytes
             return times * sum(own.seconds for own in traffic)
@@ -258,15 +258,15 @@ def _traffic(
     volume: float,
     calls: float,
     is_direct: bool = False,
-) -> Traffic:
+) -> AxisTraffic:
     """Of collectives among `size` ranks, `stride` apart. They pass data round a ring, unless `is_direct`."""
     sent = float(volume) * (size - 1) / size
     bandwidth = hardware.all_to_all_bandwidth(size, stride) if is_direct else hardware.bandwidth(size, stride)
-    return Traffic(axis, sent, sent / bandwidth + calls * hops(size) * hardware.latency if sent else 0.0)
+    return AxisTraffic(axis, sent, sent / bandwidth + calls * hops(size) * hardware.latency if sent else 0.0)
 
 
-def _by_axis(traffic: Sequence[Traffic]) -> list[Traffic]:
+def _by_axis(traffic: Sequence[AxisTraffic]) -> list[AxisTraffic]:
     return [
-        Traffic(axis, *np.sum([own[1:] for own in traffic if own.axis == axis], 0).tolist())
+        AxisTraffic(axis, *np.sum([own[1:] for own in traffic if own.axis == axis], 0).tolist())
         for axis in dict.fromkeys(own.axis for own in traffic)
     ]

@@ -33,6 +33,7 @@ def test_the_mixin_overrides_what_the_trainer_has():
             "_in_our_checkpoint",
             "_averaged_reference",
             "_finish_saving",
+            "_follow_auto",
             "_resumption_from",
             "_rotate",
             "_save_tokenizer",
