@@ -86,10 +86,9 @@ def _config_of(name):
 
 def published(groups=("CALIBRATED", "HELD_OUT")):
     import fsdp_factory
+    from fsdp_factory.planner.choice import Choice
 
-    plain = {"tp_size": 1, "cp_size": 1, "ep_size": 1, "pp_size": 1, "recompute": False}
-    plain |= {"sequence_parallel": False, "cp_type": "ulysses", "pp_schedule": "1f1b"}
-    plain |= {"recompute_policy": "full", "activation_offload": False, "cpu_offload": False}
+    plain = Choice().settings(with_defaults=True)
     for group in groups:
         print(f"| {group} | GPUs | layout | length | published | predicted |\n|---|---|---|---|---|---|")
         for run in getattr(planner_published, group):

@@ -49,6 +49,7 @@ class Case(NamedTuple):
 BF16, RECOMPUTE = {"param_dtype": "bf16"}, {"recompute": True}
 SELECTIVE = RECOMPUTE | {"recompute_policy": "selective"}
 LORA = {"peft_config": {"r": 8, "target_modules": "all-linear"}}
+_IMAGES = {"images": 2, "image_size": 224}
 MEMORY = [
     Case("llama", 1, {}),
     Case("llama", 4, {}),
@@ -76,7 +77,7 @@ MEMORY = [
     Case("llama", 4, {"pp_size": 2, "pp_schedule": "interleaved"} | RECOMPUTE, micro_batches=4),
     Case("qwen3_moe", 4, {"pp_size": 2, "ep_size": 2}, micro_batches=4),
     Case("qwen3_5_text", 4, {"cp_size": 2}, length=512),
-    Case("qwen2_5_vl", 2, {}, step={"images": 2, "image_size": 224}),
+    Case("qwen2_5_vl", 2, {}, step=_IMAGES),
     Case("llama", 2, BF16, model_args={"quant_recipe_name": "float8"}),
     Case("llama", 2, BF16 | RECOMPUTE, rows=1, length=32, model_args={"quant_recipe_name": "mxfp8"}),
     Case("llama", 2, BF16, rows=1, length=32, model_args={"quantize_frozen": "nf4"} | LORA),
@@ -89,8 +90,8 @@ MEMORY = [
 ]
 """Sizes that a case leaves out have their defaults."""
 ON_ONE_ACCELERATOR = [
-    Case(model, 1, parallel, rows=8, length=1024)
-    for model in MODELS
+    Case(model, 1, parallel, rows=8, length=1024, step=_IMAGES if "vision_config" in config else None)
+    for model, config in MODELS.items()
     for parallel in ({}, RECOMPUTE, {"param_dtype": "fp32"})
 ]
 _SMALL = {"vocab_size": 2003, "num_hidden_layers": 4}

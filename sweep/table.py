@@ -159,10 +159,8 @@ def _listed(records):
 
 
 def _cell(outcome):
-    if outcome is None:
-        return ""
     if outcome["status"] == "parity":
-        return "yes, KV cache" if outcome["by_kv_cache"] else "yes"
+        return "yes"
     return "no" if outcome["status"] == "refused" else f"**{outcome['status']}**"
 
 
@@ -171,11 +169,7 @@ def _refusal_to_pack(outcome):
 
 
 def _packing(outcome):
-    return (
-        _cell(outcome).replace(", KV cache", "")
-        if outcome.get("packs")
-        else "no" * bool(_refusal_to_pack(outcome))
-    )
+    return _cell(outcome) if outcome.get("packs") else "no" * bool(_refusal_to_pack(outcome))
 
 
 def _packed_cp(outcomes):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from fsdp_factory._base import log
 from fsdp_factory._base.compat.names import require_names
@@ -110,7 +109,7 @@ def plan_on(
                     config = plan_for(reduced.model, args, hardware.device_type)
                 return Study(model, reduced, dry_run, config, hardware, work, report)
 
-            return _plan(model, study, args, world, memory)
+            return _plan(study, args, world, memory)
 
         # An image's features are often those of a tower's last block but one.
         reduced = reduce_depth(model, _patterns(args), 2 if step.images else 1)
@@ -194,9 +193,7 @@ def _patterns(args: Arguments) -> list[str]:
     ]
 
 
-def _plan(
-    model: PreTrainedModel, study_for: Callable[[Arguments], Study], args: Arguments, world: int, memory: int
-) -> Plan:
+def _plan(study_for: Callable[[Arguments], Study], args: Arguments, world: int, memory: int) -> Plan:
     study, given = study_for(args), set_fields(args.parallel)
     given.pop("auto", None)
     fixed = {field: value for field, value in given.items() if field in SEARCHED}
@@ -212,11 +209,11 @@ def _plan(
 
     def details(layout: Estimate) -> Details:
         with _undisturbed():
-            return details_of(model, study.reduced, study.layout(layout.choice, world), args.parallel)
+            return details_of(study.model, study.reduced, study.layout(layout.choice, world), args.parallel)
 
     return Plan(
-        model=f"{args.model.model_name_or_path} ({type(model).__name__})",
-        parameters=take_census(model).parameters,
+        model=f"{args.model.model_name_or_path} ({type(study.model).__name__})",
+        parameters=take_census(study.model).parameters,
         world_size=world,
         memory=memory,
         hardware=study.hardware,

@@ -122,7 +122,7 @@ class Plan(Findings):
 
     @property
     def best(self) -> ParallelArguments:
-        """The first layout, for `ModelFactory.create`. Raises `PlanError` if none does."""
+        """The first layout, for `ModelFactory.create`. Raises `PlanError` if it does not fit."""
         if not self.layouts[0].fits:
             raise PlanError(self.reason)
         return self.layouts[0].parallel

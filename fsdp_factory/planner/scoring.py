@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fsdp_factory.parallel.pipeline.resolve import STAGES_A_RANK
 from .candidates import Candidate
 from .choice import Choice
 from .costs import Cost, traffic_of
@@ -62,7 +63,7 @@ class Scorer:
             return True, peak
         seconds = guess.seconds + hardware.exposed(self._gathering.get(_storage(choice), 0), guess.seconds)
         seconds += sum(own.seconds for own in traffic_of(guess.volumes, guess.calls, choice, hardware))
-        stages = choice.pp_size * (1 + (choice.pp_schedule == "interleaved"))
+        stages = choice.pp_size * (STAGES_A_RANK if choice.pp_schedule == "interleaved" else 1)
         seconds *= schedule_length(1 / choice.pp_size, choice.pp_size, stages, count)
         return False, self._handicap(choice, count) * seconds / self._rows(candidate)
 

@@ -79,14 +79,7 @@ def _nodes(model: PreTrainedModel, reduced: ReducedDepth, dry_run: DryRun) -> No
 class Staging:
     """Which stage each event of a trace and each instant of its replay belong to."""
 
-    def __init__(
-        self,
-        staged: StagedModel,
-        events: Sequence[Event],
-        replay: Replay,
-        reduced: ReducedDepth,
-        layout: Layout,
-    ) -> None:
+    def __init__(self, staged: StagedModel, events: Sequence[Event], replay: Replay, layout: Layout) -> None:
         self.ranks, self.count = staged.layout.ranks, staged.layout.count
         self.stage_of_event = stages = np.array(list(_stages(events, staged.layout)))
         turn = int((stages == stages.max()).argmax()) + 1

@@ -6,7 +6,7 @@ from functools import cached_property
 from transformers import PreTrainedModel
 
 from fsdp_factory._base.errors import PlanError
-from fsdp_factory.config.plans import ParallelEngineConfig
+from fsdp_factory.config.plans import ParallelEngineConfig, PPPlanConfig
 from fsdp_factory.models.reduced_depth import ReducedDepth
 from fsdp_factory.parallel.dry_run.run import DryRun, Memo
 from fsdp_factory.parallel.layout import Layout, resolve_layout
@@ -80,7 +80,7 @@ class Study:
 
         # Two stages of the reduced model show whether any can be cut.
         two = Choice(pp_size=2, recompute=choice.recompute)
-        plain = self.config(two).model_copy(update={"pp_plan": type(self.plan.pp_plan)()})
+        plain = self.config(two).model_copy(update={"pp_plan": PPPlanConfig()})
         self._memo.recall(("layout", two), lambda: self._resolve(plain, 2))
         return self._memo.recall(("staged", choice.pp_size, choice.pp_schedule, choice.recompute), cut)
 
@@ -106,7 +106,7 @@ class Study:
         staged = self.staged(choice)
         staging = self._memo.recall(
             ("staging", trace.key, id(staged)),
-            lambda: Staging(staged, trace.events, replay, self.reduced, layout),
+            lambda: Staging(staged, trace.events, replay, layout),
         )
         width = getattr(self.model.config.get_text_config(), "hidden_size", 0)
         shards = choice.cp_size * (choice.tp_size if choice.sequence_parallel else 1)

@@ -15,10 +15,6 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
 def distinct(layouts: Iterable[Estimate]) -> list[Estimate]:
     """The best of each outline, so that a table is not one layout with several shardings."""
     firsts: dict[object, Estimate] = {}
@@ -102,10 +98,10 @@ def why_none(leanest: Estimate, memory: int, smallest: tuple[int, Choice] | None
 
 
 def setting(findings: Findings) -> list[str]:
-    hardware = findings.hardware
+    hardware, ranks = findings.hardware, f"{findings.world_size:,} rank{'s' * (findings.world_size > 1)}"
     return [
         f"{findings.parameters:,} parameters; {findings.work}",
-        f"{counted(findings.world_size, 'rank')} of {hardware.name}, {hardware.devices_per_node} a node, "
+        f"{ranks} of {hardware.name}, {hardware.devices_per_node} a node, "
         f"{size(findings.memory)} each; {'measured' if hardware.is_measured else 'nominal'} speeds",
     ]
 
