@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -116,29 +115,24 @@ def published(groups=("CALIBRATED", "HELD_OUT")):
 
 
 def scale():
-    print("| on 512 H100s | layouts | seconds | peak GiB | the first |\n|---|---|---|---|---|")
+    print("| on 512 H100s | layouts | seconds | the first |\n|---|---|---|---|")
     for name, flags in _SEARCHES.items():
         with _config_of(name) as folder:
             command = [sys.executable, "-m", "fsdp_factory", "plan", folder, "--json", "--device=h100"]
             command += ["--world-size=512", "--seq-len=4096", "--batch-size=2048", *flags]
-            seconds, peaks, found = zip(*(_run(command) for _ in range(2)), strict=True)
+            seconds, found = zip(*(_run(command) for _ in range(2)), strict=True)
         first = found[0][0]
         assert first == found[-1][0], "a search must give the same each time"
         sizes = ", ".join(
             f"{n}={v}" for n, v in first["parallel"].items() if v is True or (type(v) is int and v > 1)
         )
-        print(
-            f"| {name} | {len(found[0]):,} | {spread(seconds)} | {max(peaks) / 2**30:.2f} | {sizes} |",
-            flush=True,
-        )
+        print(f"| {name} | {len(found[0]):,} | {spread(seconds)} | {sizes} |", flush=True)
 
 
 def _run(command):
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        printed = process.stdout.read()
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024
-    return time.perf_counter() - start, peak, json.loads(printed)["layouts"]
+    printed = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    return time.perf_counter() - start, json.loads(printed)["layouts"]
 
 
 PARTS = {
